@@ -1,0 +1,56 @@
+# Every target does its own set-up. `make help` lists the targets and the variables.
+
+VENV ?= .venv
+BUILD ?= build
+
+# Values reach the recipes through the environment, unexpanded, so that neither make nor the shell
+# reads a space, a quote or a dollar sign in them as syntax.
+define pass_as_text
+override $(1) := $$(value $(1))
+export $(1)
+endef
+$(foreach name,PYTHON VENV BUILD JOBS TEXT ARGS,$(eval $(call pass_as_text,$(name))))
+
+VENV_PYTHON := "$$VENV/bin/python"
+
+.NOTPARALLEL:
+.PHONY: help setup build package demo test bench lint format
+
+help:
+	@echo 'make demo     train the split language model; TEXT=file chooses the text'
+	@echo 'make test     build everything and run the C++ and Python tests'
+	@echo 'make bench    compare with torch.distributed.rpc; ARGS=--help lists the options'
+	@echo 'make build    build everything; `make package` builds only the Python package'
+	@echo 'make lint     run clang-format, clang-tidy, ruff and mypy'
+	@echo 'make format   rewrite the sources in the project style'
+	@echo
+	@echo 'PYTHON=path   the Python to start from; its torch is reused (default: python3)'
+	@echo 'VENV=dir      the virtual environment (default: .venv)'
+	@echo 'BUILD=dir     the build folder (default: build)'
+	@echo 'JOBS=n        compilers to run at once (default: one per core)'
+
+setup:
+	@scripts/setup.sh
+
+build: setup
+	@scripts/build.sh
+
+package: setup
+	@scripts/build.sh --target gradwire_python
+
+demo: package
+	@$(VENV_PYTHON) examples/split_rnn/train.py $${TEXT:+"--text=$$TEXT"}
+
+test: build
+	ctest --test-dir "$$BUILD" --output-on-failure
+	$(VENV_PYTHON) -m pytest tests/python
+
+# xargs splits ARGS into words as a shell would, quotes included, but runs nothing in it.
+bench: package
+	@printf '%s' "$$ARGS" | xargs $(VENV_PYTHON) benchmarks/compare.py
+
+lint: setup
+	@scripts/lint.sh
+
+format: setup
+	@scripts/format.sh

@@ -1,0 +1,48 @@
+#!/usr/bin/env bash
+# Runs the named checks, or all of them: clang-format, ruff, mypy, clang-tidy.
+source "$(dirname "$0")/common.sh"
+source scripts/apt.sh
+source scripts/style.sh
+
+failed=()
+
+# A check that fails does not stop the others, so one run shows everything.
+fail() { failed+=("$1"); }
+
+check_clang_format() {
+  find_clang_format
+  cpp_files | xargs -0 -r "$CLANG_FORMAT" --dry-run --Werror || fail clang-format
+}
+
+check_ruff() {
+  ruff_on_all check || fail "ruff check"
+  ruff_on_all format --check || fail "ruff format"
+}
+
+check_mypy() {
+  local folder
+  "$VENV_PYTHON" -m mypy python/gradwire benchmarks scripts || fail mypy
+  # One run per example, since they are scripts and may share module names.
+  for folder in examples/*/; do
+    compgen -G "$folder*.py" >/dev/null || continue
+    "$VENV_PYTHON" -m mypy "$folder" || fail "mypy $folder"
+  done
+}
+
+# Headers are checked through the sources that include them.
+check_clang_tidy() {
+  find_clang_tidy
+  configure
+  cpp_sources |
+    xargs -0 -r -n 1 -P "$JOBS" "$CLANG_TIDY" -p "$BUILD" --quiet \
+      --extra-arg=-Wno-unknown-warning-option --extra-arg=-Wno-ignored-optimization-argument 2>&1 |
+    sed -E '/^[0-9]+ warnings? generated\.$/d' || fail clang-tidy
+}
+
+(($# > 0)) || set -- clang-format ruff mypy clang-tidy
+for check in "$@"; do
+  declare -F "check_${check//-/_}" >/dev/null || die "there is no check named '$check'"
+  say "$check"
+  "check_${check//-/_}"
+done
+((${#failed[@]} == 0)) || die "failed:$(printf ' [%s]' "${failed[@]}")"
