@@ -1,0 +1,133 @@
+"""The text reader of the split RNN example."""
+
+import gzip
+import random
+import struct
+import sys
+import unicodedata
+from pathlib import Path
+
+import pytest
+
+sys.path.append(str(Path(__file__).parents[2] / "examples" / "split_rnn"))
+
+import text
+from text import TextError, detokenize, load_corpus, read_text, tokenize
+
+LINE = "“It’s a naïve café,” she said – for 5 €.\n"
+WORDS = ['"', "it's", "a", "naïve", "café", ",", '"', "she", "said", "–", "for", "5", "€", "."]
+WIDE_ENCODINGS = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+
+
+@pytest.fixture
+def save(tmp_path):
+    def write(data):
+        path = tmp_path / "a 'text'.txt"
+        path.write_bytes(data)
+        return path
+
+    return write
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", *WIDE_ENCODINGS])
+def test_unicode_encodings_give_the_same_words(save, encoding, mark, newline):
+    data = (mark + LINE.replace("\n", newline) * 3).encode(encoding)
+    assert tokenize(read_text(save(data))) == WORDS * 3
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", *WIDE_ENCODINGS])
+@pytest.mark.parametrize("line", ["все счастливые семьи похожи\n", "一 二 三 四\n", "नमस्ते दुनिया\n"])
+def test_other_scripts_need_no_mark(save, line, encoding):
+    assert tokenize(read_text(save(line.encode(encoding)))) == line.split()
+
+
+def test_windows_1252(save):
+    assert tokenize(read_text(save(LINE.encode("cp1252")))) == WORDS
+
+
+def test_files_of_several_encodings_joined_together(save):
+    data = LINE.encode("utf-8-sig") + LINE.encode("cp1252") + LINE.encode("utf-8-sig")
+    assert tokenize(read_text(save(data))) == WORDS * 3
+
+
+def test_stray_control_characters_are_not_words(save):
+    assert tokenize(read_text(save(LINE.encode() * 5 + b"\x00\x1a"))) == WORDS * 5
+
+
+def test_terminal_colours_are_not_words(save):
+    assert tokenize(read_text(save(f"\x1b[1;31m{LINE}\x1b[0m".encode()))) == WORDS
+
+
+def test_decomposed_accents_and_no_break_spaces():
+    assert tokenize(unicodedata.normalize("NFD", LINE).replace(" ", "\xa0")) == WORDS
+
+
+def test_a_run_of_one_mark_is_one_word():
+    assert tokenize("Title\n=====\n__init__()") == ["title", "=", "__init__", "(", ")"]
+
+
+def test_detokenize_attaches_punctuation():
+    assert detokenize(tokenize("Well, it's (nearly) done.")) == "well, it's (nearly) done."
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_long_file_is_cut_short(save, monkeypatch, encoding):
+    monkeypatch.setattr(text, "MAX_BYTES", 1000)
+    words = tokenize(read_text(save((LINE * 1000).encode(encoding))))
+    assert 100 < len(words) < 1000
+    assert words[:-1] == (WORDS * 1000)[: len(words) - 1]
+
+
+@pytest.mark.parametrize(
+    ("data", "reason"),
+    [
+        pytest.param(b"", "is empty", id="empty"),
+        pytest.param(b" \r\n\t\n", "is empty", id="blank"),
+        pytest.param(b"\xef\xbb\xbf", "is empty", id="utf-8 mark"),
+        pytest.param(b"\xff\xfe", "is empty", id="utf-16 mark"),
+        pytest.param(b"just three words", "needs 1,000 words, and it has 3", id="short"),
+        pytest.param(" ".join(map(str, range(2000))).encode(), "repeats no word", id="word list"),
+        pytest.param(bytes(10_000), "is binary", id="zeros"),
+        pytest.param(random.Random(0).randbytes(10_000), "is binary", id="random"),
+        pytest.param(struct.pack("<5000h", *[*range(50)] * 100), "is binary", id="integers"),
+        pytest.param(gzip.compress(text.default_text().encode()), "is binary", id="gzip"),
+        pytest.param("все семьи ".encode("cp1251") * 999, "save it as UTF-8", id="cp1251"),
+    ],
+)
+def test_an_unusable_file_is_named_with_the_reason(save, data, reason):
+    path = save(data)
+    with pytest.raises(TextError, match=reason) as raised:
+        load_corpus(path)
+    assert str(path) in str(raised.value)
+
+
+def test_a_missing_file(tmp_path):
+    with pytest.raises(TextError, match="absent.txt does not exist"):
+        load_corpus(tmp_path / "absent.txt")
+
+
+def test_a_directory(tmp_path):
+    with pytest.raises(TextError, match="is a directory"):
+        load_corpus(tmp_path)
+
+
+def test_a_path_that_cannot_be_opened(save):
+    with pytest.raises(TextError, match="cannot read"):
+        load_corpus(save(b"") / "inside.txt")
+
+
+def test_the_vocabulary_owes_nothing_to_the_held_out_words(save):
+    corpus = load_corpus(save(b"once " + b"a b a " * 300 + b"late " * 100))
+    assert corpus.vocabulary == [text.UNKNOWN, "a", "b"]
+    assert corpus.train == [0] + [1, 2, 1] * 300
+    assert corpus.held_out == [0] * 100
+
+
+def test_the_default_text_is_enough_to_train_on():
+    corpus = load_corpus(vocabulary_size=1000)
+    assert len(corpus.vocabulary) == 1000
+    assert "the" in corpus.vocabulary[:10]
+    assert len(corpus.train) > 30_000
+    assert 3_000 < len(corpus.held_out) <= text.MAX_HELD_OUT
