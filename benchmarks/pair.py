@@ -1,0 +1,103 @@
+"""Runs a job in fresh processes, on gradwire or on torch.distributed.rpc.
+
+Jobs are written once, against gradwire's names. For torch, those names are bound to torch's
+modules inside the new processes, so a job must import them there and not before.
+"""
+
+import logging
+import os
+import pickle
+import sys
+import tempfile
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import torch
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "examples" / "split_rnn"))
+
+from launch import free_loopback_url, launch
+
+T = TypeVar("T")
+
+CALLER, CALLEE = "caller", "callee"
+
+
+@dataclass(frozen=True)
+class Setting:
+    backend: str  # "gradwire" or "torch"
+    transport: Literal["auto", "tcp"] = "auto"
+    encrypt: bool = True
+
+
+def torch_has_rpc() -> bool:
+    return hasattr(torch._C, "_rpc_init")
+
+
+def run_pair(setting: Setting, job: Callable[[], T]) -> T:
+    """Joins two processes and returns the result of `job` on CALLER. CALLEE only serves."""
+    url = free_loopback_url()
+
+    def work(rank: int, folder: Path) -> T | None:
+        options = _options(setting, url, folder)
+        from gradwire import rpc
+
+        rpc.init_rpc((CALLER, CALLEE)[rank], rank=rank, world_size=2, rpc_backend_options=options)
+        result = job() if rank == 0 else None
+        rpc.shutdown()
+        return result
+
+    return _result_of_rank_zero(setting, work, world_size=2)
+
+
+def run_alone(setting: Setting, job: Callable[[], T]) -> T:
+    """Returns the result of `job` in a process that has joined nothing."""
+    return _result_of_rank_zero(setting, lambda rank, folder: job(), world_size=1)
+
+
+def _result_of_rank_zero(
+    setting: Setting, work: Callable[[int, Path], T | None], world_size: int
+) -> T:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+
+        def worker(rank: int) -> None:
+            torch.set_num_threads(1)
+            if setting.backend == "torch":
+                _bind_gradwire_names_to_torch()
+            (folder / f"result{rank}").write_bytes(pickle.dumps(work(rank, folder)))
+
+        launch(worker, world_size)
+        result: T = pickle.loads((folder / "result0").read_bytes())
+        return result
+
+
+def _bind_gradwire_names_to_torch() -> None:
+    from torch.distributed import autograd, optim, rpc
+
+    logging.captureWarnings(True)  # Hides the deprecation notices that torch gives in every round.
+    package = sys.modules["gradwire"] = types.ModuleType("gradwire")
+    for name, module in {"rpc": rpc, "autograd": autograd, "optim": optim}.items():
+        setattr(package, name, module)
+        sys.modules[f"gradwire.{name}"] = module
+
+
+def _options(setting: Setting, url: str, folder: Path) -> Any:
+    if setting.backend == "gradwire":
+        from gradwire.rpc import Options
+
+        return Options(init_method=url, transport=setting.transport, encrypt=setting.encrypt)
+
+    from torch.distributed.rpc.options import TensorPipeRpcBackendOptions
+
+    # Keeps torch on loopback. It meets in a file because its TCP store listens on every interface.
+    os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
+    tcp = setting.transport == "tcp"
+    return TensorPipeRpcBackendOptions(
+        init_method=f"file://{folder}/store",
+        _transports=["uv"] if tcp else None,
+        _channels=["basic"] if tcp else None,
+    )
