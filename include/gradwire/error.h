@@ -1,0 +1,45 @@
+#pragma once
+
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+namespace gradwire {
+
+/// The base of everything that gradwire throws. Thrown as such for misuse and for a failed start.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// An error that concerns one worker.
+class WorkerError : public Error {
+ public:
+  WorkerError(const std::string& message, std::string worker)
+      : Error(message), worker_(std::move(worker)) {}
+
+  const std::string& worker() const { return worker_; }
+
+ private:
+  std::string worker_;
+};
+
+/// The function, or a backward pass, threw on `worker()`. That worker lives on.
+class RemoteError : public WorkerError {
+ public:
+  using WorkerError::WorkerError;
+};
+
+/// No answer came in time. The function may still run, once.
+class CallTimeout : public WorkerError {
+ public:
+  using WorkerError::WorkerError;
+};
+
+/// `worker()` died, left or cannot be reached. Its values are gone; retrying cannot help.
+class WorkerLost : public WorkerError {
+ public:
+  using WorkerError::WorkerError;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <memory>
+#include <utility>
+
+#include "base/host.h"
+#include "base/process.h"
+#include "base/scheduler.h"
+
+namespace gradwire {
+
+/// What every layer of one worker shares.
+struct Environment {
+  Scheduler& scheduler;
+  Host& host;
+  /// Owns all the layers, and the two above.
+  std::weak_ptr<void> owner = {};
+  ProcessMark process = {};
+
+  /// For handles that may outlive their worker: keeps every layer in memory, though not running.
+  template <class Layer>
+  std::shared_ptr<Layer> share(Layer* layer) const {
+    return {owner.lock(), layer};
+  }
+
+  /// Frees `garbage` on a pool thread, since freeing a user's object can run any code.
+  template <class T>
+  void discard(T garbage) const {
+    scheduler.post(Lane::kPrompt, [garbage = std::move(garbage)] {});
+  }
+
+  void refuse_if_inherited() const {
+    if (process.inherited()) {
+      throw Error("a forked process cannot use the gradwire worker of its parent");
+    }
+  }
+};
+
+}  // namespace gradwire

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+/// Every bound that a user or a peer can meet. docs/guarantees.md lists them.
+namespace gradwire::limits {
+
+inline constexpr size_t kKiB = 1024;
+inline constexpr size_t kMiB = 1024 * kKiB;
+inline constexpr size_t kGiB = 1024 * kMiB;
+
+inline constexpr size_t kMessageBytes = 64 * kGiB;
+/// The part of a message that describes its tensors, references and gradients.
+inline constexpr size_t kHeadBytes = 256 * kMiB;
+inline constexpr size_t kTensors = size_t{1} << 18;
+/// A sparse or quantized tensor takes up to three, and the opaque bytes one.
+inline constexpr size_t kBlobs = 3 * kTensors + 1;
+inline constexpr size_t kTensorDimensions = 64;
+inline constexpr size_t kNesting = 64;
+inline constexpr size_t kCallsInFlight = 1'000'000;
+/// Bytes of requests that may wait for one slow peer.
+inline constexpr size_t kHeldBackBytes = 2 * kGiB;
+inline constexpr size_t kPendingHandshakes = 128;
+inline constexpr size_t kNameLength = 127;
+
+}  // namespace gradwire::limits

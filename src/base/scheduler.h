@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "base/clock.h"
+#include "base/event.h"
+
+namespace gradwire {
+
+using Job = std::function<void()>;
+
+enum class Lane : uint8_t {
+  /// Work that others wait for: backward passes, completions, freeing. Never waits for a slot.
+  kPrompt,
+  /// Users' functions, of which only so many run at once.
+  kHandler,
+};
+
+/// Time and threads, passed in so that a simulation can own both. Thread-safe.
+class Scheduler {
+ public:
+  virtual ~Scheduler() = default;
+
+  virtual TimePoint now() = 0;
+
+  /// Runs `job` on the I/O thread, so it must not block, run user code or free a user's object.
+  /// Timers that have not fired when the worker stops are dropped.
+  virtual void at(TimePoint when, Job job) = 0;
+
+  /// Runs `job` on a pool thread. Once the worker has stopped, runs it at once.
+  virtual void post(Lane lane, Job job) = 0;
+
+  /// Whether `event` was set before `deadline`. A handler gives up its slot meanwhile.
+  /// Throws what Host::check_interrupt throws.
+  virtual bool wait(Event& event, TimePoint deadline) = 0;
+
+  /// Whether the calling thread is running a posted job.
+  virtual bool is_pool_thread() = 0;
+};
+
+}  // namespace gradwire

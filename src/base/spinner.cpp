@@ -1,0 +1,60 @@
+#include "base/spinner.h"
+
+#include <algorithm>
+#include <thread>
+
+namespace gradwire {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration kSpinTime = 200us;
+constexpr uint32_t kStepsPerYield = 32;
+
+// A yield this long means that the core went to a thread that computes. A spinner then hears of
+// its message a time slice late, whereas a sleeper is woken at once.
+constexpr Duration kLongYield = 1ms;
+constexpr int kRestPerLongYield = 8;
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+Spinner::Spinner(Poller& poller)
+    : poller_(poller),
+      max_turns_(std::max(2, static_cast<int>(std::thread::hardware_concurrency() / 4))) {}
+
+Spinner::Turn::Turn(Spinner& spinner) : spinner_(spinner) {
+  admitted_ = ++spinner_.turns_ <= spinner_.max_turns_ &&
+              start_ >= spinner_.crowded_until_.load(std::memory_order_relaxed);
+  if (admitted_) spinner_.poller_.begin_polling();
+}
+
+Spinner::Turn::~Turn() {
+  if (admitted_) spinner_.poller_.end_polling();
+  --spinner_.turns_;
+}
+
+bool Spinner::Turn::step() {
+  if (!admitted_) return false;
+  if (!spinner_.poller_.poll()) relax();
+  if (++steps_ % kStepsPerYield != 0) return true;
+
+  const TimePoint before = Clock::now();
+  if (before - start_ > kSpinTime) return false;
+  std::this_thread::yield();
+  const TimePoint after = Clock::now();
+  if (after - before > kLongYield) {
+    const Duration rest = std::min<Duration>(kRestPerLongYield * (after - before), 50ms);
+    spinner_.crowded_until_.store(after + rest, std::memory_order_relaxed);
+  }
+  return true;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string_view>
+#include <utility>
+
+namespace gradwire {
+
+/// Received bytes that belong to the receiver alone, aligned for any tensor. A blob may be dropped
+/// on any thread, and may outlive its link and its worker.
+class Blob {
+ public:
+  using Owner = std::unique_ptr<void, void (*)(void*)>;
+
+  Blob() = default;
+  Blob(char* data, size_t size, Owner owner) : data_(data), size_(size), owner_(std::move(owner)) {}
+
+  /// From the heap, uninitialised.
+  static Blob allocate(size_t size);
+
+  template <class T>
+  static Owner own(std::unique_ptr<T> object) {
+    return {object.release(), [](void* pointer) { delete static_cast<T*>(pointer); }};
+  }
+
+  char* data() const { return data_; }
+  size_t size() const { return size_; }
+  std::string_view view() const { return {data_, size_}; }
+
+  /// Hands the memory over, to a tensor's storage.
+  Owner release() && { return std::move(owner_); }
+
+ private:
+  char* data_ = nullptr;
+  size_t size_ = 0;
+  Owner owner_{nullptr, nullptr};
+};
+
+}  // namespace gradwire

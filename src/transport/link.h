@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/ids.h"
+#include "transport/blob.h"
+
+namespace gradwire {
+
+/// Changes with anything that an older worker would misread. docs/protocol.md describes it.
+inline constexpr uint32_t kProtocolVersion = 1;
+
+/// A frame on its way out. It borrows its bytes.
+struct FrameView {
+  std::string_view head;
+  std::span<const std::string_view> blobs = {};
+};
+
+struct Frame {
+  std::string head;
+  std::vector<Blob> blobs;
+};
+
+/// Carries frames between two workers. Thread-safe.
+///
+/// A frame arrives after every frame *without blobs* that was sent before it. Frames with blobs
+/// may be overtaken, so that a small message need not wait behind a large one.
+class Link {
+ public:
+  virtual ~Link() = default;
+
+  /// Has written or copied all of `frame` when it returns, and never waits for the peer.
+  /// Does nothing on a closed link. Never calls the listener.
+  virtual void send(FrameView frame) = 0;
+
+  /// Delivers what has already arrived, then reports `reason` to the listener, later and once.
+  virtual void close(std::string reason) = 0;
+
+  /// Grows whenever anything arrives, a part of a large frame too.
+  virtual uint64_t bytes_received() const = 0;
+
+  /// "shm", "tcp", "tls", or "connecting".
+  virtual std::string_view kind() const = 0;
+};
+
+/// Makes and accepts the links of one worker. Thread-safe.
+class Network {
+ public:
+  /// Its methods must not block, run user code or free a user's object.
+  class Listener {
+   public:
+    virtual ~Listener() = default;
+
+    /// On the I/O thread, before the link's first frame. False refuses the link.
+    virtual bool on_accept(PeerId peer, std::string_view greeting, std::shared_ptr<Link> link) = 0;
+
+    /// On any thread, one frame of a link at a time. Throwing closes the link.
+    virtual void on_frame(PeerId peer, Frame frame) = 0;
+
+    /// On the I/O thread, after the link's last frame.
+    virtual void on_closed(PeerId peer, const Link& link, const std::string& reason) = 0;
+  };
+
+  virtual ~Network() = default;
+
+  /// What others pass to `connect` to reach this worker. Opaque, and known before `start`.
+  virtual std::string address() const = 0;
+
+  /// Starts accepting. Peers get `greeting` with each link that this worker opens.
+  virtual void start(PeerId self, std::string greeting, Listener& listener) = 0;
+
+  /// Returns at once. The link keeps frames until it is up, and closes if that fails.
+  virtual std::shared_ptr<Link> connect(PeerId peer, const std::string& address) = 0;
+
+  /// Memory like that of a received blob.
+  virtual Blob allocate(size_t size) = 0;
+
+  /// Closes every link. The listener is not called again.
+  virtual void stop() = 0;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "base/limits.h"
+#include "transport/blob.h"
+#include "transport/mapping.h"
+
+namespace gradwire {
+
+/// The most idle memory that one pool keeps.
+inline constexpr size_t kMaxIdlePoolBytes = limits::kGiB;
+
+/// Private memory for large blobs. Touching fresh pages costs more than copying into them, so
+/// pages are reused. Thread-safe.
+class PagePool : public std::enable_shared_from_this<PagePool> {
+ public:
+  Blob allocate(size_t size);
+
+  /// Gives back what has been idle since the call before.
+  void trim();
+
+  /// Gives back what is idle, and from now on whatever becomes so.
+  void close();
+
+ private:
+  struct Loan;
+  struct Idle {
+    Mapping pages;
+    bool stale = false;
+  };
+
+  Mapping take(size_t capacity);
+  void give_back(Mapping pages);
+
+  const ProcessMark process_;
+  std::mutex mutex_;  // guards everything below
+  std::vector<Idle> idle_;
+  size_t idle_bytes_ = 0;
+  bool closed_ = false;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,234 @@
+#include "transport/socket_network.h"
+
+#include <bit>
+#include <thread>
+
+#include "base/text.h"
+#include "transport/socket.h"
+
+namespace gradwire {
+namespace {
+
+constexpr Duration kTidyInterval = std::chrono::seconds(1);
+
+std::string local_name(const std::string& token) {
+  return "gradwire-" + to_hex(token);
+}
+
+}  // namespace
+
+SocketNetwork::SocketNetwork(Settings settings, const Key& key)
+    : settings_(std::move(settings)), tls_(key), tcp_listener_(listen_tcp(settings_.host, 0)) {
+  address_ = {settings_.host, port_of(tcp_listener_), random_bytes(16)};
+  if (!settings_.shared_memory) return;
+  try {
+    doorbell_.emplace();
+    local_listener_ = listen_local(local_name(address_.token));
+    address_.shared_memory = true;
+  } catch (const IoError&) {
+    doorbell_.reset();  // TCP serves this host as well
+  }
+}
+
+SocketNetwork::~SocketNetwork() {
+  stop();
+}
+
+std::string SocketNetwork::address() const {
+  Writer out;
+  out.put(address_.host).put(address_.port).put(address_.token).put(address_.shared_memory);
+  return out.take();
+}
+
+void SocketNetwork::start(PeerId self, std::string greeting, Listener& listener) {
+  self_ = self;
+  greeting_ = std::move(greeting);
+  listener_ = &listener;
+  loop_.post([this] {
+    listen(std::move(tcp_listener_), Medium::kTcp);
+    if (doorbell_) {
+      listen(std::move(local_listener_), Medium::kLocal);
+      doorbell_watch_.emplace(loop_, doorbell_->signal());
+      watch_doorbell();
+    }
+    tidy();
+  });
+}
+
+void SocketNetwork::stop() {
+  if (stopped_.exchange(true)) return;
+  loop_.stop([this] {
+    acceptors_.clear();
+    tcp_listener_ = {};
+    local_listener_ = {};
+    doorbell_watch_.reset();
+    for (auto& [link, entry] : links_) link->detach();
+    links_.clear();
+  });
+  while (delivering_ != 0) std::this_thread::yield();
+  pages_->close();
+  const std::lock_guard lock(poll_mutex_);
+  slots_ = {};
+  hot_link_.reset();
+}
+
+void SocketNetwork::listen(Descriptor socket, Medium medium) {
+  const auto begin = [this, medium](Descriptor accepted, Handshake::Callbacks callbacks) {
+    return begin_handshake(std::move(accepted), Side::kAcceptor, medium, address_.token,
+                           std::move(callbacks));
+  };
+  const auto accepted = [this](const Hello& hello, std::shared_ptr<Stream> stream) {
+    const auto link =
+        std::make_shared<StreamLink>(hello.sender, static_cast<Owner&>(*this), loop_, *pages_);
+    if (!listener_->on_accept(hello.sender, hello.greeting, link)) return;
+    links_[link.get()] = {link};
+    attach(link, std::move(stream));
+  };
+  acceptors_.emplace_back(loop_, std::move(socket), begin, accepted);
+}
+
+std::shared_ptr<Link> SocketNetwork::connect(PeerId peer, const std::string& address) {
+  Reader in(address);
+  const Address target{std::string(in.get_text()), in.get<uint16_t>(), std::string(in.get_text()),
+                       in.get<bool>()};
+  auto link = std::make_shared<StreamLink>(peer, static_cast<Owner&>(*this), loop_, *pages_);
+  loop_.post([this, link, target] {
+    links_[link.get()] = {link};
+    dial(link, target, doorbell_ && target.shared_memory ? Medium::kLocal : Medium::kTcp);
+  });
+  return link;
+}
+
+/// Whether a peer shares this host is settled by trying, which no hostname can get wrong.
+void SocketNetwork::dial(const std::shared_ptr<StreamLink>& link, const Address& address,
+                         Medium medium) {
+  const auto failed = [this, link, address, medium](const std::string& reason) {
+    links_.at(link.get()).dialing.reset();
+    if (medium == Medium::kLocal) {
+      dial(link, address, Medium::kTcp);
+    } else {
+      link->close(concat("it cannot be reached at ", address.host, " port ", address.port, " (",
+                         reason, ")"));
+    }
+  };
+  const auto succeeded = [this, link](const Hello&, std::shared_ptr<Stream> stream) {
+    links_.at(link.get()).dialing.reset();
+    attach(link, std::move(stream));
+  };
+  try {
+    Descriptor socket = medium == Medium::kLocal ? connect_local(local_name(address.token))
+                                                 : connect_tcp(address.host, address.port);
+    links_.at(link.get()).dialing = begin_handshake(std::move(socket), Side::kDialer, medium,
+                                                    address.token, {succeeded, failed});
+  } catch (const std::exception& error) {
+    failed(error.what());
+  }
+}
+
+std::unique_ptr<Handshake> SocketNetwork::begin_handshake(Descriptor socket, Side side,
+                                                          Medium medium, const std::string& token,
+                                                          Handshake::Callbacks callbacks) {
+  return std::make_unique<Handshake>(
+      loop_, tls_, doorbell_ ? &*doorbell_ : nullptr, std::move(socket), side,
+      Hello{self_, token, medium, settings_.encrypt, greeting_}, std::move(callbacks));
+}
+
+void SocketNetwork::attach(const std::shared_ptr<StreamLink>& link,
+                           std::shared_ptr<Stream> stream) {
+  if (stream->rings_doorbell()) {
+    edit_slot(link->peer(), [&](Links& links) { links.push_back(link); });
+  }
+  try {
+    link->attach(std::move(stream));
+  } catch (const std::exception& error) {
+    link->close(error.what());
+  }
+}
+
+void SocketNetwork::edit_slot(PeerId peer, const std::function<void(Links&)>& edit) {
+  const std::lock_guard lock(poll_mutex_);
+  std::shared_ptr<const Links>& slot = slots_[Doorbell::slot_of(peer)];
+  Links links = slot ? *slot : Links();
+  edit(links);
+  slot = std::make_shared<const Links>(std::move(links));
+}
+
+void SocketNetwork::deliver(StreamLink& link, Frame frame) {
+  ++delivering_;
+  const std::unique_ptr<std::atomic<int>, void (*)(std::atomic<int>*)> count_down(
+      &delivering_, [](std::atomic<int>* count) { --*count; });
+  if (stopped_) return;
+  if (!link.rings_doorbell() && hot_link_hint_.load(std::memory_order_relaxed) != &link) {
+    const std::lock_guard lock(poll_mutex_);
+    hot_link_ = link.shared_from_this();
+    hot_link_hint_ = &link;
+  }
+  listener_->on_frame(link.peer(), std::move(frame));
+}
+
+void SocketNetwork::remove(StreamLink& link, const std::string& reason) {
+  edit_slot(link.peer(), [&](Links& links) { std::erase(links, link.shared_from_this()); });
+  {
+    const std::lock_guard lock(poll_mutex_);
+    if (hot_link_.get() == &link) {
+      hot_link_.reset();
+      hot_link_hint_ = nullptr;
+    }
+  }
+  links_.erase(&link);
+  if (!stopped_) listener_->on_closed(link.peer(), link, reason);
+}
+
+void SocketNetwork::watch_doorbell() {
+  doorbell_watch_->when_readable([this] {
+    doorbell_->clear_signal();
+    answer_doorbell();
+    watch_doorbell();
+  });
+}
+
+bool SocketNetwork::answer_doorbell() {
+  const uint64_t rung = doorbell_ ? doorbell_->take() : 0;
+  for (uint64_t rest = rung; rest != 0; rest &= rest - 1) {
+    std::shared_ptr<const Links> links;
+    {
+      const std::lock_guard lock(poll_mutex_);
+      links = slots_[std::countr_zero(rest)];
+    }
+    if (!links) continue;  // the link reads when it is attached
+    for (const auto& link : *links) link->service();
+  }
+  return rung != 0;
+}
+
+void SocketNetwork::begin_polling() {
+  if (doorbell_) doorbell_->add_listener();
+}
+
+void SocketNetwork::end_polling() {
+  if (doorbell_) doorbell_->remove_listener();
+  answer_doorbell();
+}
+
+bool SocketNetwork::poll() {
+  if (answer_doorbell()) return true;
+  if (hot_link_hint_.load(std::memory_order_relaxed) == nullptr) return false;
+  std::shared_ptr<StreamLink> link;
+  {
+    const std::lock_guard lock(poll_mutex_);
+    link = hot_link_;
+  }
+  if (link) link->read();
+  return link != nullptr;
+}
+
+void SocketNetwork::tidy() {
+  const TimePoint now = Clock::now();
+  answer_doorbell();  // a peer may have stopped between setting a shared slot and signalling
+  pages_->trim();
+  for (auto& [link, entry] : links_) link->trim();
+  for (Acceptor& acceptor : acceptors_) acceptor.expire(now - settings_.handshake_timeout);
+  loop_.at(now + kTidyInterval, [this] { tidy(); });
+}
+
+}  // namespace gradwire

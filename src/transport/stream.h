@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "base/bytes.h"
+#include "transport/blob.h"
+
+namespace gradwire {
+
+/// A byte stream that never blocks. One thread may read while another writes.
+/// Reading and writing throw IoError once the stream has ended.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+
+  /// The number of bytes read; 0 if there are none now.
+  virtual size_t read(std::span<char> into) = 0;
+
+  /// How many bytes of `first` followed by `second` it took; 0 if there is no room now.
+  virtual size_t write(std::string_view first, std::string_view second) = 0;
+
+  /// Whether all that `write` took has left.
+  virtual bool flush() { return true; }
+
+  virtual std::string_view kind() const = 0;
+
+  /// The socket underneath. When it is readable the I/O thread calls `notice_readable`, then reads.
+  virtual int socket() const = 0;
+  virtual void notice_readable() {}
+
+  /// Whether data and room are announced by the worker's doorbell instead of by the socket.
+  virtual bool rings_doorbell() const { return false; }
+
+  /// Copies `bytes` to where the peer can `borrow` them in place, and returns a positive ticket;
+  /// 0 if they must go through the stream. Any thread may call it.
+  virtual uint64_t lend(std::string_view /*bytes*/) { return 0; }
+  virtual Blob borrow(uint64_t /*ticket*/, size_t /*size*/) {
+    throw ProtocolError("this link has no shared memory");
+  }
+
+  /// Gives back memory that has been idle since the call before. Any thread may call it.
+  virtual void trim() {}
+};
+
+}  // namespace gradwire

@@ -1,0 +1,230 @@
+#include "transport/stream_link.h"
+
+#include <cstring>
+#include <thread>
+
+#include "base/limits.h"
+#include "transport/socket.h"
+
+namespace gradwire {
+namespace {
+
+using Progress = FrameWriter::Progress;
+
+constexpr size_t kSmallestLent = 32 * limits::kKiB;
+constexpr size_t kSmallestChunked = 128 * limits::kKiB;
+
+// How much one thread does for one link before it turns to its own work or to other links.
+constexpr size_t kReadBudget = 2 * limits::kMiB;
+constexpr int kChunkBudget = 4;
+
+}  // namespace
+
+void StreamLink::send(FrameView frame) {
+  std::vector<uint64_t> places(frame.blobs.size(), BlobEntry::kInline);
+  for (size_t i = 0; i < places.size(); ++i) {
+    const std::string_view blob = frame.blobs[i];
+    if (blob.size() < kSmallestLent) continue;
+    const std::shared_ptr<Stream> lender = stream();
+    const uint64_t ticket = lender ? lender->lend(blob) : 0;
+    if (ticket != 0) {
+      places[i] = ticket;
+    } else if (blob.size() >= kSmallestChunked) {
+      places[i] = BlobEntry::kChunked;
+    }
+  }
+
+  Lock lock = lock_ahead_of_chunks();
+  if (!writable_) return;
+  FrameWriter::Chunks chunks = writer_.add(frame, places);
+  try {
+    finish_with(chunks, lock);
+  } catch (const std::exception& error) {
+    // Half a frame is queued and points into the caller's memory.
+    if (!lock.owns_lock()) lock.lock();
+    writable_ = false;
+    writer_.clear();
+    close(std::string("a message to it could not be queued: ") + error.what());
+  }
+}
+
+/// Writes from the front while the stream has room, and copies from the back while it has none.
+/// So the sender never waits, and copies only in time that it would have spent waiting.
+void StreamLink::finish_with(FrameWriter::Chunks& chunks, Lock& lock) {
+  Progress progress = write_some();
+  while (!chunks.empty() && !chunks.back()->finished) {
+    if (progress == Progress::kBlocked) {
+      FrameWriter::Chunk& last = *chunks.back();
+      const std::string_view bytes = last.bytes;
+      lock.unlock();
+      Blob copy = pages_.allocate(bytes.size());
+      std::memcpy(copy.data(), bytes.data(), bytes.size());
+      lock.lock();
+      if (!last.finished) last = {.bytes = copy.view(), .copy = std::move(copy)};
+      chunks.pop_back();
+    } else {
+      let_others_in(lock);
+    }
+    progress = write_some();
+  }
+  if (progress != Progress::kMore) return;
+  // If a chunk was half written, this frame's record still waits behind it.
+  if (write_some() == Progress::kMore) {
+    loop_.post([self = shared_from_this()] { self->write_backlog(); });
+  }
+}
+
+StreamLink::Lock StreamLink::lock_ahead_of_chunks() {
+  Lock lock(write_mutex_, std::try_to_lock);
+  if (lock) return lock;
+  ++senders_waiting_;
+  lock.lock();
+  --senders_waiting_;
+  return lock;
+}
+
+void StreamLink::let_others_in(Lock& lock) {
+  if (senders_waiting_ == 0) return;
+  lock.unlock();
+  std::this_thread::yield();
+  lock.lock();
+}
+
+/// Needs `write_mutex_`. Arranges to be called again if the stream has no room.
+Progress StreamLink::write_some() {
+  if (!writable_) return Progress::kDone;
+  if (!written_stream_) return Progress::kBlocked;
+  Progress progress = Progress::kDone;
+  backlog_ = true;  // before the write, since the doorbell may ring at once
+  try {
+    progress = writer_.write_some(*written_stream_);
+  } catch (const Error& error) {
+    writable_ = false;
+    writer_.clear();
+    close(error.what());
+  }
+  backlog_.store(progress != Progress::kDone, std::memory_order_release);
+  if (progress == Progress::kBlocked && !written_stream_->rings_doorbell() &&
+      !std::exchange(awaiting_room_, true)) {
+    loop_.post([self = shared_from_this()] {
+      if (!self->watch_) return;
+      self->watch_->when_writable([self] {
+        {
+          const std::lock_guard lock(self->write_mutex_);
+          self->awaiting_room_ = false;
+        }
+        self->write_backlog();
+      });
+    });
+  }
+  return progress;
+}
+
+void StreamLink::write_backlog() {
+  Lock lock = lock_ahead_of_chunks();
+  for (int chunks = 0; chunks < kChunkBudget; ++chunks) {
+    if (write_some() != Progress::kMore) return;
+    let_others_in(lock);
+  }
+  loop_.post([self = shared_from_this()] { self->write_backlog(); });
+}
+
+void StreamLink::service() {
+  read();
+  if (backlog_) write_backlog();
+}
+
+void StreamLink::read() {
+  if (read_requests_.fetch_add(1) != 0) return;
+  for (uint32_t served = 1; served != 0; served = read_requests_.fetch_sub(served) - served) {
+    read_some();
+  }
+}
+
+void StreamLink::read_some() {
+  if (!reader_) return;
+  bool ended = closing_;
+  if (const std::shared_ptr<Stream> source = stream()) {
+    const uint64_t stop_at = reader_->bytes_read() + kReadBudget;
+    try {
+      while (auto frame = reader_->next(*source, stop_at)) owner_.deliver(*this, std::move(*frame));
+    } catch (const std::exception& error) {
+      note_close(error.what());
+      ended = true;
+    }
+    bytes_received_.store(reader_->bytes_read(), std::memory_order_relaxed);
+    if (!ended && reader_->bytes_read() >= stop_at) {
+      loop_.post([self = shared_from_this()] { self->read(); });
+    }
+  }
+  if (!ended) return;
+  reader_.reset();
+  loop_.post([self = shared_from_this()] {
+    self->detach();
+    self->owner_.remove(*self, self->close_reason_);
+  });
+}
+
+void StreamLink::attach(std::shared_ptr<Stream> stream) {
+  if (closing_) return;
+  watch_.emplace(loop_, stream->socket());
+  rings_doorbell_ = stream->rings_doorbell();
+  {
+    const std::scoped_lock lock(write_mutex_, stream_mutex_);
+    stream_ = written_stream_ = std::move(stream);
+  }
+  watch_readable();
+  write_backlog();
+  read();
+}
+
+void StreamLink::watch_readable() {
+  watch_->when_readable([self = shared_from_this()] {
+    self->stream()->notice_readable();
+    self->read();
+    self->watch_readable();
+  });
+}
+
+void StreamLink::close(std::string reason) {
+  if (note_close(std::move(reason))) loop_.post([self = shared_from_this()] { self->read(); });
+}
+
+/// Keeps the first reason, and tells whether this is it.
+bool StreamLink::note_close(std::string reason) {
+  const std::lock_guard lock(stream_mutex_);
+  if (closing_) return false;
+  close_reason_ = std::move(reason);
+  closing_ = true;
+  return true;
+}
+
+void StreamLink::detach() {
+  note_close("this worker has shut down");
+  watch_.reset();
+  std::shared_ptr<Stream> old;
+  {
+    const std::scoped_lock lock(write_mutex_, stream_mutex_);
+    old = std::exchange(stream_, nullptr);
+    written_stream_.reset();
+    writable_ = false;
+    writer_.clear();
+  }
+  if (old) hang_up(old->socket());
+}
+
+void StreamLink::trim() {
+  if (const std::shared_ptr<Stream> current = stream()) current->trim();
+}
+
+std::shared_ptr<Stream> StreamLink::stream() const {
+  const std::lock_guard lock(stream_mutex_);
+  return stream_;
+}
+
+std::string_view StreamLink::kind() const {
+  const std::shared_ptr<Stream> current = stream();
+  return current ? current->kind() : "connecting";
+}
+
+}  // namespace gradwire

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "transport/event_loop.h"
+#include "transport/frame_reader.h"
+#include "transport/frame_writer.h"
+#include "transport/link.h"
+
+namespace gradwire {
+
+/// A Link over any Stream. Senders write on their own threads, and whichever thread hears of
+/// incoming bytes first reads them; the I/O thread only picks up what they leave.
+class StreamLink final : public Link, public std::enable_shared_from_this<StreamLink> {
+ public:
+  /// Its methods are those of Network::Listener, with the same rules.
+  class Owner {
+   public:
+    virtual ~Owner() = default;
+    virtual void deliver(StreamLink& link, Frame frame) = 0;
+    virtual void remove(StreamLink& link, const std::string& reason) = 0;
+  };
+
+  StreamLink(PeerId peer, Owner& owner, EventLoop& loop, PagePool& pages)
+      : peer_(peer), owner_(owner), loop_(loop), pages_(pages), reader_(std::in_place, pages) {}
+
+  void send(FrameView frame) override;
+  void close(std::string reason) override;
+  uint64_t bytes_received() const override { return bytes_received_.load(); }
+  std::string_view kind() const override;
+  PeerId peer() const { return peer_; }
+
+  bool rings_doorbell() const { return rings_doorbell_.load(std::memory_order_relaxed); }
+
+  /// Delivers what has arrived. Thread-safe.
+  void read();
+  /// Reads, and writes what was waiting for room. Thread-safe.
+  void service();
+
+  /// These are for the I/O thread.
+  void attach(std::shared_ptr<Stream> stream);
+  void trim();
+  /// Ends the link without telling the owner. Reads may still be under way, but none starts.
+  void detach();
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  std::shared_ptr<Stream> stream() const;
+  Lock lock_ahead_of_chunks();
+  void finish_with(FrameWriter::Chunks& chunks, Lock& lock);
+  FrameWriter::Progress write_some();
+  void let_others_in(Lock& lock);
+  void write_backlog();
+  void read_some();
+  void watch_readable();
+  bool note_close(std::string reason);
+
+  const PeerId peer_;
+  Owner& owner_;
+  EventLoop& loop_;
+  PagePool& pages_;
+  std::atomic<uint64_t> bytes_received_ = 0;
+  std::atomic<bool> rings_doorbell_ = false;
+  std::atomic<bool> closing_ = false;
+  std::atomic<bool> backlog_ = false;
+  std::atomic<int> senders_waiting_ = 0;
+
+  std::optional<EventLoop::Watch> watch_;  // the I/O thread's
+
+  mutable std::mutex stream_mutex_;  // held briefly, so that reading never waits for writing
+  std::shared_ptr<Stream> stream_;
+  std::string close_reason_;
+
+  std::mutex write_mutex_;
+  FrameWriter writer_;
+  std::shared_ptr<Stream> written_stream_;
+  bool writable_ = true;
+  bool awaiting_room_ = false;
+
+  /// Whoever raises this from 0 reads, until it is 0 again.
+  std::atomic<uint32_t> read_requests_ = 0;
+  std::optional<FrameReader> reader_;  // empty once the link has ended
+};
+
+}  // namespace gradwire
