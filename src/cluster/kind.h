@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/bytes.h"
+
+namespace gradwire {
+
+/// The first byte of every frame. docs/protocol.md gives the fields and the ordering rules.
+enum class Kind : uint8_t {
+  // cluster
+  kPing,
+  kPong,
+  kGoodbye,
+  kJoin,
+  kWelcome,
+  kLeave,
+  kFarewell,
+  kProbe,
+  kReport,
+  kStop,
+  // rpc
+  kRequest,
+  kReply,
+  kFailure,
+  kCredit,
+  // rref
+  kShares,
+  kSharesNoted,
+  kAskCreator,
+  kValueGone,
+  // autograd
+  kSubscribe,
+  kRelease,
+  kStartPass,
+  kGradient,
+  kPassDone,
+  kAbortPass,
+};
+
+inline constexpr Kind kLastKind = Kind::kAbortPass;
+
+/// Begins the head of a frame.
+inline Writer message(Kind kind) {
+  Writer out;
+  out.put(kind);
+  return out;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/bytes.h"
+#include "base/ids.h"
+
+namespace gradwire {
+
+/// Throws unless `name` can name a worker.
+void check_worker_name(std::string_view name);
+
+/// One incarnation of a worker.
+struct Member {
+  PeerId id = 0;
+  int32_t rank = 0;
+  std::string name;
+  /// For Network::connect.
+  std::string address;
+
+  void write(Writer& out) const;
+  static Member read(Reader& in);
+};
+
+/// Who is in the job, as a worker knows it on joining.
+struct Roster {
+  PeerId self = 0;
+  /// Indexed by id. In a dynamic group: everyone who ever joined, up to this worker.
+  std::vector<Member> members;
+  /// Reads `members` anew, with those who joined since. Empty for a fixed group.
+  std::function<std::vector<Member>()> reread = nullptr;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,281 @@
+#include "cluster/peers.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+
+namespace gradwire {
+namespace {
+
+const char* const kStopped = "this worker has shut down";
+
+Duration tick_interval(Duration failure_timeout) {
+  return std::min<Duration>(failure_timeout / 16, std::chrono::seconds(1));
+}
+
+}  // namespace
+
+Peers::Peers(const Environment& env, Network& network, Roster roster, Duration failure_timeout)
+    : env_(env),
+      network_(network),
+      self_(roster.members.at(roster.self)),
+      dynamic_(roster.reread != nullptr),
+      failure_timeout_(failure_timeout),
+      reread_(std::move(roster.reread)) {
+  for (Member& member : roster.members) {
+    const PeerId id = member.id;
+    const Peer& added = peers_[id] = {std::move(member)};
+    if (!dynamic_ || id == self_.id) index(added.member);
+  }
+  handle(Kind::kPing, [this](PeerId from, Reader&, Frame&) { send(from, message(Kind::kPong)); });
+  handle(Kind::kPong, [](PeerId, Reader&, Frame&) {});
+  handle(Kind::kGoodbye, [this](PeerId from, Reader&, Frame&) { end(from, "it has shut down"); });
+}
+
+void Peers::handle(Kind kind, Handler handler) {
+  handlers_[static_cast<size_t>(kind)] = std::move(handler);
+}
+
+void Peers::on_lost(std::function<void(PeerId)> routine) {
+  lost_routines_.push_back(std::move(routine));
+}
+
+void Peers::start() {
+  Writer greeting;
+  self_.write(greeting);
+  network_.start(self_.id, greeting.take(), *this);
+  if (failure_timeout_ > Duration::zero()) tick();
+}
+
+void Peers::stop() {
+  std::vector<PeerId> linked;
+  {
+    const std::lock_guard lock(mutex_);
+    if (stopped_) return;
+    linked = linked_;
+  }
+  for (const PeerId id : linked) send(id, message(Kind::kGoodbye));
+  network_.stop();
+
+  std::vector<PeerId> ended;
+  {
+    const std::lock_guard lock(mutex_);
+    stopped_ = true;
+    linked_.clear();
+    for (auto& [id, each] : peers_) {
+      if (!std::exchange(each.lost, true)) ended.push_back(id);
+      if (!each.end_reason) each.end_reason = kStopped;
+      each.links.clear();
+    }
+  }
+  std::ranges::sort(ended);
+  for (const PeerId id : ended) {
+    for (const auto& routine : lost_routines_) routine(id);
+  }
+  const std::lock_guard lock(reread_mutex_);
+  reread_ = nullptr;  // closes the store
+}
+
+const Member& Peers::find(std::string_view name) {
+  const std::lock_guard lock(mutex_);
+  if (const auto found = by_name_.find(name); found != by_name_.end()) return *found->second;
+  constexpr size_t kMostListed = 8;
+  std::string known;
+  size_t count = 0;
+  for (const auto& [other, member] : by_name_) {
+    if (++count <= kMostListed) known += concat(count > 1 ? ", " : "", other);
+  }
+  throw Error(concat("Unknown destination worker '", name, "'; the job has ", known,
+                     count > kMostListed ? " and more" : ""));
+}
+
+const Member& Peers::find(int rank) {
+  const std::lock_guard lock(mutex_);
+  if (const auto found = by_rank_.find(rank); found != by_rank_.end()) return *found->second;
+  throw Error(concat("Unknown destination worker: nobody has rank ", rank));
+}
+
+const Member& Peers::member(PeerId id) {
+  Lock lock(mutex_);
+  return peer(id, lock).member;
+}
+
+std::vector<const Member*> Peers::members() {
+  const std::lock_guard lock(mutex_);
+  std::vector<const Member*> members;
+  for (const auto& [name, member] : by_name_) {
+    const Peer& each = peers_.at(member->id);
+    if (!dynamic_ || !(each.end_reason || each.leaving)) members.push_back(member);
+  }
+  std::ranges::sort(members, {}, &Member::id);
+  return members;
+}
+
+/// May release the lock for a while.
+Peers::Peer& Peers::peer(PeerId id, Lock& lock) {
+  if (const auto found = peers_.find(id); found != peers_.end()) return found->second;
+  // A third worker can speak of a newcomer a moment before the newcomer itself connects.
+  lock.unlock();
+  std::vector<Member> members;
+  {
+    const std::lock_guard reading(reread_mutex_);
+    if (reread_) members = reread_();
+  }
+  lock.lock();
+  if (id >= members.size()) throw ProtocolError(concat("there is no member ", id));
+  Peer added{std::move(members[id])};
+  added.lost = stopped_;
+  if (stopped_) added.end_reason = kStopped;
+  return peers_.try_emplace(id, std::move(added)).first->second;
+}
+
+void Peers::index(const Member& member) {
+  for (const Member** entry : {&by_name_[member.name], &by_rank_[member.rank]}) {
+    if (*entry == nullptr || (*entry)->id < member.id) *entry = &member;
+  }
+}
+
+void Peers::admit(PeerId id) {
+  Lock lock(mutex_);
+  index(peer(id, lock).member);
+}
+
+void Peers::note_leaving(PeerId id) {
+  Lock lock(mutex_);
+  peer(id, lock).leaving = true;
+}
+
+bool Peers::takes_calls(PeerId id) {
+  Lock lock(mutex_);
+  const Peer& target = peer(id, lock);
+  return !target.lost && !target.leaving;
+}
+
+bool Peers::is_lost(PeerId id) {
+  const std::lock_guard lock(mutex_);
+  const auto found = peers_.find(id);
+  return stopped_ || (found != peers_.end() && found->second.lost);
+}
+
+Failure Peers::loss(PeerId id, std::string_view activity) {
+  Lock lock(mutex_);
+  const Peer& lost = peer(id, lock);
+  return {Failure::Kind::kLost,
+          concat("Lost worker '", lost.member.name, "' during ", activity, ": ",
+                 lost.end_reason.value_or("it has left the job")),
+          lost.member.name};
+}
+
+std::shared_ptr<Link> Peers::link_to(PeerId id) {
+  Lock lock(mutex_);
+  Peer& target = peer(id, lock);
+  if (target.end_reason) return nullptr;
+  if (target.links.empty()) {
+    target.links.push_back(network_.connect(id, target.member.address));
+    linked_.push_back(id);
+  }
+  return target.links.front();
+}
+
+void Peers::send(PeerId to, FrameView frame) {
+  if (to == self_.id) {
+    if (!is_lost(to)) on_frame(to, copy(frame));
+  } else if (const std::shared_ptr<Link> link = link_to(to)) {
+    link->send(frame);
+  }
+}
+
+Frame Peers::copy(FrameView frame) {
+  Frame copied{std::string(frame.head), {}};
+  for (const std::string_view blob : frame.blobs) {
+    std::ranges::copy(blob, copied.blobs.emplace_back(network_.allocate(blob.size())).data());
+  }
+  return copied;
+}
+
+bool Peers::watch(PeerId id) {
+  if (id != self_.id) link_to(id);
+  return !is_lost(id);
+}
+
+std::string Peers::link_kind(PeerId id) {
+  Lock lock(mutex_);
+  const Peer& target = peer(id, lock);
+  return target.links.empty() ? "" : std::string(target.links.front()->kind());
+}
+
+bool Peers::on_accept(PeerId id, std::string_view greeting, std::shared_ptr<Link> link) {
+  Member member;
+  try {
+    Reader in(greeting);
+    member = Member::read(in);
+  } catch (const Error&) {
+    return false;
+  }
+  const std::lock_guard lock(mutex_);
+  if (member.id != id || id == self_.id || (!dynamic_ && !peers_.contains(id))) return false;
+  Peer& dialer = peers_.try_emplace(id, Peer{member}).first->second;
+  if (dialer.end_reason || dialer.member.address != member.address) return false;
+  if (dialer.links.empty()) linked_.push_back(id);
+  dialer.links.push_back(std::move(link));
+  return true;
+}
+
+void Peers::on_frame(PeerId from, Frame frame) {
+  Reader in(frame.head);
+  const Handler& handler = handlers_[static_cast<size_t>(in.get_enum(kLastKind))];
+  if (!handler) throw ProtocolError("a kind that this worker does not serve");
+  handler(from, in, frame);
+}
+
+/// Closes the peer's links. It is lost when the last has delivered what it holds.
+void Peers::end(PeerId id, const std::string& reason) {
+  Lock lock(mutex_);
+  Peer& ending = peer(id, lock);
+  if (!ending.end_reason) ending.end_reason = reason;
+  for (const auto& link : ending.links) link->close(reason);
+}
+
+void Peers::on_closed(PeerId id, const Link& link, const std::string& reason) {
+  end(id, reason);
+  {
+    const std::lock_guard lock(mutex_);
+    Peer& ending = peers_.at(id);
+    std::erase_if(ending.links, [&](const auto& each) { return each.get() == &link; });
+    if (!ending.links.empty() || std::exchange(ending.lost, true)) return;
+    std::erase(linked_, id);
+  }
+  for (const auto& routine : lost_routines_) routine(id);
+}
+
+/// Counts silence in ticks, not in time, so that a worker that was itself stopped for a while
+/// does not wake up to declare the others dead.
+void Peers::tick() {
+  const Duration interval = tick_interval(failure_timeout_);
+  std::vector<PeerId> quiet;
+  std::vector<PeerId> dead;
+  {
+    const std::lock_guard lock(mutex_);
+    if (stopped_) return;
+    for (const PeerId id : linked_) {
+      Peer& each = peers_.at(id);
+      uint64_t heard = 0;
+      for (const auto& link : each.links) heard += link->bytes_received();
+      each.silent_ticks =
+          std::exchange(each.bytes_heard, heard) == heard ? each.silent_ticks + 1 : 0;
+      if ((each.silent_ticks + 1) * interval >= failure_timeout_) {
+        dead.push_back(id);
+      } else if (each.silent_ticks > 0) {
+        quiet.push_back(id);
+      }
+    }
+  }
+  for (const PeerId id : quiet) send(id, message(Kind::kPing));
+  for (const PeerId id : dead) {
+    end(id, concat("it was silent for the failure timeout of ", to_milliseconds(failure_timeout_),
+                   " ms"));
+  }
+  env_.scheduler.at(env_.scheduler.now() + interval, [this] { tick(); });
+}
+
+}  // namespace gradwire

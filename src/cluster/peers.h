@@ -1,0 +1,113 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "base/environment.h"
+#include "cluster/kind.h"
+#include "cluster/member.h"
+#include "transport/link.h"
+
+namespace gradwire {
+
+/// Who is in the job, the links to them, and whether they live. Thread-safe once started.
+///
+/// A link that breaks or stays silent ends that incarnation of the peer for this worker, for good.
+/// A layer that keeps state for a peer checks `is_lost` under its own lock before it adds any, and
+/// drops it in its `on_lost` routine, which runs after the peer's last frame.
+class Peers final : private Network::Listener {
+ public:
+  /// `in` stands after the kind and points into `frame`. The rules of Network::Listener apply.
+  using Handler = std::function<void(PeerId from, Reader& in, Frame& frame)>;
+
+  Peers(const Environment& env, Network& network, Roster roster, Duration failure_timeout);
+
+  /// These two are for the time before `start`.
+  void handle(Kind kind, Handler handler);
+  void on_lost(std::function<void(PeerId)> routine);
+
+  void start();
+  /// Closes all links, then runs the `on_lost` routines for every member, this one too.
+  void stop();
+
+  const Member& self() const { return self_; }
+  bool is_dynamic() const { return dynamic_; }
+
+  /// The newest incarnation. Throws if there never was one.
+  const Member& find(std::string_view name);
+  const Member& find(int rank);
+  /// Throws if there is no such member. May read the store, in a dynamic group.
+  const Member& member(PeerId id);
+  /// The members that can be found, by id. Of a dynamic group, only those that are still in it.
+  std::vector<const Member*> members();
+
+  /// Opens a link if there is none. Drops the frame if the peer is lost. A frame to this worker
+  /// itself is handled before `send` returns, so hold no lock that its handler takes.
+  void send(PeerId to, FrameView frame);
+  void send(PeerId to, const Writer& head) { send(to, FrameView{head.view()}); }
+  Frame copy(FrameView frame);
+
+  /// Opens a link if there is none, so as to see the peer die. False if it is lost already.
+  bool watch(PeerId id);
+  bool is_lost(PeerId id);
+  /// Why `activity` cannot go on with a peer that is lost or leaving.
+  Failure loss(PeerId id, std::string_view activity);
+
+  /// In a dynamic group: makes a member findable, or notes that it takes no more calls.
+  void admit(PeerId id);
+  void note_leaving(PeerId id);
+  bool takes_calls(PeerId id);
+
+  /// "shm", "tcp" or "tls"; empty without a link.
+  std::string link_kind(PeerId id);
+
+ private:
+  struct Peer {
+    Member member;
+    /// The first is the one to send on. There are two if both ends dialled at once.
+    std::vector<std::shared_ptr<Link>> links = {};
+    std::optional<std::string> end_reason = std::nullopt;
+    bool lost = false;
+    bool leaving = false;
+    uint64_t bytes_heard = 0;
+    int silent_ticks = 0;
+  };
+  using Lock = std::unique_lock<std::mutex>;
+
+  bool on_accept(PeerId id, std::string_view greeting, std::shared_ptr<Link> link) override;
+  void on_frame(PeerId from, Frame frame) override;
+  void on_closed(PeerId id, const Link& link, const std::string& reason) override;
+
+  Peer& peer(PeerId id, Lock& lock);
+  std::shared_ptr<Link> link_to(PeerId id);
+  void index(const Member& member);
+  void end(PeerId id, const std::string& reason);
+  void tick();
+
+  const Environment& env_;
+  Network& network_;
+  const Member self_;
+  const bool dynamic_;
+  const Duration failure_timeout_;
+  std::array<Handler, static_cast<size_t>(kLastKind) + 1> handlers_;
+  std::vector<std::function<void(PeerId)>> lost_routines_;
+
+  std::mutex reread_mutex_;
+  std::function<std::vector<Member>()> reread_;
+
+  std::mutex mutex_;                        // guards everything below, but for Peer::member
+  std::unordered_map<PeerId, Peer> peers_;  // never erased
+  std::vector<PeerId> linked_;
+  std::map<std::string_view, const Member*> by_name_;
+  std::map<int, const Member*> by_rank_;
+  bool stopped_ = false;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <memory>
+
+#include "base/host.h"
+#include "cluster/join_log.h"
+#include "cluster/store.h"
+
+namespace gradwire {
+
+/// Finds the other workers through the store. It keeps the store open while it lives, so that
+/// init_process_group can share it, but a fixed group has no more use for it.
+class Rendezvous {
+ public:
+  /// Opens the store. `timeout` covers that and `join`.
+  Rendezvous(MeetingPoint point, Key key, Duration timeout, Host& host);
+
+  /// In a fixed group, waits for every rank. Throws an Error that says what is wrong.
+  Roster join(const std::string& name, const std::string& address);
+
+ private:
+  Group await_group(const JoinRecord& own);
+  std::string explain_timeout(const Group& group) const;
+  void await_readers(const Group& group, TimePoint deadline);
+  void pause() const;
+
+  const MeetingPoint point_;
+  const Key key_;
+  const Duration timeout_;
+  const TimePoint deadline_;
+  Host& host_;
+  const std::shared_ptr<Store> store_;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,70 @@
+#include "cluster/shutdown.h"
+
+namespace gradwire {
+
+Shutdown::Shutdown(Peers& peers, Activity& activity) : peers_(peers), activity_(activity) {
+  if (peers.is_dynamic()) return;
+  peers.handle(Kind::kProbe,
+               [this](PeerId from, Reader&, Frame&) { update([&] { probed_by_.insert(from); }); });
+  peers.handle(Kind::kReport, [this](PeerId from, Reader& in, Frame&) {
+    const auto mark = in.get<uint64_t>();
+    update([&] {
+      if (unreported_.erase(from) != 0) marks_[from] = mark;
+    });
+  });
+  peers.handle(Kind::kStop, [this](PeerId, Reader&, Frame&) { finished_.set(); });
+  peers.on_lost([this](PeerId lost) { update([&] { unreported_.erase(lost); }); });
+}
+
+Event& Shutdown::begin() {
+  activity_.watch([this] { update([] {}); });
+  update([&] { begun_ = true; });
+  return finished_;
+}
+
+PeerId Shutdown::awaited() {
+  const std::lock_guard lock(mutex_);
+  if (!activity_.idle_mark()) return peers_.self().id;
+  return unreported_.empty() ? coordinator_ : *unreported_.begin();
+}
+
+template <class Change>
+void Shutdown::update(const Change& change) {
+  const PeerId self = peers_.self().id;
+  Outbox outbox;
+  bool finished = false;
+  {
+    const std::lock_guard lock(mutex_);
+    change();
+    if (!begun_ || stopping_ || finished_.is_set()) return;
+    while (coordinator_ != self && !peers_.watch(coordinator_)) ++coordinator_;
+    finished = peers_.is_lost(self) || (coordinator_ == self && coordinate(outbox));
+    answer_probes(outbox);
+  }
+  for (const auto& [to, head] : outbox) peers_.send(to, head);
+  if (finished) finished_.set();
+}
+
+void Shutdown::answer_probes(Outbox& outbox) {
+  const std::optional<uint64_t> mark = activity_.idle_mark();
+  if (!mark) return;
+  for (const PeerId prober : std::exchange(probed_by_, {})) {
+    outbox.emplace_back(prober, message(Kind::kReport).put(*mark));
+  }
+}
+
+/// Ends the round if it is complete. True if it was the last.
+bool Shutdown::coordinate(Outbox& outbox) {
+  if (!unreported_.empty()) return false;
+  stopping_ = !marks_.empty() && marks_ == previous_marks_;
+  previous_marks_ = std::exchange(marks_, {});
+  for (const Member* member : peers_.members()) {
+    const bool is_self = member->id == peers_.self().id;
+    if (peers_.is_lost(member->id) || (stopping_ && is_self)) continue;
+    outbox.emplace_back(member->id, message(stopping_ ? Kind::kStop : Kind::kProbe));
+    if (!stopping_) unreported_.insert(member->id);
+  }
+  return stopping_;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <set>
+#include <string>
+
+#include "cluster/activity.h"
+#include "cluster/peers.h"
+
+namespace gradwire {
+
+/// The graceful end of a fixed group.
+///
+/// The lowest live rank probes everyone in rounds. A worker answers once it has begun to shut down
+/// and is idle, with its Activity mark. A call keeps its caller busy until the reply is in, so two
+/// equal rounds in a row mean that no work is left anywhere, in a queue or on a link.
+class Shutdown {
+ public:
+  Shutdown(Peers& peers, Activity& activity);
+
+  /// Set when this worker may stop. Call it once.
+  Event& begin();
+
+  /// Who is holding things up, as far as this worker knows.
+  PeerId awaited();
+
+ private:
+  using Outbox = std::vector<std::pair<PeerId, Writer>>;
+
+  /// Runs `change` under the lock, then does whatever has become possible.
+  template <class Change>
+  void update(const Change& change);
+  void answer_probes(Outbox& outbox);
+  bool coordinate(Outbox& outbox);
+
+  Peers& peers_;
+  Activity& activity_;
+  Event finished_;
+
+  std::mutex mutex_;  // guards everything below
+  bool begun_ = false;
+  PeerId coordinator_ = 0;
+  std::set<PeerId> probed_by_;
+  // As the coordinator:
+  bool stopping_ = false;
+  std::set<PeerId> unreported_;
+  std::map<PeerId, uint64_t> marks_;
+  std::map<PeerId, uint64_t> previous_marks_;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,118 @@
+#include "cluster/store.h"
+
+#include <fcntl.h>
+
+#include <torch/csrc/distributed/c10d/FileStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include "base/text.h"
+#include "transport/socket.h"
+
+namespace gradwire {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// For one operation. None of ours waits for another worker.
+constexpr std::chrono::milliseconds kOperationTimeout = 30s;
+
+class TorchStore final : public Store {
+ public:
+  TorchStore(c10::intrusive_ptr<c10d::Store> store, bool hosted_here, std::string place)
+      : store_(std::move(store)), hosted_here_(hosted_here), place_(std::move(place)) {}
+
+  void append(const std::string& key, const std::string& bytes) override {
+    explained([&] { store_->append(prefix_ + key, {bytes.begin(), bytes.end()}); });
+  }
+  std::string get(const std::string& key) override {
+    const std::vector<uint8_t> bytes = explained([&] { return store_->get(prefix_ + key); });
+    return {bytes.begin(), bytes.end()};
+  }
+  int64_t add(const std::string& key, int64_t amount) override {
+    return explained([&] { return store_->add(prefix_ + key, amount); });
+  }
+  bool hosted_here() const override { return hosted_here_; }
+
+ private:
+  template <class Operation>
+  auto explained(const Operation& operation) -> decltype(operation()) {
+    try {
+      return operation();
+    } catch (const c10::Error& error) {
+      throw Error(concat("the store at ", place_, " went away: ", error.what_without_backtrace()));
+    }
+  }
+
+  // torchrun's store keeps its keys across restarts.
+  const std::string prefix_ =
+      "gradwire/" + environment("TORCHELASTIC_RESTART_COUNT").value_or("0") + "/";
+  const c10::intrusive_ptr<c10d::Store> store_;
+  const bool hosted_here_;
+  const std::string place_;
+};
+
+bool launcher_hosts_store(const MeetingPoint& point) {
+  return environment("TORCHELASTIC_USE_AGENT_STORE") == "True" &&
+         environment("MASTER_PORT") == std::to_string(point.port);
+}
+
+/// TCPStore would do this itself, but noisily, and deaf to Ctrl-C.
+void await_server(const MeetingPoint& point, TimePoint deadline,
+                  const std::function<void()>& pause) {
+  for (;; pause()) {
+    try {
+      probe_tcp(point.master_address(), point.port, 1s);
+      return;
+    } catch (const IoError& error) {
+      if (Clock::now() < deadline) continue;
+      throw Error(concat("rank 0's store at ", point.describe(), " cannot be reached (",
+                         error.what(), "). Is rank 0 running, and is that its address?"));
+    }
+  }
+}
+
+std::shared_ptr<Store> open_tcp(const MeetingPoint& point, TimePoint deadline,
+                                const std::function<void()>& pause) {
+  c10d::TCPStoreOptions options;
+  options.port = point.port;
+  options.waitWorkers = false;
+  options.multiTenant = true;  // so that init_process_group can use the same port
+  options.timeout = kOperationTimeout;
+  if (point.rank == 0 && !launcher_hosts_store(point)) {
+    // Left to itself, TCPStore listens on every interface.
+    const std::string master = point.master_address();
+    const char* everywhere = master.find(':') == std::string::npos ? "0.0.0.0" : "::";
+    if (Descriptor listener = listen_tcp(point.is_loopback() ? master : everywhere, point.port)) {
+      options.isServer = true;
+      options.masterListenFd = listener.release();
+    }
+  }
+  if (!options.isServer) await_server(point, deadline, pause);
+  return std::make_shared<TorchStore>(
+      c10::make_intrusive<c10d::TCPStore>(point.master_address(), options), options.isServer,
+      point.describe());
+}
+
+/// FileStore would wait for minutes for a missing folder to appear.
+void check_can_write(const std::string& path) {
+  const Descriptor file =
+      Descriptor::open([&] { return ::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0644); });
+  if (!file) throw_errno("cannot open the file " + path + " of the init_method");
+}
+
+}  // namespace
+
+std::shared_ptr<Store> Store::open(const MeetingPoint& point, TimePoint deadline,
+                                   const std::function<void()>& pause) {
+  try {
+    if (point.path.empty()) return open_tcp(point, deadline, pause);
+    check_can_write(point.path);
+    return std::make_shared<TorchStore>(c10::make_intrusive<c10d::FileStore>(point.path, -1), false,
+                                        point.describe());
+  } catch (const c10::Error& error) {
+    throw Error(concat("cannot open the store at ", point.describe(), ": ",
+                       error.what_without_backtrace()));
+  }
+}
+
+}  // namespace gradwire

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "base/clock.h"
+#include "cluster/meeting_point.h"
+
+namespace gradwire {
+
+/// The little that joining needs of a c10d Store. Anyone who can reach it can read and write it.
+class Store {
+ public:
+  virtual ~Store() = default;
+
+  /// Appends atomically. An empty string creates the key.
+  virtual void append(const std::string& key, const std::string& bytes) = 0;
+  virtual std::string get(const std::string& key) = 0;
+  virtual int64_t add(const std::string& key, int64_t amount) = 0;
+
+  /// Whether the store ends with this object.
+  virtual bool hosted_here() const = 0;
+
+  /// Starts the store or connects to it. Calls `pause` between attempts, until `deadline`.
+  static std::shared_ptr<Store> open(const MeetingPoint& point, TimePoint deadline,
+                                     const std::function<void()>& pause);
+};
+
+}  // namespace gradwire

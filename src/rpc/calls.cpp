@@ -1,0 +1,211 @@
+#include "rpc/calls.h"
+
+#include <algorithm>
+
+#include "base/limits.h"
+#include "base/text.h"
+
+namespace gradwire {
+
+Calls::Calls(const Environment& env, Peers& peers, const Courier& courier, Activity& activity,
+             Duration default_timeout)
+    : env_(env),
+      peers_(peers),
+      courier_(courier),
+      activity_(activity),
+      flow_(env, peers, courier),
+      default_timeout_(default_timeout) {
+  serve(Request::Service::kCall, [this](const auto& invocation) { run_function(invocation); });
+  peers.handle(Kind::kRequest,
+               [this](PeerId from, Reader& in, Frame& frame) { on_request(from, in, frame); });
+  peers.handle(Kind::kReply, [this](PeerId from, Reader& in, Frame& frame) {
+    const auto number = in.get<uint64_t>();
+    Parcel reply = courier_.receive(from, in, frame);
+    settle(from, number, [&](Call& call) { call.succeed(std::move(reply)); });
+  });
+  peers.handle(Kind::kFailure, [this](PeerId from, Reader& in, Frame&) {
+    const auto number = in.get<uint64_t>();
+    Failure failure = Failure::read(in);
+    settle(from, number, [&](Call& call) { call.fail(std::move(failure)); });
+  });
+  peers.on_lost([this](PeerId lost) { on_lost(lost); });
+}
+
+void Calls::serve(Request::Service service, Service routine) {
+  services_[static_cast<size_t>(service)] = std::move(routine);
+}
+
+void Calls::set_runner(Request::Language language, std::weak_ptr<Runner> runner) {
+  runners_[static_cast<size_t>(language)] = std::move(runner);
+}
+
+void Calls::run_function(const std::shared_ptr<Invocation>& invocation) {
+  const auto runner = runners_[static_cast<size_t>(invocation->request().language)].lock();
+  if (!runner) throw Error("this worker does not run functions of the caller's language");
+  runner->run(invocation);
+}
+
+std::shared_ptr<Call> Calls::start(PeerId to, Request request, const Payload& arguments,
+                                   std::optional<Duration> timeout, Job settled) {
+  env_.refuse_if_inherited();
+  auto call = std::make_shared<Call>(next_number_++, to, std::move(request), Scope::current(),
+                                     timeout.value_or(default_timeout_));
+  Writer head = message(Kind::kRequest);
+  call->request.write(head.put(call->number));
+  const Outgoing outgoing = courier_.pack(std::move(head), to, call->scope, arguments);
+  bool enrolled = false;
+  try {
+    enrolled = enrol(call, settled);
+    if (enrolled) flow_.send(to, call->number, outgoing);
+  } catch (...) {
+    if (enrolled) {
+      take(to, call->number);
+    } else {
+      courier_.withdraw(to, outgoing.head, outgoing.payload_offset);
+    }
+    throw;
+  }
+  if (!enrolled) {
+    courier_.withdraw(to, outgoing.head, outgoing.payload_offset);
+    call->fail(peers_.loss(to, call->request.describe()));
+    if (settled) settled();
+  }
+  return call;
+}
+
+/// False if the callee is gone.
+bool Calls::enrol(const std::shared_ptr<Call>& call, Job& settled) {
+  const TimePoint deadline = deadline_after(env_.scheduler.now(), call->timeout);
+  const std::lock_guard lock(mutex_);
+  if (!peers_.takes_calls(call->callee)) return false;
+  if (pending_.size() >= limits::kCallsInFlight) {
+    throw Error(concat("this worker has ", pending_.size(),
+                       " calls in flight, which is the limit. Wait for some of them first"));
+  }
+  const auto entry = deadlines_.emplace_hint(deadlines_.end(), deadline, call->number);
+  pending_.emplace(call->number, Pending{call, entry, std::move(settled), activity_.begin()});
+  arm_timer();
+  return true;
+}
+
+std::optional<Calls::Pending> Calls::take(PeerId callee, uint64_t number) {
+  const std::lock_guard lock(mutex_);
+  const auto found = pending_.find(number);
+  if (found == pending_.end() || found->second.call->callee != callee) return std::nullopt;
+  Pending taken = std::move(found->second);
+  pending_.erase(found);
+  if (taken.deadline != deadlines_.end()) deadlines_.erase(taken.deadline);
+  return taken;
+}
+
+/// Every call that was enrolled leaves by this door.
+template <class End>
+void Calls::settle(PeerId callee, uint64_t number, const End& end) {
+  const std::optional<Pending> pending = take(callee, number);
+  if (!pending) return;
+  end(*pending->call);
+  if (pending->settled) pending->settled();
+}
+
+void Calls::abandon(const std::shared_ptr<Call>& call, Failure failure) {
+  if (call->fail(std::move(failure))) cancel_if_unsent(*call);
+}
+
+bool Calls::cancel_if_unsent(const Call& call) {
+  // Others may hold the reference already, so its creation must go ahead.
+  if (call.request.service == Request::Service::kCreate) return false;
+  if (!flow_.drop(call.callee, call.number)) return false;
+  settle(call.callee, call.number, [](Call& dropped) {
+    dropped.fail({.message = dropped.request.describe() + " was cancelled before it was sent"});
+  });
+  return true;
+}
+
+/// One timer serves all calls, so most calls never touch it. Needs `mutex_`.
+void Calls::arm_timer() {
+  if (deadlines_.empty() || deadlines_.begin()->first >= timer_) return;
+  timer_ = deadlines_.begin()->first;
+  env_.scheduler.at(timer_, [this] { expire(); });
+}
+
+void Calls::expire() {
+  const TimePoint now = env_.scheduler.now();
+  std::vector<std::shared_ptr<Call>> late;
+  {
+    const std::lock_guard lock(mutex_);
+    while (!deadlines_.empty() && deadlines_.begin()->first <= now) {
+      Pending& pending = pending_.at(deadlines_.begin()->second);
+      deadlines_.erase(std::exchange(pending.deadline, deadlines_.end()));
+      late.push_back(pending.call);
+    }
+    if (timer_ <= now) timer_ = kNever;
+    arm_timer();
+  }
+  for (const auto& call : late) {
+    abandon(call, timed_out(call->callee, call->timeout, call->request.describe()));
+  }
+}
+
+Failure Calls::timed_out(PeerId worker, Duration timeout, std::string_view activity) {
+  const std::string& name = peers_.member(worker).name;
+  return {Failure::Kind::kTimeout,
+          concat("RPC ran for more than set timeout (", to_milliseconds(timeout), " ms): worker '",
+                 name, "' has not finished ", activity),
+          name};
+}
+
+void Calls::on_request(PeerId from, Reader& in, Frame& frame) {
+  const size_t size = size_of(frame);
+  const auto number = in.get<uint64_t>();
+  Request request = Request::read(in);
+  auto invocation =
+      std::make_shared<Invocation>(env_, peers_, courier_, from, number, std::move(request),
+                                   courier_.receive(from, in, frame), activity_.begin());
+  env_.scheduler.post(Lane::kHandler, [this, size, invocation = std::move(invocation)] {
+    flow_.started(invocation->caller(), size);
+    if (peers_.is_lost(peers_.self().id)) return;  // a worker that has stopped starts nothing
+    const ScopeGuard scope(invocation->scope());
+    try {
+      services_[static_cast<size_t>(invocation->request().service)](invocation);
+    } catch (const std::exception&) {
+      invocation->fail_here(std::current_exception());
+    }
+  });
+}
+
+void Calls::on_lost(PeerId lost) {
+  std::vector<uint64_t> numbers;
+  {
+    const std::lock_guard lock(mutex_);
+    for (const auto& [number, pending] : pending_) {
+      if (pending.call->callee == lost) numbers.push_back(number);
+    }
+  }
+  std::ranges::sort(numbers);
+  for (const uint64_t number : numbers) {
+    settle(lost, number,
+           [&](Call& call) { call.fail(peers_.loss(lost, call.request.describe())); });
+  }
+}
+
+void Calls::post(Scope scope, Job job) {
+  env_.scheduler.post(
+      Lane::kPrompt,
+      [scope, job = std::move(job), token = std::make_shared<Activity::Token>(activity_.begin())] {
+        const ScopeGuard guard(scope);
+        job();
+      });
+}
+
+bool Calls::has_calls_to(PeerId callee) {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(
+      pending_, [&](const auto& entry) { return entry.second.call->callee == callee; });
+}
+
+size_t Calls::in_flight() {
+  const std::lock_guard lock(mutex_);
+  return pending_.size();
+}
+
+}  // namespace gradwire

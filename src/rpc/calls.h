@@ -1,0 +1,111 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+
+#include "rpc/flow_control.h"
+#include "rpc/invocation.h"
+
+namespace gradwire {
+
+/// A request on the worker that made it. Its value is the reply, for Courier::open.
+class Call : public Eventual<Parcel> {
+ public:
+  Call(uint64_t number, PeerId callee, Request request, Scope scope, Duration timeout)
+      : number(number),
+        callee(callee),
+        request(std::move(request)),
+        scope(scope),
+        timeout(timeout) {}
+
+  const uint64_t number;
+  const PeerId callee;
+  const Request request;
+  const Scope scope;
+  const Duration timeout;
+};
+
+/// Makes requests and serves them. A request is sent at most once. Thread-safe.
+class Calls {
+ public:
+  using Service = std::function<void(const std::shared_ptr<Invocation>&)>;
+
+  Calls(const Environment& env, Peers& peers, const Courier& courier, Activity& activity,
+        Duration default_timeout);
+
+  /// These two are for the time before the worker starts. A service runs on a pool thread, under
+  /// the contract of Runner::run.
+  void serve(Request::Service service, Service routine);
+  /// The runner is held only while it runs: its functions may hold references, and so this worker.
+  void set_runner(Request::Language language, std::weak_ptr<Runner> runner);
+
+  /// Hands `invocation` to the runner for its language.
+  void run_function(const std::shared_ptr<Invocation>& invocation);
+
+  /// Sends a request in this thread's Scope; `arguments` may change as soon as this returns.
+  /// No `timeout` means the default, and zero means none. `settled` runs when the callee has
+  /// answered or is lost, which may be long after a timeout, under the rules of Network::Listener.
+  /// Throws Error, with nothing sent, for what cannot be sent and beyond the limits.
+  std::shared_ptr<Call> start(PeerId to, Request request, const Payload& arguments,
+                              std::optional<Duration> timeout, Job settled = nullptr);
+
+  /// Ends `call` with `failure`, and drops its request if that has not left yet.
+  void abandon(const std::shared_ptr<Call>& call, Failure failure);
+
+  /// Fails `call` and drops its request, but only if that has not left yet. Tells whether it did.
+  bool cancel_if_unsent(const Call& call);
+
+  /// Runs `job` on a pool thread, in `scope`. A graceful shutdown waits for it.
+  void post(Scope scope, Job job);
+
+  Duration default_timeout() const { return default_timeout_; }
+  void set_default_timeout(Duration timeout) { default_timeout_ = timeout; }
+
+  /// The failure of something that waited for `worker` for `timeout`.
+  Failure timed_out(PeerId worker, Duration timeout, std::string_view activity);
+
+  bool has_calls_to(PeerId callee);
+  size_t in_flight();
+  size_t held_back() { return flow_.held_back(); }
+
+ private:
+  using Deadlines = std::multimap<TimePoint, uint64_t>;
+  struct Pending {
+    std::shared_ptr<Call> call;
+    Deadlines::iterator deadline;
+    Job settled;
+    Activity::Token token;
+  };
+
+  bool enrol(const std::shared_ptr<Call>& call, Job& settled);
+  std::optional<Pending> take(PeerId callee, uint64_t number);
+  template <class End>
+  void settle(PeerId callee, uint64_t number, const End& end);
+  void arm_timer();
+  void expire();
+  void on_request(PeerId from, Reader& in, Frame& frame);
+  void on_lost(PeerId lost);
+
+  const Environment& env_;
+  Peers& peers_;
+  const Courier& courier_;
+  Activity& activity_;
+  FlowControl flow_;
+  std::array<Service, Request::kServices> services_;
+  std::array<std::weak_ptr<Runner>, 2> runners_;
+  std::atomic<Duration> default_timeout_;
+  std::atomic<uint64_t> next_number_ = 1;
+
+  std::mutex mutex_;  // guards everything below
+  /// A call stays here past its timeout, until it is settled.
+  std::unordered_map<uint64_t, Pending> pending_;
+  Deadlines deadlines_;
+  TimePoint timer_ = kNever;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,134 @@
+#include "rpc/courier.h"
+
+#include <c10/core/InferenceMode.h>
+
+#include <optional>
+
+#include "base/limits.h"
+#include "base/text.h"
+
+namespace gradwire {
+namespace {
+
+/// Longer opaque bytes travel as a blob, which a link may set aside for smaller messages.
+constexpr size_t kMostBytesInHead = 16 * limits::kKiB;
+
+void write_contents(const Payload& payload, Writer& out, OutgoingBlobs& blobs) {
+  if (payload.tensors.size() > limits::kTensors) {
+    throw Error(concat("cannot send ", payload.tensors.size(),
+                       " tensors in one message; the limit is ", limits::kTensors));
+  }
+  const bool in_head = payload.bytes.size() <= kMostBytesInHead;
+  out.put(payload.format).put(in_head);
+  if (in_head) {
+    out.put(payload.bytes);
+  } else {
+    blobs.views.emplace_back(payload.bytes);
+  }
+  out.put_count(payload.tensors.size());
+  blobs.views.reserve(blobs.views.size() + payload.tensors.size());
+  for (const at::Tensor& tensor : payload.tensors) write_tensor(tensor, out, blobs);
+}
+
+void read_contents(Reader in, IncomingBlobs blobs, Payload& payload) {
+  payload.format = in.get_enum(Payload::Format::kPickle);
+  if (in.get<bool>()) {
+    payload.bytes = in.get_text();
+  } else {
+    payload.bytes = blobs.take().view();
+  }
+  const size_t count = in.get_count(1);
+  if (count > limits::kTensors) throw ProtocolError("too many tensors");
+  payload.tensors.reserve(count);
+  for (size_t i = 0; i < count; ++i) payload.tensors.push_back(read_tensor(in, blobs));
+}
+
+void check_size(FrameView frame) {
+  if (size_of(frame) > limits::kMessageBytes) {
+    throw Error(concat("cannot send ", size_of(frame), " bytes in one message; the limit is ",
+                       limits::kMessageBytes / limits::kGiB, " GiB"));
+  }
+  if (frame.head.size() > limits::kHeadBytes || frame.blobs.size() > limits::kBlobs) {
+    throw Error("cannot send so many tensors and references in one message");
+  }
+}
+
+/// What `pack` appended to a head.
+struct Layout {
+  Layout(std::string_view head, size_t payload_offset)
+      : sections(head.substr(payload_offset)),
+        scope{sections.get<GlobalId>(), sections.get<bool>()},
+        contents(sections.get_text()) {}
+
+  Reader sections;  // one string for each attachment, once the others have been read
+  Scope scope;
+  Reader contents;
+};
+
+}  // namespace
+
+size_t size_of(FrameView frame) {
+  size_t size = frame.head.size();
+  for (const std::string_view blob : frame.blobs) size += blob.size();
+  return size;
+}
+
+size_t size_of(const Frame& frame) {
+  size_t size = frame.head.size();
+  for (const Blob& blob : frame.blobs) size += blob.size();
+  return size;
+}
+
+Outgoing Courier::pack(Writer head, PeerId to, Scope scope, const Payload& payload) const {
+  Outgoing outgoing;
+  outgoing.payload_offset = head.view().size();
+  head.put(scope.context).put(scope.grad_enabled);
+  head.put_section([&] { write_contents(payload, head, outgoing.blobs); });
+  size_t attached = head.view().size();
+  try {
+    for (Attachment* attachment : attachments_) {
+      head.put_section([&] { attachment->attach(to, scope, payload, head); });
+      attached = head.view().size();
+    }
+    check_size({head.view(), outgoing.blobs.views});
+  } catch (...) {
+    withdraw(to, head.view().substr(0, attached), outgoing.payload_offset);
+    throw;
+  }
+  outgoing.head = head.take();
+  return outgoing;
+}
+
+void Courier::withdraw(PeerId to, std::string_view head, size_t payload_offset) const {
+  Reader sections = Layout(head, payload_offset).sections;
+  for (Attachment* attachment : attachments_) {
+    if (!sections.at_end()) attachment->withdraw(to, Reader(sections.get_text()));
+  }
+}
+
+Parcel Courier::receive(PeerId from, const Reader& in, Frame& frame) const {
+  Parcel parcel;
+  parcel.payload_offset = frame.head.size() - in.rest().size();
+  Layout layout(frame.head, parcel.payload_offset);
+  for (Attachment* attachment : attachments_) {
+    attachment->arrive(from, layout.scope, Reader(layout.sections.get_text()), parcel.payload);
+  }
+  parcel.scope = layout.scope;
+  parcel.frame = std::move(frame);
+  return parcel;
+}
+
+Payload Courier::open(Parcel parcel) const {
+  // What arrives must not depend on the mode of the thread that happens to open it.
+  std::optional<c10::InferenceMode> ordinary_tensors;
+  if (c10::InferenceMode::is_enabled()) ordinary_tensors.emplace(false);
+
+  Layout layout(parcel.frame.head, parcel.payload_offset);
+  read_contents(layout.contents, IncomingBlobs(std::move(parcel.frame.blobs)), parcel.payload);
+  for (Attachment* attachment : attachments_) {
+    attachment->open(parcel.scope, Reader(layout.sections.get_text()), parcel.payload);
+  }
+  return std::move(parcel.payload);
+}
+
+}  // namespace gradwire

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "rpc/scope.h"
+#include "transport/link.h"
+#include "wire/payload.h"
+#include "wire/tensors.h"
+
+namespace gradwire {
+
+/// Lets a layer above add a section of its own to every message that has a payload.
+/// This is all that calls know of references and gradients.
+class Attachment {
+ public:
+  virtual ~Attachment() = default;
+
+  /// On the sender's thread.
+  virtual void attach(PeerId to, Scope scope, const Payload& payload, Writer& section) = 0;
+
+  /// The message will never leave.
+  virtual void withdraw(PeerId /*to*/, Reader /*section*/) {}
+
+  /// As soon as the message is in, under the rules of Network::Listener. `payload` has no bytes or
+  /// tensors yet.
+  virtual void arrive(PeerId from, Scope scope, Reader section, Payload& payload) = 0;
+
+  /// On the thread that uses the payload. A message that nobody wants is never opened.
+  virtual void open(Scope /*scope*/, Reader /*section*/, Payload& /*payload*/) {}
+};
+
+/// A message ready to go. It borrows the memory of the payload that it was packed from.
+struct Outgoing {
+  std::string head;
+  OutgoingBlobs blobs;
+  size_t payload_offset = 0;
+
+  FrameView view() const { return {head, blobs.views}; }
+};
+
+/// A message that has arrived. It holds nothing of the user's, so any thread may drop it.
+struct Parcel {
+  Scope scope;
+  Frame frame;
+  size_t payload_offset = 0;
+  Payload payload;
+};
+
+size_t size_of(FrameView frame);
+size_t size_of(const Frame& frame);
+
+/// Puts payloads into frames and takes them out, with their attachments. Thread-safe.
+class Courier {
+ public:
+  /// For the time before the worker starts.
+  void add(Attachment& attachment) { attachments_.push_back(&attachment); }
+
+  /// Appends `payload` to `head`. The result must be sent or withdrawn.
+  /// Throws Error, with nothing attached, for what cannot be sent.
+  Outgoing pack(Writer head, PeerId to, Scope scope, const Payload& payload) const;
+  void withdraw(PeerId to, std::string_view head, size_t payload_offset) const;
+
+  /// `in` points into `frame`, at what `pack` appended.
+  Parcel receive(PeerId from, const Reader& in, Frame& frame) const;
+  Payload open(Parcel parcel) const;
+
+ private:
+  std::vector<Attachment*> attachments_;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,144 @@
+#include "rpc/flow_control.h"
+
+#include "base/limits.h"
+#include "base/text.h"
+
+namespace gradwire {
+namespace {
+
+constexpr size_t kLargestSmall = 64 * limits::kKiB;
+/// For small requests and for large ones. One request may overshoot, so that any size can go.
+constexpr std::array<size_t, 2> kWindowBytes = {16 * limits::kMiB, 128 * limits::kMiB};
+/// What a queued request costs beyond its bytes.
+constexpr size_t kOverhead = 512;
+
+size_t lane_of(size_t size) {
+  return size <= kLargestSmall ? 0 : 1;
+}
+
+}  // namespace
+
+FlowControl::FlowControl(const Environment& env, Peers& peers, const Courier& courier)
+    : env_(env), peers_(peers), courier_(courier) {
+  peers.handle(Kind::kCredit, [this](PeerId from, Reader& in, Frame&) {
+    const size_t lane = in.get<bool>() ? 1 : 0;
+    credit(from, lane, in.get<uint64_t>());
+  });
+  peers.on_lost([this](PeerId lost) {
+    std::unique_lock lock(mutex_);
+    const auto account = accounts_.extract(lost);
+    lock.unlock();
+  });
+}
+
+void FlowControl::send(PeerId to, uint64_t call, const Outgoing& request) {
+  const size_t size = size_of(request.view());
+  const size_t lane = lane_of(size);
+  std::unique_lock lock(mutex_);
+  if (peers_.is_lost(to)) return;
+  Account& account = accounts_[to];
+  Window& window = account.windows[lane];
+  if (window.held.empty() && window.used < kWindowBytes[lane]) {
+    window.used += size + kOverhead;
+    lock.unlock();
+    peers_.send(to, request.view());
+    return;
+  }
+  const size_t waiting = account.held_bytes;
+  lock.unlock();
+
+  Held held{{}, request.payload_offset};
+  try {
+    if (waiting >= limits::kHeldBackBytes) {
+      throw Error(concat(
+          "worker '", peers_.member(to).name, "' is not keeping up: ", waiting / limits::kMiB,
+          " MiB of calls to it are waiting, and the limit is ",
+          limits::kHeldBackBytes / limits::kMiB, " MiB. Wait for some of them first"));
+    }
+    held.frame = peers_.copy(request.view());
+  } catch (...) {
+    courier_.withdraw(to, request.head, request.payload_offset);
+    throw;
+  }
+  lock.lock();
+  if (peers_.is_lost(to)) return;
+  accounts_[to].held_bytes += size;
+  accounts_[to].windows[lane].held.emplace(call, std::move(held));
+  start_draining(to, lane, lock);  // credit may have come during the copy
+}
+
+bool FlowControl::drop(PeerId to, uint64_t call) {
+  std::unique_lock lock(mutex_);
+  const auto account = accounts_.find(to);
+  if (account == accounts_.end()) return false;
+  for (Window& window : account->second.windows) {
+    const auto entry = window.held.extract(call);
+    if (!entry) continue;
+    account->second.held_bytes -= size_of(entry.mapped().frame);
+    lock.unlock();
+    courier_.withdraw(to, entry.mapped().frame.head, entry.mapped().payload_offset);
+    return true;
+  }
+  return false;
+}
+
+void FlowControl::started(PeerId from, size_t size) {
+  const size_t lane = lane_of(size);
+  std::unique_lock lock(mutex_);
+  if (peers_.is_lost(from)) return;
+  size_t& owed = accounts_[from].windows[lane].owed;
+  owed += size + kOverhead;
+  if (owed < kWindowBytes[lane] / 4) return;
+  const uint64_t amount = std::exchange(owed, 0);
+  lock.unlock();
+  peers_.send(from, message(Kind::kCredit).put(lane == 1).put(amount));
+}
+
+void FlowControl::credit(PeerId from, size_t lane, size_t amount) {
+  std::unique_lock lock(mutex_);
+  if (peers_.is_lost(from)) return;
+  size_t& used = accounts_[from].windows[lane].used;
+  if (amount > used) throw ProtocolError("credit for what was never sent");
+  used -= amount;
+  start_draining(from, lane, lock);
+}
+
+void FlowControl::start_draining(PeerId to, size_t lane, std::unique_lock<std::mutex>& lock) {
+  Window& window = accounts_[to].windows[lane];
+  if (window.draining || window.held.empty() || window.used >= kWindowBytes[lane]) return;
+  window.draining = true;
+  lock.unlock();
+  env_.scheduler.post(Lane::kPrompt, [this, to, lane] { drain(to, lane); });
+}
+
+void FlowControl::drain(PeerId to, size_t lane) {
+  for (;;) {
+    std::unique_lock lock(mutex_);
+    const auto account = accounts_.find(to);
+    if (account == accounts_.end()) return;
+    Window& window = account->second.windows[lane];
+    window.draining = !window.held.empty() && window.used < kWindowBytes[lane];
+    if (!window.draining) return;
+    const auto next = window.held.extract(window.held.begin());
+    const Frame& frame = next.mapped().frame;
+    account->second.held_bytes -= size_of(frame);
+    window.used += size_of(frame) + kOverhead;
+    lock.unlock();
+
+    std::vector<std::string_view> blobs;
+    blobs.reserve(frame.blobs.size());
+    for (const Blob& blob : frame.blobs) blobs.push_back(blob.view());
+    peers_.send(to, {frame.head, blobs});
+  }
+}
+
+size_t FlowControl::held_back() {
+  const std::lock_guard lock(mutex_);
+  size_t count = 0;
+  for (const auto& [peer, account] : accounts_) {
+    for (const Window& window : account.windows) count += window.held.size();
+  }
+  return count;
+}
+
+}  // namespace gradwire

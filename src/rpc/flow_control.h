@@ -1,0 +1,61 @@
+#pragma once
+
+#include <array>
+#include <map>
+#include <mutex>
+#include <unordered_map>
+
+#include "cluster/peers.h"
+#include "rpc/courier.h"
+
+namespace gradwire {
+
+/// Keeps a fast caller from filling a slow worker's memory, by holding back requests, and nothing
+/// else. Credit returns when a handler starts: at its end, nested calls could deadlock. Small and
+/// large requests have separate credit, so that small ones do not wait behind large ones.
+/// Thread-safe.
+class FlowControl {
+ public:
+  FlowControl(const Environment& env, Peers& peers, const Courier& courier);
+
+  /// Sends `request`, or keeps a copy to send later. Throws Error, and withdraws it, if too much is
+  /// waiting already. `call` numbers grow.
+  void send(PeerId to, uint64_t call, const Outgoing& request);
+
+  /// Withdraws a request if it is still held back.
+  bool drop(PeerId to, uint64_t call);
+
+  /// The handler of a request of `size` bytes has started here.
+  void started(PeerId from, size_t size);
+
+  size_t held_back();
+
+ private:
+  struct Held {
+    Frame frame;
+    size_t payload_offset;
+  };
+  struct Window {
+    size_t used = 0;
+    size_t owed = 0;
+    std::map<uint64_t, Held> held;
+    bool draining = false;
+  };
+  struct Account {
+    std::array<Window, 2> windows;
+    size_t held_bytes = 0;
+  };
+
+  void credit(PeerId from, size_t lane, size_t amount);
+  void start_draining(PeerId to, size_t lane, std::unique_lock<std::mutex>& lock);
+  void drain(PeerId to, size_t lane);
+
+  const Environment& env_;
+  Peers& peers_;
+  const Courier& courier_;
+
+  std::mutex mutex_;
+  std::unordered_map<PeerId, Account> accounts_;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <atomic>
+#include <exception>
+#include <memory>
+
+#include "base/eventual.h"
+#include "cluster/activity.h"
+#include "cluster/peers.h"
+#include "rpc/courier.h"
+#include "rpc/request.h"
+
+namespace gradwire {
+
+/// A value of the host's language that stays on its worker.
+class Object {
+ public:
+  virtual ~Object() = default;
+
+  /// Throws if this kind of value cannot be sent.
+  virtual Payload encode() const = 0;
+};
+
+using Slot = Eventual<std::shared_ptr<Object>>;
+
+/// One request, on the worker that serves it. Any thread may end it, and the first to do so wins.
+/// Dropping it unanswered fails the call.
+class Invocation {
+ public:
+  Invocation(const Environment& env, Peers& peers, const Courier& courier, PeerId caller,
+             uint64_t call, Request request, Parcel parcel, Activity::Token token);
+  Invocation(const Invocation&) = delete;
+  Invocation& operator=(const Invocation&) = delete;
+  ~Invocation();
+
+  PeerId caller() const { return caller_; }
+  const Request& request() const { return request_; }
+  Scope scope() const { return scope_; }
+
+  /// Call it at most once.
+  Payload take_arguments() { return courier_.open(std::move(parcel_)); }
+
+  /// From now on the outcome goes to `slot`, and the caller only hears that it has.
+  void keep_in(std::shared_ptr<Slot> slot) { slot_ = std::move(slot); }
+  bool keeps_result() const { return slot_ != nullptr; }
+
+  /// Keeps `result`, or encodes it and replies, as the caller asked.
+  void finish(std::shared_ptr<Object> result);
+  /// If `result` cannot be sent, the call fails with the reason.
+  void reply(const Payload& result);
+
+  /// Adds the function and this worker's name to `description`, from Host::describe.
+  void fail_here(Failure description);
+  void fail_here(const std::exception_ptr& error) { fail_here(env_->host.describe(error)); }
+  void fail(const Failure& failure);
+
+ private:
+  const std::shared_ptr<const Environment> env_;
+  Peers& peers_;
+  const Courier& courier_;
+  const PeerId caller_;
+  const uint64_t call_;
+  const Request request_;
+  const Scope scope_;
+  Parcel parcel_;
+  std::atomic<bool> ended_ = false;
+  std::shared_ptr<Slot> slot_;
+  Activity::Token token_;  // passes to the thread that sets `ended_`
+};
+
+/// Runs the functions of one language.
+class Runner {
+ public:
+  virtual ~Runner() = default;
+
+  /// Called in the caller's Scope. Ends `invocation`, now or later; throwing fails it.
+  virtual void run(const std::shared_ptr<Invocation>& invocation) = 0;
+};
+
+}  // namespace gradwire

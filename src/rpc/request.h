@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "base/bytes.h"
+#include "base/ids.h"
+
+namespace gradwire {
+
+/// What a request asks for.
+struct Request {
+  enum class Service : uint8_t {
+    /// Run `function` and reply with its result.
+    kCall,
+    /// Run `function` and keep its result as the value of the reference `subject`.
+    kCreate,
+    /// Reply with the value of the reference `subject`.
+    kFetch,
+  };
+  static constexpr size_t kServices = 3;
+
+  enum class Language : uint8_t {
+    /// `function` was registered under that name, and the payload is the list of its arguments.
+    kRegistered,
+    /// The Python bindings know what `function` and the payload mean.
+    kPython,
+  };
+
+  Service service = Service::kCall;
+  Language language = Language::kRegistered;
+  std::string function = {};
+  GlobalId subject = 0;
+
+  void write(Writer& out) const { out.put(service).put(language).put(function).put(subject); }
+
+  static Request read(Reader& in) {
+    return {in.get_enum(Service::kFetch), in.get_enum(Language::kPython),
+            std::string(in.get_text()), in.get<GlobalId>()};
+  }
+
+  /// For error messages.
+  std::string describe() const {
+    return service == Service::kFetch ? "to_here()" : "the call of '" + function + "'";
+  }
+};
+
+}  // namespace gradwire

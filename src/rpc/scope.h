@@ -1,0 +1,37 @@
+#pragma once
+
+#include <c10/core/GradMode.h>
+
+#include "base/ids.h"
+
+namespace gradwire {
+
+/// What a call inherits from the thread that makes it.
+struct Scope {
+  /// The autograd context, or 0.
+  GlobalId context = 0;
+  bool grad_enabled = true;
+
+  static Scope current();
+
+  /// Sets this thread's context and returns the one before.
+  static GlobalId exchange_context(GlobalId context);
+};
+
+/// Puts this thread into a scope, and back. A caller's grad mode counts only inside a context:
+/// outside one, programs expect their functions to run with gradients, as in PyTorch.
+class ScopeGuard {
+ public:
+  explicit ScopeGuard(Scope scope)
+      : context_before_(Scope::exchange_context(scope.context)),
+        grad_mode_(scope.context == 0 || scope.grad_enabled) {}
+  ScopeGuard(const ScopeGuard&) = delete;
+  ScopeGuard& operator=(const ScopeGuard&) = delete;
+  ~ScopeGuard() { Scope::exchange_context(context_before_); }
+
+ private:
+  const GlobalId context_before_;
+  const c10::AutoGradMode grad_mode_;
+};
+
+}  // namespace gradwire

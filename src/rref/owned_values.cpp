@@ -1,0 +1,105 @@
+#include "rref/owned_values.h"
+
+#include "base/text.h"
+
+namespace gradwire {
+namespace {
+
+constexpr std::string_view kCreating = "the creation of a reference's value";
+
+}  // namespace
+
+OwnedValues::OwnedValues(const Environment& env, Peers& peers) : env_(env), peers_(peers) {
+  peers.handle(Kind::kValueGone, [this](PeerId, Reader& in, Frame&) {
+    const std::string& name = peers_.self().name;
+    fail_unless_begun(in.get<GlobalId>(),
+                      {Failure::Kind::kLost,
+                       concat("The value of this reference is gone from worker '", name,
+                              "': the worker that passed the reference on was lost first"),
+                       name});
+  });
+  peers.on_lost([this](PeerId lost) { on_lost(lost); });
+}
+
+std::shared_ptr<Slot> OwnedValues::begin_creation(GlobalId id, PeerId creator) {
+  const std::lock_guard lock(mutex_);
+  // This worker's own share was added when it made the handle.
+  const bool gets_share = creator != peers_.self().id && !peers_.is_lost(creator);
+  if (!gets_share && !entries_.contains(id)) return std::make_shared<Slot>();
+  Entry& entry = entries_[id];
+  entry.creation_begun = true;
+  if (gets_share) ++entry.shares[creator];
+  return entry.slot;
+}
+
+void OwnedValues::add_first_share(GlobalId id) {
+  const std::lock_guard lock(mutex_);
+  ++entries_[id].shares[peers_.self().id];
+}
+
+void OwnedValues::add_share(GlobalId id, PeerId holder) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (holder != peers_.self().id && peers_.is_lost(holder)) return;
+    const auto [entry, added] = entries_.try_emplace(id);
+    ++entry->second.shares[holder];
+    if (!added) return;
+  }
+  const PeerId creator = creator_of(id);
+  peers_.send(creator, message(Kind::kAskCreator).put(id));
+  if (peers_.is_lost(creator)) fail_unless_begun(id, peers_.loss(creator, kCreating));
+}
+
+void OwnedValues::drop_share(GlobalId id, PeerId holder) {
+  std::unique_lock lock(mutex_);
+  const auto entry = entries_.find(id);
+  if (entry == entries_.end()) return;
+  auto& shares = entry->second.shares;
+  const auto share = shares.find(holder);
+  if (share != shares.end() && --share->second == 0) shares.erase(share);
+  if (!shares.empty()) return;
+  std::shared_ptr<Slot> slot = std::move(entry->second.slot);
+  entries_.erase(entry);
+  lock.unlock();
+  env_.discard(std::move(slot));
+}
+
+std::shared_ptr<Slot> OwnedValues::slot(GlobalId id) {
+  const std::lock_guard lock(mutex_);
+  return entries_.at(id).slot;
+}
+
+void OwnedValues::fail_unless_begun(GlobalId id, const Failure& failure) {
+  std::unique_lock lock(mutex_);
+  const auto entry = entries_.find(id);
+  if (entry == entries_.end() || entry->second.creation_begun) return;
+  std::shared_ptr<Slot> slot = entry->second.slot;
+  lock.unlock();
+  slot->fail(failure);
+  env_.discard(std::move(slot));
+}
+
+void OwnedValues::on_lost(PeerId lost) {
+  std::vector<GlobalId> orphans;
+  std::vector<std::shared_ptr<Slot>> freed;
+  {
+    const std::lock_guard lock(mutex_);
+    for (auto each = entries_.begin(); each != entries_.end();) {
+      Entry& entry = each->second;
+      // Values stay readable through this worker's own handles after it has stopped.
+      if (lost != peers_.self().id) entry.shares.erase(lost);
+      if (!entry.creation_begun && creator_of(each->first) == lost) orphans.push_back(each->first);
+      if (entry.shares.empty()) freed.push_back(std::move(entry.slot));
+      each = entry.shares.empty() ? entries_.erase(each) : std::next(each);
+    }
+  }
+  for (const GlobalId id : orphans) fail_unless_begun(id, peers_.loss(lost, kCreating));
+  if (!freed.empty()) env_.discard(std::move(freed));
+}
+
+size_t OwnedValues::size() {
+  const std::lock_guard lock(mutex_);
+  return entries_.size();
+}
+
+}  // namespace gradwire

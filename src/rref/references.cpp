@@ -1,0 +1,256 @@
+#include "rref/references.h"
+
+#include <set>
+
+#include "base/text.h"
+
+namespace gradwire {
+namespace {
+
+/// Runs `job` when the last copy of the result goes.
+std::shared_ptr<void> on_last_drop(Job job) {
+  return {nullptr, [job = std::move(job)](void*) { job(); }};
+}
+
+}  // namespace
+
+Reference::~Reference() {
+  table_->release(*this);
+}
+
+bool Reference::is_owner() const {
+  return owner_ == table_->peers().self().id;
+}
+
+References::References(const Environment& env, Peers& peers, Courier& courier, Calls& calls)
+    : env_(env),
+      peers_(peers),
+      calls_(calls),
+      values_(env, peers),
+      mail_(env, peers, values_,
+            [this](PeerId receiver, uint64_t transfer) { end_transfer(receiver, transfer); }) {
+  courier.add(*this);
+  calls.serve(Request::Service::kCreate, [this](const std::shared_ptr<Invocation>& invocation) {
+    invocation->keep_in(
+        values_.begin_creation(invocation->request().subject, invocation->caller()));
+    calls_.run_function(invocation);
+  });
+  calls.serve(Request::Service::kFetch,
+              [this](const auto& invocation) { serve_fetch(invocation); });
+  peers.handle(Kind::kAskCreator, [this](PeerId from, Reader& in, Frame&) {
+    on_ask_creator(from, in.get<GlobalId>());
+  });
+  peers.on_lost([this](PeerId lost) {
+    std::unique_lock lock(mutex_);
+    const auto transfers = transfers_.extract(lost);
+    lock.unlock();
+  });
+}
+
+std::shared_ptr<Reference> References::new_handle(PeerId owner) {
+  env_.refuse_if_inherited();
+  const GlobalId id = make_id(peers_.self().id, next_number_++);
+  auto handle = std::make_shared<Reference>(env_.share(this), id, owner);
+  if (handle->is_owner()) values_.add_first_share(id);
+  const std::lock_guard lock(mutex_);
+  handles_[id] = handle;
+  return handle;
+}
+
+std::shared_ptr<Reference> References::make(std::shared_ptr<Object> value) {
+  const PeerId self = peers_.self().id;
+  std::shared_ptr<Reference> handle = new_handle(self);
+  values_.begin_creation(handle->id(), self)->succeed(std::move(value));
+  return handle;
+}
+
+std::shared_ptr<Reference> References::create(PeerId owner, Request request,
+                                              const Payload& arguments,
+                                              std::optional<Duration> timeout) {
+  std::shared_ptr<Reference> handle = new_handle(owner);
+  const GlobalId id = handle->id();
+  request.service = Request::Service::kCreate;
+  request.subject = id;
+  {
+    const std::lock_guard lock(mutex_);
+    creating_[id] = handle;
+  }
+  try {
+    handle->creation_ = calls_.start(owner, std::move(request), arguments, timeout,
+                                     [this, id] { end_creation(id); });
+  } catch (...) {
+    end_creation(id);
+    throw;
+  }
+  return handle;
+}
+
+void References::end_creation(GlobalId id) {
+  std::unique_lock lock(mutex_);
+  const auto entry = creating_.extract(id);
+  lock.unlock();
+}
+
+void References::on_ask_creator(PeerId owner, GlobalId id) {
+  std::unique_lock lock(mutex_);
+  const bool coming = creating_.contains(id);
+  lock.unlock();
+  if (!coming) peers_.send(owner, message(Kind::kValueGone).put(id));
+}
+
+std::shared_ptr<Call> References::fetch(const std::shared_ptr<Reference>& reference,
+                                        std::optional<Duration> timeout) {
+  const Request request{.service = Request::Service::kFetch, .subject = reference->id()};
+  // The last argument keeps the share until the owner has answered.
+  std::shared_ptr<Call> call =
+      calls_.start(reference->owner(), request, {}, timeout, [reference] {});
+  if (Call* creation = reference->creation().get()) {
+    creation->when_done([this, creation, weak = std::weak_ptr(call)] {
+      const std::shared_ptr<Call> fetching = weak.lock();
+      if (fetching && creation->failure()) calls_.abandon(fetching, *creation->failure());
+    });
+  }
+  return call;
+}
+
+void References::serve_fetch(const std::shared_ptr<Invocation>& invocation) {
+  const std::shared_ptr<Reference> handle = adopt(invocation->request().subject, peers_.self().id);
+  const auto answer = [this, invocation, handle] {
+    const std::shared_ptr<Slot> ready = slot(*handle);
+    ready->failure() ? invocation->fail(*ready->failure()) : invocation->finish(ready->value());
+  };
+  const std::shared_ptr<Slot> value = slot(*handle);
+  if (value->done().is_set()) {
+    answer();
+  } else {
+    value->when_done([this, answer, scope = invocation->scope()] { calls_.post(scope, answer); });
+  }
+}
+
+std::shared_ptr<Slot> References::slot(const Reference& reference) {
+  env_.refuse_if_inherited();
+  if (!reference.is_owner()) {
+    throw Error(concat("the value of this reference is on worker '",
+                       peers_.member(reference.owner()).name, "', not here on '",
+                       peers_.self().name, "'. Fetch it with to_here()"));
+  }
+  return values_.slot(reference.id());
+}
+
+std::shared_ptr<Object> References::await_value(const Reference& reference, Duration timeout) {
+  const std::shared_ptr<Slot> value = slot(reference);
+  // The creation ends when the value is there, or else at the timeout that remote() was given.
+  const std::shared_ptr<Call>& creation = reference.creation();
+  Event& awaited = creation && !value->done().is_set() ? creation->done() : value->done();
+  if (!awaited.is_set() &&
+      !env_.scheduler.wait(awaited, deadline_after(env_.scheduler.now(), timeout))) {
+    env_.host.raise(calls_.timed_out(reference.owner(), timeout, "the value of a reference"));
+  }
+  if (creation && creation->done().is_set() && creation->failure()) {
+    env_.host.raise(*creation->failure());
+  }
+  if (value->failure()) env_.host.raise(*value->failure());
+  return value->value();
+}
+
+bool References::await_confirmation(const Reference& reference) {
+  env_.refuse_if_inherited();
+  if (reference.is_owner()) return true;
+  if (const std::shared_ptr<Call>& creation = reference.creation()) {
+    return creation->done().is_set() &&
+           (!creation->failure() || creation->failure()->kind == Failure::Kind::kRemote);
+  }
+  const auto noted = std::make_shared<Event>();
+  mail_.keep_until_noted(reference.owner(), reference.batch_,
+                         on_last_drop([noted] { noted->set(); }));
+  env_.scheduler.wait(*noted, deadline_after(env_.scheduler.now(), calls_.default_timeout()));
+  return mail_.is_noted(reference.owner(), reference.batch_);
+}
+
+void References::attach(PeerId to, Scope /*scope*/, const Payload& payload, Writer& section) {
+  if (payload.references.empty()) return;
+  const uint64_t transfer = next_number_++;
+  section.put(transfer).put_count(payload.references.size());
+  for (const auto& reference : payload.references) {
+    if (&reference->table() != this) {
+      throw Error("cannot send a reference that belongs to another worker or to an earlier job");
+    }
+    section.put(reference->id()).put(reference->owner());
+  }
+  const std::lock_guard lock(mutex_);
+  if (!peers_.is_lost(to)) transfers_[to][transfer] = payload.references;
+}
+
+void References::withdraw(PeerId to, Reader section) {
+  if (!section.at_end()) end_transfer(to, section.get<uint64_t>());
+}
+
+void References::end_transfer(PeerId to, uint64_t transfer) {
+  std::unique_lock lock(mutex_);
+  const auto transfers = transfers_.find(to);
+  if (transfers == transfers_.end()) return;
+  const auto handles = transfers->second.extract(transfer);
+  lock.unlock();
+}
+
+void References::arrive(PeerId from, Scope /*scope*/, Reader section, Payload& payload) {
+  if (section.at_end()) return;
+  const PeerId self = peers_.self().id;
+  const auto transfer = section.get<uint64_t>();
+  const std::shared_ptr<void> unacknowledged = on_last_drop([this, from, self, transfer] {
+    from == self ? end_transfer(from, transfer) : mail_.acknowledge(from, transfer);
+  });
+  std::set<PeerId> owners;
+  for (size_t left = section.get_count(sizeof(GlobalId) + sizeof(PeerId)); left > 0; --left) {
+    const auto id = section.get<GlobalId>();
+    const PeerId owner = peers_.member(section.get<PeerId>()).id;
+    const Reference& handle = *payload.references.emplace_back(adopt(id, owner));
+    if (handle.batch_ == 0) continue;
+    mail_.keep_until_noted(owner, handle.batch_, unacknowledged);
+    owners.insert(owner);
+  }
+  for (const PeerId owner : owners) mail_.flush(owner);
+}
+
+/// This worker's handle for `id`; a new one takes a share.
+std::shared_ptr<Reference> References::adopt(GlobalId id, PeerId owner) {
+  const bool owned = owner == peers_.self().id;
+  // Taken first, so that no thread can find a handle whose entry is not there yet.
+  if (owned) values_.add_share(id, owner);
+  std::unique_lock lock(mutex_);
+  std::shared_ptr<Reference> handle = handles_[id].lock();
+  if (!handle) {
+    handles_[id] = handle = std::make_shared<Reference>(env_.share(this), id, owner);
+    if (!owned) handle->batch_ = mail_.add(owner, id);
+    return handle;
+  }
+  lock.unlock();
+  if (owned) values_.drop_share(id, owner);
+  if (handle->owner() != owner) throw ProtocolError("a reference has two owners");
+  return handle;
+}
+
+void References::release(const Reference& reference) {
+  if (env_.process.inherited()) return;
+  {
+    const std::lock_guard lock(mutex_);
+    const auto entry = handles_.find(reference.id());
+    // A new handle may have taken this one's place already, with a share of its own.
+    if (entry != handles_.end() && entry->second.expired()) handles_.erase(entry);
+  }
+  if (reference.is_owner()) {
+    values_.drop_share(reference.id(), reference.owner());
+  } else {
+    mail_.drop(reference.owner(), reference.id());
+  }
+}
+
+References::Counts References::counts() {
+  const size_t values = values_.size();
+  const std::lock_guard lock(mutex_);
+  size_t transfers = 0;
+  for (const auto& [receiver, pending] : transfers_) transfers += pending.size();
+  return {values, handles_.size(), transfers};
+}
+
+}  // namespace gradwire

@@ -1,0 +1,112 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+#include <vector>
+
+#include "rpc/calls.h"
+#include "rref/share_mail.h"
+
+namespace gradwire {
+
+class References;
+
+/// One worker's share in a value. There is one per worker and value, and any thread may drop it.
+class Reference {
+ public:
+  Reference(std::shared_ptr<References> table, GlobalId id, PeerId owner)
+      : table_(std::move(table)), id_(id), owner_(owner) {}
+  Reference(const Reference&) = delete;
+  Reference& operator=(const Reference&) = delete;
+  ~Reference();
+
+  References& table() const { return *table_; }
+  GlobalId id() const { return id_; }
+  PeerId owner() const { return owner_; }
+  bool is_owner() const;
+
+  /// The call that makes the value, on the worker that started it; else null.
+  const std::shared_ptr<Call>& creation() const { return creation_; }
+
+ private:
+  friend class References;
+
+  const std::shared_ptr<References> table_;
+  const GlobalId id_;
+  const PeerId owner_;
+  // Set before anyone else sees the handle.
+  uint64_t batch_ = 0;  // that told the owner of this share; 0 if none had to
+  std::shared_ptr<Call> creation_;
+};
+
+/// Makes references, and carries them in messages. Thread-safe.
+///
+/// A receiver takes its share over its own link to the owner, and the sender keeps its handle until
+/// the receiver says that the owner has noted it. So a value lives while any live worker holds it.
+class References final : private Attachment {
+ public:
+  References(const Environment& env, Peers& peers, Courier& courier, Calls& calls);
+
+  std::shared_ptr<Reference> make(std::shared_ptr<Object> value);
+
+  /// Starts a function on `owner` and returns at once. Throws as Calls::start does.
+  std::shared_ptr<Reference> create(PeerId owner, Request request, const Payload& arguments,
+                                    std::optional<Duration> timeout);
+
+  /// Asks the owner for a copy of the value. Fails too if the creation times out.
+  std::shared_ptr<Call> fetch(const std::shared_ptr<Reference>& reference,
+                              std::optional<Duration> timeout);
+
+  /// On the owner: where the value is or will be.
+  std::shared_ptr<Slot> slot(const Reference& reference);
+  /// On the owner: waits for the value. Raises through the Host if there is none in time.
+  std::shared_ptr<Object> await_value(const Reference& reference, Duration timeout);
+
+  /// Whether the owner knows of this worker's share. Waits if it has just been told.
+  bool await_confirmation(const Reference& reference);
+
+  const Environment& env() const { return env_; }
+  Peers& peers() const { return peers_; }
+
+  struct Counts {
+    size_t values;
+    size_t handles;
+    size_t transfers;
+  };
+  Counts counts();
+
+ private:
+  friend class Reference;
+  using Handles = std::vector<std::shared_ptr<Reference>>;
+
+  void attach(PeerId to, Scope scope, const Payload& payload, Writer& section) override;
+  void withdraw(PeerId to, Reader section) override;
+  void arrive(PeerId from, Scope scope, Reader section, Payload& payload) override;
+
+  std::shared_ptr<Reference> new_handle(PeerId owner);
+  std::shared_ptr<Reference> adopt(GlobalId id, PeerId owner);
+  void release(const Reference& reference);
+  void end_transfer(PeerId to, uint64_t transfer);
+  void end_creation(GlobalId id);
+  void serve_fetch(const std::shared_ptr<Invocation>& invocation);
+  void on_ask_creator(PeerId owner, GlobalId id);
+
+  const Environment& env_;
+  Peers& peers_;
+  Calls& calls_;
+  OwnedValues values_;
+  ShareMail mail_;
+  std::atomic<uint64_t> next_number_ = 1;
+
+  /// Guards everything below. Dropping a handle takes it.
+  std::mutex mutex_;
+  std::unordered_map<GlobalId, std::weak_ptr<Reference>> handles_;
+  /// The handles in messages that their receivers have not taken over yet.
+  std::unordered_map<PeerId, std::unordered_map<uint64_t, Handles>> transfers_;
+  /// Held until the owner answers, so that a release never overtakes the creation.
+  std::unordered_map<GlobalId, std::shared_ptr<Reference>> creating_;
+};
+
+}  // namespace gradwire

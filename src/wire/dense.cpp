@@ -1,0 +1,106 @@
+#include "wire/dense.h"
+
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/GradMode.h>
+#include <c10/util/safe_numerics.h>
+
+#include "base/limits.h"
+#include "base/text.h"
+
+namespace gradwire {
+namespace {
+
+/// The same elements without gaps, so that a view sends nothing but its own. A dimension that only
+/// repeats its elements keeps doing so.
+at::Tensor compacted(const at::Tensor& tensor) {
+  const c10::AutoGradMode no_grad(false);
+  at::Tensor distinct = tensor.detach();
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    if (tensor.stride(dim) == 0 && tensor.size(dim) > 1) distinct = distinct.narrow(dim, 0, 1);
+  }
+  if (distinct._is_zerotensor()) distinct = distinct.new_zeros(distinct.sizes());
+  distinct = distinct.resolve_conj().resolve_neg();
+  if (!distinct.is_non_overlapping_and_dense()) distinct = distinct.clone();
+  return distinct.expand(tensor.sizes());
+}
+
+/// The bytes from the first element to the end of the last.
+uint64_t extent(c10::IntArrayRef sizes, c10::IntArrayRef strides, size_t element_size) {
+  uint64_t elements = 1;
+  bool overflow = false;
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (sizes[dim] == 0) return 0;
+    uint64_t reach = 0;
+    overflow |= c10::mul_overflows(static_cast<uint64_t>(sizes[dim] - 1),
+                                   static_cast<uint64_t>(strides[dim]), &reach);
+    overflow |= c10::add_overflows(elements, reach, &elements);
+  }
+  overflow |= c10::mul_overflows(elements, uint64_t{element_size}, &elements);
+  return overflow ? UINT64_MAX : elements;
+}
+
+}  // namespace
+
+void write_shape(c10::IntArrayRef shape, Writer& out) {
+  if (shape.size() > limits::kTensorDimensions) {
+    throw Error(concat("cannot send a tensor of ", shape.size(), " dimensions; the limit is ",
+                       limits::kTensorDimensions));
+  }
+  out.put(static_cast<uint8_t>(shape.size()));
+  for (const int64_t size : shape) out.put(size);
+}
+
+at::DimVector read_shape(Reader& in) {
+  at::DimVector shape(in.get<uint8_t>());
+  if (shape.size() > limits::kTensorDimensions) throw ProtocolError("too many dimensions");
+  for (int64_t& size : shape) {
+    size = in.get<int64_t>();
+    if (size < 0) throw ProtocolError("a negative size");
+  }
+  return shape;
+}
+
+at::ScalarType read_dtype(Reader& in) {
+  const auto dtype = in.get_enum(at::ScalarType::Undefined);
+  if (dtype == at::ScalarType::Undefined) throw ProtocolError("an undefined dtype");
+  return dtype;
+}
+
+void write_dense(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs) {
+  const bool as_it_lies = tensor.is_non_overlapping_and_dense() && !tensor.is_conj() &&
+                          !tensor.is_neg() && !tensor._is_zerotensor();
+  const at::Tensor& sent = as_it_lies ? tensor : blobs.temporaries.emplace_back(compacted(tensor));
+  out.put(sent.scalar_type());
+  write_shape(sent.sizes(), out);
+  write_shape(sent.strides(), out);
+  const uint64_t size = extent(sent.sizes(), sent.strides(), sent.element_size());
+  if (size > 0 && sent.storage_offset() * sent.element_size() + size > sent.storage().nbytes()) {
+    throw Error("cannot send a tensor whose storage has been freed or shrunk");
+  }
+  blobs.views.emplace_back(static_cast<const char*>(sent.const_data_ptr()), size);
+}
+
+at::Tensor read_dense(Reader& in, IncomingBlobs& blobs) {
+  const at::ScalarType dtype = read_dtype(in);
+  const at::DimVector sizes = read_shape(in);
+  const at::DimVector strides = read_shape(in);
+  Blob blob = blobs.take();
+  if (c10::isQIntType(dtype) || sizes.size() != strides.size() ||
+      extent(sizes, strides, c10::elementSize(dtype)) != blob.size()) {
+    throw ProtocolError("a tensor does not match its bytes");
+  }
+  const size_t size = blob.size();
+  void* data = blob.data();
+  Blob::Owner owner = std::move(blob).release();
+  const auto deleter = owner.get_deleter();
+  c10::Storage storage(c10::Storage::use_byte_size_t(), static_cast<int64_t>(size),
+                       at::DataPtr(data, owner.release(), deleter, at::kCPU),
+                       c10::GetCPUAllocator(), /*resizable=*/true);
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
+      c10::scalarTypeToTypeMeta(dtype));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+  return tensor;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "wire/tensors.h"
+
+/// Strided CPU tensors, of which all other kinds are made.
+namespace gradwire {
+
+void write_shape(c10::IntArrayRef shape, Writer& out);
+at::DimVector read_shape(Reader& in);
+at::ScalarType read_dtype(Reader& in);
+
+void write_dense(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs);
+at::Tensor read_dense(Reader& in, IncomingBlobs& blobs);
+
+}  // namespace gradwire

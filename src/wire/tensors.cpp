@@ -1,0 +1,216 @@
+#include "wire/tensors.h"
+
+#include <ATen/SparseCsrTensorUtils.h>
+#include <ATen/ops/_empty_affine_quantized.h>
+#include <ATen/ops/_empty_per_channel_affine_quantized.h>
+#include <ATen/ops/_nested_tensor_from_tensor_list.h>
+#include <ATen/ops/_sparse_compressed_tensor_unsafe.h>
+#include <ATen/ops/_sparse_coo_tensor_unsafe.h>
+#include <ATen/ops/empty_strided.h>
+#include <c10/core/GradMode.h>
+#include <c10/util/safe_numerics.h>
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "wire/dense.h"
+
+namespace gradwire {
+namespace {
+
+enum class Form : uint8_t {
+  kUndefined,
+  kDense,
+  kMeta,
+  kCoordinates,
+  kCompressed,
+  kQuantized,
+  kNested,
+  kMkldnn,
+};
+
+void write_part(at::Tensor part, Writer& out, OutgoingBlobs& blobs) {
+  write_dense(part, out, blobs);
+  blobs.temporaries.push_back(std::move(part));
+}
+
+void write_coordinates(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs) {
+  write_shape(tensor.sizes(), out);
+  out.put(tensor.is_coalesced());
+  write_part(tensor._indices(), out, blobs);
+  write_part(tensor._values(), out, blobs);
+}
+
+// The indices of sparse tensors are not checked, as in torch itself: they come from a peer that
+// holds the key, and a tensor that torch let it build must arrive.
+at::Tensor read_coordinates(Reader& in, IncomingBlobs& blobs) {
+  const at::DimVector sizes = read_shape(in);
+  const bool coalesced = in.get<bool>();
+  const at::Tensor indices = read_dense(in, blobs);
+  const at::Tensor values = read_dense(in, blobs);
+  return at::_sparse_coo_tensor_unsafe(indices, values, sizes, values.options().layout(at::kSparse),
+                                       coalesced);
+}
+
+void write_compressed(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs) {
+  out.put(tensor.layout());
+  write_shape(tensor.sizes(), out);
+  auto [compressed, plain] = at::sparse_csr::getCompressedPlainIndices(tensor);
+  write_part(std::move(compressed), out, blobs);
+  write_part(std::move(plain), out, blobs);
+  write_part(tensor.values(), out, blobs);
+}
+
+at::Tensor read_compressed(Reader& in, IncomingBlobs& blobs) {
+  const auto layout = in.get_enum(at::Layout::SparseBsc);
+  if (!at::sparse_csr::is_sparse_compressed(layout)) throw ProtocolError("an unknown layout");
+  const at::DimVector sizes = read_shape(in);
+  const at::Tensor compressed = read_dense(in, blobs);
+  const at::Tensor plain = read_dense(in, blobs);
+  const at::Tensor values = read_dense(in, blobs);
+  return at::_sparse_compressed_tensor_unsafe(compressed, plain, values, sizes,
+                                              values.options().layout(layout));
+}
+
+/// Some quantized dtypes pack several elements into a byte.
+uint64_t quantized_bytes(c10::IntArrayRef sizes, at::ScalarType dtype) {
+  uint64_t count = 0;
+  if (c10::safe_multiplies_u64(sizes, &count) || count > UINT64_MAX / 8) return UINT64_MAX;
+  const uint64_t per_byte = dtype == at::kQUInt4x2 ? 2 : (dtype == at::kQUInt2x4 ? 4 : 1);
+  return (count * c10::elementSize(dtype) + per_byte - 1) / per_byte;
+}
+
+void write_quantized(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs) {
+  const at::Tensor packed = blobs.temporaries.emplace_back(tensor.contiguous());
+  const bool per_tensor = packed.qscheme() == at::kPerTensorAffine;
+  out.put(packed.scalar_type()).put(per_tensor);
+  write_shape(packed.sizes(), out);
+  blobs.views.emplace_back(static_cast<const char*>(packed.const_data_ptr()),
+                           quantized_bytes(packed.sizes(), packed.scalar_type()));
+  if (per_tensor) {
+    out.put(packed.q_scale()).put(packed.q_zero_point());
+  } else {
+    out.put(packed.q_per_channel_axis());
+    write_part(packed.q_per_channel_scales(), out, blobs);
+    write_part(packed.q_per_channel_zero_points(), out, blobs);
+  }
+}
+
+at::Tensor read_quantized(Reader& in, IncomingBlobs& blobs) {
+  const at::ScalarType dtype = read_dtype(in);
+  const bool per_tensor = in.get<bool>();
+  const at::DimVector sizes = read_shape(in);
+  const Blob elements = blobs.take();
+  if (!c10::isQIntType(dtype) || quantized_bytes(sizes, dtype) != elements.size()) {
+    throw ProtocolError("a quantized tensor does not match its bytes");
+  }
+  at::Tensor tensor;
+  if (per_tensor) {
+    const auto scale = in.get<double>();
+    tensor = at::_empty_affine_quantized(sizes, at::dtype(dtype), scale, in.get<int64_t>());
+  } else {
+    const auto axis = in.get<int64_t>();
+    const at::Tensor scales = read_dense(in, blobs);
+    const at::Tensor zero_points = read_dense(in, blobs);
+    tensor = at::_empty_per_channel_affine_quantized(
+        sizes, scales.contiguous(), zero_points.contiguous(), axis, at::dtype(dtype));
+  }
+  std::ranges::copy(elements.view(), static_cast<char*>(tensor.data_ptr()));
+  return tensor;
+}
+
+void write_nested(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs) {
+  const std::vector<at::Tensor> parts =
+      tensor.dim() > 0 ? tensor.unbind() : std::vector<at::Tensor>();
+  out.put(tensor.scalar_type()).put_count(parts.size());
+  for (const at::Tensor& part : parts) write_part(part.contiguous(), out, blobs);
+}
+
+at::Tensor read_nested(Reader& in, IncomingBlobs& blobs) {
+  const at::ScalarType dtype = read_dtype(in);
+  std::vector<at::Tensor> parts(in.get_count(3));
+  for (at::Tensor& part : parts) {
+    part = read_dense(in, blobs);
+    if (!part.is_contiguous()) throw ProtocolError("a part of a nested tensor has gaps");
+  }
+  return at::_nested_tensor_from_tensor_list(parts, dtype);
+}
+
+at::Tensor read_mkldnn(Reader& in, IncomingBlobs& blobs) {
+  const at::Tensor dense = read_dense(in, blobs);
+  if (!dense.is_contiguous()) throw ProtocolError("an MKL-DNN tensor has gaps");
+  return dense.to_mkldnn();
+}
+
+Form form_of(const at::Tensor& tensor) {
+  if (!tensor.defined()) return Form::kUndefined;
+  if (tensor.unsafeGetTensorImpl()->is_python_dispatch() ||
+      !(tensor.is_cpu() || tensor.is_meta())) {
+    throw Error(tensor.is_cpu() || tensor.is_meta()
+                    ? "cannot send the gradient of a tensor subclass that has __torch_dispatch__"
+                    : concat("cannot send a tensor on ", tensor.device(), "; move it to the CPU"));
+  }
+  if (tensor.is_meta()) {
+    if (tensor.layout() != at::kStrided) throw Error("cannot send a sparse meta tensor");
+    return Form::kMeta;
+  }
+  if (tensor.is_nested()) return Form::kNested;
+  if (tensor.is_quantized()) return Form::kQuantized;
+  if (tensor.layout() == at::kStrided) return Form::kDense;
+  if (tensor.is_mkldnn()) return Form::kMkldnn;
+  return tensor.is_sparse() ? Form::kCoordinates : Form::kCompressed;
+}
+
+}  // namespace
+
+void write_tensor(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs) {
+  const Form form = form_of(tensor);
+  out.put(form);
+  if (form == Form::kDense) return write_dense(tensor, out, blobs);
+  const c10::AutoGradMode no_grad(false);
+  switch (form) {
+    case Form::kMeta:
+      out.put(tensor.scalar_type());
+      write_shape(tensor.sizes(), out);
+      return write_shape(tensor.strides(), out);
+    case Form::kCoordinates:
+      return write_coordinates(tensor, out, blobs);
+    case Form::kCompressed:
+      return write_compressed(tensor, out, blobs);
+    case Form::kQuantized:
+      return write_quantized(tensor, out, blobs);
+    case Form::kNested:
+      return write_nested(tensor, out, blobs);
+    case Form::kMkldnn:
+      return write_part(tensor.to_dense().contiguous(), out, blobs);
+    default:
+      return;
+  }
+}
+
+at::Tensor read_tensor(Reader& in, IncomingBlobs& blobs) {
+  switch (in.get_enum(Form::kMkldnn)) {
+    case Form::kDense:
+      return read_dense(in, blobs);
+    case Form::kMeta: {
+      const at::TensorOptions options = at::dtype(read_dtype(in)).device(at::kMeta);
+      const at::DimVector sizes = read_shape(in);
+      return at::empty_strided(sizes, read_shape(in), options);
+    }
+    case Form::kCoordinates:
+      return read_coordinates(in, blobs);
+    case Form::kCompressed:
+      return read_compressed(in, blobs);
+    case Form::kQuantized:
+      return read_quantized(in, blobs);
+    case Form::kNested:
+      return read_nested(in, blobs);
+    case Form::kMkldnn:
+      return read_mkldnn(in, blobs);
+    case Form::kUndefined:
+      break;
+  }
+  return {};
+}
+
+}  // namespace gradwire
