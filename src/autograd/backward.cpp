@@ -1,0 +1,251 @@
+#include "autograd/backward.h"
+
+#include <ATen/Context.h>
+#include <ATen/ops/ones_like.h>
+#include <torch/csrc/autograd/engine.h>
+
+#include "autograd/anomaly.h"
+#include "autograd/context_state.h"
+#include "autograd/gates.h"
+#include "base/text.h"
+
+namespace gradwire {
+namespace {
+
+Plan plan_for(GlobalId context, bool keep_graph, bool create_graph) {
+  return {.context = context,
+          .keep_graph = keep_graph,
+          .create_graph = create_graph,
+          .deterministic = at::globalContext().deterministicAlgorithms(),
+          .check_nan = AnomalyCheck::is_on()};
+}
+
+/// Checks the roots, in PyTorch's words, and gives scalars their gradient of one.
+edge_list edges_of(const std::vector<at::Tensor>& roots, std::vector<at::Tensor>& gradients) {
+  if (roots.empty()) throw Error("No tensors provided for gradient computation");
+  if (!gradients.empty() && gradients.size() != roots.size()) {
+    throw Error(concat("got ", roots.size(), " roots but ", gradients.size(), " gradients"));
+  }
+  gradients.resize(roots.size());
+  edge_list edges;
+  for (size_t i = 0; i < roots.size(); ++i) {
+    const at::Tensor& root = roots[i];
+    at::Tensor& gradient = gradients[i];
+    if (!root.defined() || !root.requires_grad())
+      throw Error(concat("requires_grad not set on root ", i));
+    if (!gradient.defined() && (root.numel() != 1 || root.is_complex())) {
+      throw Error(concat("root ", i,
+                         " is not a scalar, all roots need to be scalar and real unless "
+                         "their gradients are given"));
+    }
+    if (!root.grad_fn())
+      throw Error(concat("root ", i, " does not have a valid gradient function"));
+    if (!gradient.defined()) gradient = at::ones_like(root);
+    if (!root.is_nested() && gradient.sizes() != root.sizes()) {
+      throw Error(concat("root ", i, " has the shape ", root.sizes(), ", but its gradient has ",
+                         gradient.sizes()));
+    }
+    edges.push_back(torch::autograd::impl::gradient_edge(root));
+  }
+  return edges;
+}
+
+/// Gives a stopped pass's failure the form that the user's own engine call should throw.
+template <class Action>
+auto raising(Host& host, Pass& pass, const Action& action) {
+  try {
+    return action();
+  } catch (const Pass::Stopped&) {
+    if (const auto failure = pass.failure(); failure && pass.linked) host.raise(*failure);
+    throw;
+  }
+}
+
+}  // namespace
+
+/// Ends a pass that the user's own engine call leads. The graph task owns it through a final
+/// callback, which does not run if the task fails; then the destructor stops the peers.
+class Backward::LinkedRun {
+ public:
+  LinkedRun(Backward& backward, std::shared_ptr<Pass> pass, Activity::Token token)
+      : backward_(backward.env_.share(&backward)),
+        pass_(std::move(pass)),
+        token_(std::move(token)) {
+    backward.set_pass_of_task(task_, pass_);
+  }
+  LinkedRun(const LinkedRun&) = delete;
+  LinkedRun& operator=(const LinkedRun&) = delete;
+
+  ~LinkedRun() {
+    backward_->set_pass_of_task(task_, nullptr);
+    if (ended_) return;
+    backward_->table_.fail(*pass_, {.message = "the backward pass failed on its root"});
+    try {
+      backward_->table_.end_as_root(*pass_);
+    } catch (const std::exception&) {  // ignored: an interrupt, while an error is on its way up
+    }
+  }
+
+  void end() {
+    ended_ = true;
+    backward_->table_.end_as_root(*pass_);
+    if (const auto failure = pass_->failure()) backward_->env_.host.raise(*failure);
+  }
+
+ private:
+  const std::shared_ptr<Backward> backward_;
+  const std::shared_ptr<Pass> pass_;
+  const Activity::Token token_;
+  const int task_ = torch::autograd::get_current_graph_task_id();
+  bool ended_ = false;
+};
+
+Backward::Backward(const Environment& env, Peers& peers, Courier& courier, Calls& calls,
+                   Contexts& contexts, Activity& activity)
+    : env_(env),
+      peers_(peers),
+      calls_(calls),
+      contexts_(contexts),
+      activity_(activity),
+      table_(env, peers, courier, contexts,
+             [this](std::shared_ptr<Pass> pass, Frontier seeds) {
+               const Scope scope{pass->plan.context, true};
+               calls_.post(scope, [this, pass = std::move(pass), seeds = std::move(seeds)] {
+                 serve(pass, seeds);
+                 table_.end_as_peer(*pass);
+               });
+             }),
+      recorder_(env, peers, courier, contexts, *this) {}
+
+void Backward::run(GlobalId context, const std::vector<at::Tensor>& roots,
+                   std::vector<at::Tensor> gradients, bool retain_graph, bool create_graph) {
+  contexts_.get(context);
+  const edge_list edges = edges_of(roots, gradients);
+  Plan plan = plan_for(context, retain_graph || create_graph, create_graph);
+  plan.into_context = true;
+  const Part part = discover(edges, plan);
+
+  const Activity::Token token = activity_.begin();
+  const ScopeGuard scope({context, true});  // for calls that hooks and checkpoints make
+  const std::shared_ptr<Pass> pass = start(std::move(plan), part);
+  run_part(pass, part, edges, std::move(gradients));
+  table_.end_as_root(*pass);
+  if (const auto failure = pass->failure()) env_.host.raise(*failure);
+}
+
+std::shared_ptr<Pass> Backward::start(Plan plan, const Part& part) {
+  std::shared_ptr<Pass> pass = table_.start_as_root(std::move(plan), part);
+  const Duration timeout = calls_.default_timeout();
+  pass->deadline = deadline_after(env_.scheduler.now(), timeout);
+  pass->timed_out = [this, timeout](const std::set<PeerId>& unfinished) {
+    std::string names;
+    for (const PeerId peer : unfinished) names += " " + peers_.member(peer).name;
+    return calls_.timed_out(unfinished.empty() ? peers_.self().id : *unfinished.begin(), timeout,
+                            concat("its part of a backward pass (still in it:", names, ")"));
+  };
+  return pass;
+}
+
+std::shared_ptr<Pass> Backward::start_linked(Recv& first) {
+  env_.refuse_if_inherited();
+  const std::lock_guard lock(link_mutex_);
+  if (auto started = pass_of_current_task()) return started;
+  Plan plan =
+      plan_for(first.crossing.send.context, torch::autograd::get_current_graph_task_keep_graph(),
+               c10::GradMode::is_enabled());
+  const Part part = discover_running(first, plan);
+  Activity::Token token = activity_.begin();
+  std::shared_ptr<Pass> pass = start(std::move(plan), part);
+  pass->linked = true;
+  torch::autograd::Engine::get_default_engine().queue_callback(
+      [run = std::make_shared<LinkedRun>(*this, pass, std::move(token))] { run->end(); });
+  return pass;
+}
+
+void Backward::serve(const std::shared_ptr<Pass>& pass, const Frontier& seeds) {
+  try {
+    edge_list starts;
+    for (const SendName& seed : seeds) {
+      NodePtr send = contexts_.get(seed.context)->find_send(seed.id);
+      if (!send) contexts_.not_found(seed.context).raise();
+      starts.emplace_back(std::move(send), 0);
+    }
+    const Part part = discover(starts, pass->plan);
+    table_.require(*pass, part);
+    std::optional<AnomalyCheck> anomaly_check;
+    if (pass->plan.check_nan) anomaly_check.emplace();
+    run_part(pass, part, {}, {});
+  } catch (const std::exception&) {
+    fail_here(*pass, std::current_exception());
+  }
+}
+
+/// Leaves any error in `pass`.
+void Backward::run_part(const std::shared_ptr<Pass>& pass, const Part& part, const edge_list& roots,
+                        variable_list gradients) {
+  std::optional<int> task;
+  const GateHooks hooks{
+      .on_start = [&](int id) { set_pass_of_task(*(task = id), pass); },
+      .open_gradient = [this](Parcel parcel) { return table_.open_gradient(std::move(parcel)); }};
+  bool failed = false;
+  try {
+    pass->check();
+    std::shared_ptr<ContextState> state;
+    std::optional<Capture> capture;
+    if (pass->plan.into_context) {
+      state = contexts_.get(pass->plan.context);
+      capture.emplace(part, state->gradients, find_replicated_);
+    }
+    run_gated(*pass, part, roots, std::move(gradients), capture ? &*capture : nullptr, hooks);
+  } catch (const std::exception&) {
+    failed = true;
+    fail_here(*pass, std::current_exception());
+  }
+  if (!task) return;
+  set_pass_of_task(*task, nullptr);
+  if (failed) flush_engine_queue();
+}
+
+void Backward::fail_here(Pass& pass, const std::exception_ptr& error) {
+  Failure failure = env_.host.describe(error);
+  failure.kind = Failure::Kind::kBackward;
+  failure.worker = peers_.self().name;
+  failure.message = concat("The backward pass failed on worker '", failure.worker,
+                           "'. Error on Node ", peers_.self().rank, ": ", failure.message);
+  table_.fail(pass, std::move(failure));
+}
+
+at::Tensor Backward::run(const Send& send) {
+  const std::shared_ptr<Pass> pass = pass_of_current_task();
+  if (!pass) throw Error("a gradwire::Send can run only behind its Recv");
+  if (!pass->linked) return {};  // its gate brings the gradient
+  return raising(env_.host, *pass,
+                 [&] { return table_.open_gradient(pass->take(send.crossing.send.id).parcel); });
+}
+
+void Backward::run(Recv& recv, const at::Tensor& gradient) {
+  if (torch::autograd::get_current_graph_task_id() < 0) {
+    throw Error("a gradwire::Recv can run only in a backward pass");
+  }
+  std::shared_ptr<Pass> pass = pass_of_current_task();
+  if (!pass) pass = start_linked(recv);
+  raising(env_.host, *pass, [&] { pass->check(); });
+  if (pass->plan.includes(recv.crossing)) table_.post_gradient(*pass, recv, gradient);
+}
+
+std::shared_ptr<Pass> Backward::pass_of_current_task() {
+  const std::lock_guard lock(mutex_);
+  const auto entry = tasks_.find(torch::autograd::get_current_graph_task_id());
+  return entry == tasks_.end() ? nullptr : entry->second;
+}
+
+void Backward::set_pass_of_task(int task, std::shared_ptr<Pass> pass) {
+  const std::lock_guard lock(mutex_);
+  if (pass) {
+    tasks_[task] = std::move(pass);
+  } else {
+    tasks_.erase(task);
+  }
+}
+
+}  // namespace gradwire

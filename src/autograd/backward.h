@@ -1,0 +1,63 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+#include <vector>
+
+#include "autograd/capture.h"
+#include "autograd/pass_table.h"
+#include "autograd/recorder.h"
+#include "rpc/calls.h"
+
+namespace gradwire {
+
+/// Runs backward passes across workers: those that `run` starts, those that torch's engine starts
+/// by reaching a Recv, and this worker's part of other workers' passes. Thread-safe.
+class Backward final : private NodeActions {
+ public:
+  Backward(const Environment& env, Peers& peers, Courier& courier, Calls& calls, Contexts& contexts,
+           Activity& activity);
+
+  /// For the time before the worker starts.
+  void set_find_replicated(FindReplicated find) { find_replicated_ = std::move(find); }
+
+  /// Adds the gradients of `roots` to `context` on every worker, and returns when all are done.
+  /// `gradients` is empty, or has one entry per root, which may be undefined for a scalar.
+  /// A failed pass is raised through the Host. The GIL must not be held.
+  void run(GlobalId context, const std::vector<at::Tensor>& roots,
+           std::vector<at::Tensor> gradients, bool retain_graph, bool create_graph);
+
+  size_t passes() { return table_.size(); }
+
+ private:
+  class LinkedRun;
+
+  at::Tensor run(const Send& send) override;
+  void run(Recv& recv, const at::Tensor& gradient) override;
+
+  std::shared_ptr<Pass> start(Plan plan, const Part& part);
+  std::shared_ptr<Pass> start_linked(Recv& first);
+  void serve(const std::shared_ptr<Pass>& pass, const Frontier& seeds);
+  void run_part(const std::shared_ptr<Pass>& pass, const Part& part, const edge_list& roots,
+                variable_list gradients);
+  void fail_here(Pass& pass, const std::exception_ptr& error);
+
+  std::shared_ptr<Pass> pass_of_current_task();
+  void set_pass_of_task(int task, std::shared_ptr<Pass> pass);
+
+  const Environment& env_;
+  Peers& peers_;
+  Calls& calls_;
+  Contexts& contexts_;
+  Activity& activity_;
+  PassTable table_;
+  Recorder recorder_;
+  FindReplicated find_replicated_;
+
+  std::mutex link_mutex_;  // lets one of the engine's threads start a task's pass
+  std::mutex mutex_;
+  std::unordered_map<int, std::shared_ptr<Pass>> tasks_;  // guarded by `mutex_`
+};
+
+}  // namespace gradwire

@@ -1,0 +1,169 @@
+#include "autograd/contexts.h"
+
+#include <algorithm>
+
+#include "autograd/context_state.h"
+#include "base/text.h"
+#include "rpc/scope.h"
+
+namespace gradwire {
+namespace {
+
+void refuse_nesting() {
+  if (const GlobalId current = Scope::current().context) {
+    throw Error(concat("Already have an autograd context id for this thread: ", current,
+                       ". Contexts cannot be nested"));
+  }
+}
+
+}  // namespace
+
+bool Contexts::Census::is_released(GlobalId id) const {
+  return id < below && !std::ranges::binary_search(live, id);
+}
+
+Contexts::Contexts(const Environment& env, Peers& peers) : env_(env), peers_(peers) {
+  peers.handle(Kind::kSubscribe, [this](PeerId from, Reader& in, Frame&) {
+    note_outgoing(from, in.get<GlobalId>());
+  });
+  peers.handle(Kind::kRelease, [this](PeerId from, Reader& in, Frame&) {
+    on_census(from, {in.get<uint64_t>(), in.get<GlobalId>(), in.get_list<GlobalId>()});
+  });
+  peers.on_lost([this](PeerId lost) {
+    drop_if(lost, [](GlobalId) { return true; });
+    const std::lock_guard lock(mutex_);
+    censuses_.erase(lost);
+  });
+}
+
+GlobalId Contexts::enter() {
+  env_.refuse_if_inherited();
+  refuse_nesting();
+  const PeerId self = peers_.self().id;
+  const std::lock_guard lock(mutex_);
+  if (peers_.is_lost(self)) throw Error("cannot open a context: this worker has shut down");
+  const GlobalId id = make_id(self, next_number_++);
+  entries_.emplace(id, Entry{std::make_shared<ContextState>()});
+  Scope::exchange_context(id);
+  return id;
+}
+
+void Contexts::leave(GlobalId id) {
+  if (Scope::current().context == id) Scope::exchange_context(0);
+  if (!env_.process.inherited()) release(id);
+}
+
+GlobalId Contexts::attach(GlobalId id) {
+  if (Scope::current().context != id) refuse_nesting();
+  get(id);
+  return Scope::exchange_context(id);
+}
+
+void Contexts::release(GlobalId id) {
+  std::unique_lock lock(mutex_);
+  const auto entry = entries_.extract(id);
+  if (!entry) return;
+  const Writer census = take_census();
+  lock.unlock();
+  on_release_(id);
+  for (const PeerId peer : entry.mapped().reached) peers_.send(peer, census);
+}
+
+/// Needs `mutex_`.
+Writer Contexts::take_census() {
+  const GlobalId below = make_id(peers_.self().id, next_number_);
+  std::vector<GlobalId> live;
+  for (auto each = entries_.lower_bound(make_id(peers_.self().id, 0));
+       each != entries_.end() && each->first < below; ++each) {
+    live.push_back(each->first);
+  }
+  Writer census = message(Kind::kRelease);
+  census.put(++census_version_).put(below).put(live);
+  return census;
+}
+
+void Contexts::on_census(PeerId creator, Census census) {
+  {
+    const std::lock_guard lock(mutex_);
+    Census& latest = censuses_[creator];
+    if (census.version > latest.version) latest = census;
+  }
+  drop_if(creator, [&](GlobalId id) { return census.is_released(id); });
+}
+
+void Contexts::drop_if(PeerId creator, const std::function<bool(GlobalId)>& released) {
+  std::vector<GlobalId> ids;
+  std::vector<std::shared_ptr<ContextState>> states;
+  {
+    const std::lock_guard lock(mutex_);
+    auto each = entries_.lower_bound(make_id(creator, 0));
+    while (each != entries_.end() && creator_of(each->first) == creator) {
+      if (!released(each->first)) {
+        ++each;
+        continue;
+      }
+      ids.push_back(each->first);
+      states.push_back(std::move(each->second.state));
+      each = entries_.erase(each);
+    }
+  }
+  for (const GlobalId id : ids) on_release_(id);
+  if (!states.empty()) env_.discard(std::move(states));
+}
+
+void Contexts::note_outgoing(PeerId to, GlobalId id) {
+  const PeerId self = peers_.self().id;
+  if (creator_of(id) != self || to == self) return;
+  std::unique_lock lock(mutex_);
+  if (const auto entry = entries_.find(id); entry != entries_.end()) {
+    entry->second.reached.insert(to);
+    return;
+  }
+  const Writer census = take_census();
+  lock.unlock();
+  peers_.send(to, census);
+}
+
+void Contexts::note_incoming(PeerId from, GlobalId id) {
+  const PeerId creator = creator_of(id);
+  if (creator == peers_.self().id || contains(id) || !peers_.watch(creator)) return;
+  {
+    const std::lock_guard lock(mutex_);
+    const auto census = censuses_.find(creator);
+    if (census != censuses_.end() && census->second.is_released(id)) return;
+    if (peers_.is_lost(creator) || entries_.contains(id)) return;
+    entries_.emplace(id, Entry{std::make_shared<ContextState>()});
+  }
+  if (from != creator) peers_.send(creator, message(Kind::kSubscribe).put(id));
+}
+
+std::shared_ptr<ContextState> Contexts::find(GlobalId id) {
+  env_.refuse_if_inherited();
+  const std::lock_guard lock(mutex_);
+  const auto entry = entries_.find(id);
+  return entry == entries_.end() ? nullptr : entry->second.state;
+}
+
+std::shared_ptr<ContextState> Contexts::get(GlobalId id) {
+  if (auto state = find(id)) return state;
+  not_found(id).raise();
+}
+
+bool Contexts::contains(GlobalId id) {
+  const std::lock_guard lock(mutex_);
+  return entries_.contains(id);
+}
+
+Failure Contexts::not_found(GlobalId id) const {
+  return {.message = concat("Could not find autograd context with id: ", id, " on worker '",
+                            peers_.self().name,
+                            "'. It has been left, or never came here. A backward pass must run "
+                            "inside the context of its calls; detach tensors that outlive theirs")};
+}
+
+size_t Contexts::size() {
+  const std::lock_guard lock(mutex_);
+  return entries_.size();
+}
+
+}  // namespace gradwire

@@ -1,0 +1,84 @@
+#include "autograd/discovery.h"
+
+#include <c10/util/flat_hash_map.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+namespace gradwire {
+namespace {
+
+/// The engine runs the ready node with the highest sequence number.
+void prepare(Node& node, const Plan& plan) {
+  constexpr uint64_t kAboveAllSends = uint64_t{1} << 62;
+  const uint64_t number = node.sequence_nr();
+  if (plan.deterministic && number < kAboveAllSends) {
+    // Natural numbers count per thread, so they depend on which thread ran which handler.
+    node.set_sequence_nr(kAboveAllSends + node.topological_nr());
+  } else if (number == 0) {
+    node.set_sequence_nr(1);  // a gate, at 0, must not block while this node is ready
+  }
+}
+
+/// Sorts `node` into `part`. False if the pass does not go through it.
+bool take(Node* node, const Plan& plan, Part& part) {
+  if (Send* send = node_as<Send>(node)) {
+    if (!plan.includes(send->crossing)) return false;
+    part.sends.push_back(send);
+  } else if (Recv* recv = node_as<Recv>(node)) {
+    if (!plan.includes(recv->crossing)) return false;
+    part.recvs.push_back(recv);
+  } else {
+    prepare(*node, plan);
+    part.others.push_back(node);
+  }
+  return true;
+}
+
+}  // namespace
+
+Part discover(const edge_list& starts, const Plan& plan) {
+  Part part;
+  ska::flat_hash_set<Node*> seen;
+  std::vector<const Edge*> stack;
+  const auto follow = [&](const edge_list& edges) {
+    bool any = false;
+    for (const Edge& edge : edges) {
+      any = any || edge.is_valid();
+      if (edge.is_valid() && seen.insert(edge.function.get()).second) stack.push_back(&edge);
+    }
+    return any;
+  };
+  follow(starts);
+  while (!stack.empty()) {
+    const Edge& edge = *stack.back();
+    stack.pop_back();
+    Node* node = edge.function.get();
+    if (!take(node, plan, part)) continue;
+    const bool leads_on = follow(node->next_edges());
+    if (!leads_on || node_as<Recv>(node) != nullptr) part.ends.push_back(edge);
+  }
+  return part;
+}
+
+Part discover_running(Recv& first, Plan& plan) {
+  const auto& in_graph = *torch::autograd::get_current_graph_task_nodes_in_graph();
+  std::vector<Node*> nodes(in_graph.begin(), in_graph.end());
+  if (!in_graph.contains(&first)) nodes.push_back(&first);  // a task's only root is not listed
+
+  const auto& needs = *torch::autograd::get_current_graph_task_exec_info();
+  if (!needs.empty()) {
+    std::erase_if(nodes, [&](Node* node) {
+      const auto need = needs.find(node);
+      return need == needs.end() || !need->second.needed_;
+    });
+    plan.wanted.emplace();
+    for (Node* node : nodes) {
+      if (const Send* send = node_as<Send>(node)) plan.wanted->push_back(send->crossing.send.id);
+    }
+    std::ranges::sort(*plan.wanted);
+  }
+  Part part;
+  for (Node* node : nodes) take(node, plan, part);
+  return part;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <deque>
+#include <mutex>
+#include <unordered_map>
+#include <vector>
+
+#include "autograd/nodes.h"
+
+namespace gradwire {
+
+/// Works out the frontiers of one context's Sends, in time linear in the graph over all of them.
+///
+/// Each node is visited once and reduced to a summary of the Recvs upstream of it. A stretch of
+/// graph that adds no Recv shares one summary, so later walks skip it. Thread-safe.
+class Frontiers {
+ public:
+  /// For a new Send, named `name`, of a tensor whose history starts at `history`.
+  Crossing crossing(SendName name, const NodePtr& history);
+
+ private:
+  /// Either one Recv, with `parts` for what its links lead to, or the union of `parts`.
+  struct Summary {
+    size_t serial;  // above those of its parts
+    const Recv* recv;
+    std::vector<Summary*> parts;
+  };
+
+  Summary* summarise(Node* start);
+  Summary* combine(Node& node);
+  static std::vector<const Recv*> nearest(Summary* summary);
+
+  std::mutex mutex_;  // guards everything below
+  std::deque<Summary> summaries_;
+  /// Null for a node with no Recv upstream.
+  std::unordered_map<Node*, Summary*> known_;
+  /// Keeps the nodes in `known_` alive, so that their addresses stay theirs.
+  std::vector<NodePtr> starts_;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,154 @@
+#include "autograd/gates.h"
+
+#include <ATen/EmptyTensor.h>
+#include <c10/core/AutogradState.h>
+#include <torch/csrc/autograd/engine.h>
+
+#include <tuple>
+
+namespace gradwire {
+namespace {
+
+/// A private node that runs a function. It has sequence number 0, and so comes last.
+class Step final : public Node {
+ public:
+  using Body = std::function<variable_list(Node&)>;
+
+  Step(const char* name, edge_list edges, Body body)
+      : Node(0, std::move(edges)), name_(name), body_(std::move(body)) {}
+
+  std::string name() const override { return name_; }
+
+ private:
+  variable_list apply(variable_list&& /*inputs*/) override { return body_(*this); }
+
+  const char* const name_;
+  const Body body_;
+};
+
+/// Decides whose gradient the next gate lets through.
+class Turnstile {
+ public:
+  Turnstile(Pass& pass, const std::vector<Send*>& sends) : pass_(pass) {
+    for (Send* send : sends) waiting_.emplace(send->crossing.send.id, send);
+    if (!pass.plan.deterministic) return;
+    by_depth_ = sends;
+    std::ranges::sort(by_depth_, {}, [](const Send* send) { return send->crossing.depth; });
+  }
+
+  std::pair<const Send*, Parcel> next() {
+    Pass::Arrival arrival = pass_.plan.deterministic ? next_in_fixed_order() : pass_.take_any();
+    const auto send = waiting_.extract(arrival.send);
+    if (!send) throw ProtocolError("a gradient that nothing waits for");
+    return {send.mapped(), std::move(arrival.parcel)};
+  }
+
+ private:
+  /// Waits for all the deepest Sends, which cannot deadlock since their gradients depend only on
+  /// deeper ones, and takes them in an order that does not depend on timing.
+  Pass::Arrival next_in_fixed_order() {
+    if (level_.empty()) {
+      const uint64_t depth = by_depth_.back()->crossing.depth;
+      for (; !by_depth_.empty() && by_depth_.back()->crossing.depth == depth;
+           by_depth_.pop_back()) {
+        level_.push_back(pass_.take(by_depth_.back()->crossing.send.id));
+      }
+      std::ranges::sort(
+          level_, {}, [](const Pass::Arrival& each) { return std::tuple(each.from, each.order); });
+    }
+    Pass::Arrival arrival = std::move(level_.back());
+    level_.pop_back();
+    return arrival;
+  }
+
+  Pass& pass_;
+  std::unordered_map<GlobalId, const Send*> waiting_;
+  std::vector<Send*> by_depth_;
+  std::vector<Pass::Arrival> level_;
+};
+
+/// Keeps accelerator nodes in this thread's queue, where a gate can wait for them to run dry.
+class OneQueue {
+ public:
+  OneQueue() { state().set_multithreading_enabled(false); }
+  OneQueue(const OneQueue&) = delete;
+  OneQueue& operator=(const OneQueue&) = delete;
+  ~OneQueue() { state().set_multithreading_enabled(before_); }
+
+ private:
+  static c10::AutogradState& state() { return c10::AutogradState::get_tls_state(); }
+
+  const bool before_ = state().get_multithreading_enabled();
+};
+
+/// Given outputs, the engine runs only what leads to them, and them not. This makes it run `ends`,
+/// and keep nothing of theirs. It is safe from the first node of a task that has one thread.
+void execute_instead_of_capturing(const edge_list& ends) {
+  using Needs = std::unordered_map<Node*, torch::autograd::GraphTask::ExecInfo>;
+  auto& needs = const_cast<Needs&>(*torch::autograd::get_current_graph_task_exec_info());
+  for (const Edge& end : ends) {
+    auto& need = needs.at(end.function.get());
+    need.needed_ = true;
+    need.captures_.reset();
+  }
+}
+
+variable_list execute(edge_list edges, Step::Body body, const Plan& plan,
+                      const edge_list& outputs) {
+  const at::Tensor token(at::detail::empty_cpu({}, at::kFloat));
+  const NodePtr start = make_node<Step>("gradwire::Start", std::move(edges), std::move(body));
+  start->add_input_metadata(token);
+  const OneQueue one_queue;
+  return torch::autograd::Engine::get_default_engine().execute(
+      {Edge(start, 0)}, {token}, plan.keep_graph, plan.create_graph,
+      /*accumulate_grad=*/outputs.empty(), outputs);
+}
+
+}  // namespace
+
+void run_gated(Pass& pass, const Part& part, const edge_list& roots, variable_list gradients,
+               Capture* capture, const GateHooks& hooks) {
+  if (roots.empty() && part.sends.empty()) return;
+
+  Turnstile turnstile(pass, part.sends);
+  const Step::Body let_through = [&](Node& gate) {
+    auto [send, parcel] = turnstile.next();
+    gate.next_edges().front() = send->next_edge(0);  // set_next_edges would assert
+    variable_list gradient;
+    gradient.push_back(hooks.open_gradient(std::move(parcel)));
+    return gradient;
+  };
+  edge_list edges = roots;
+  for (const Send* send : part.sends) {
+    NodePtr gate = make_node<Step>("gradwire::Gate", send->next_edges(), std::cref(let_through));
+    const uint32_t input = gate->add_input_metadata(Node::undefined_input{});
+    edges.emplace_back(std::move(gate), input);
+  }
+  gradients.resize(edges.size());
+
+  edge_list executed;
+  edge_list outputs;
+  if (capture != nullptr) {
+    executed = capture->executed();
+    outputs = capture->captured();
+  } else if (pass.plan.wanted) {
+    std::ranges::copy_if(part.ends, std::back_inserter(executed), [](const Edge& end) {
+      return node_as<Recv>(end.function.get()) != nullptr;
+    });
+  }
+  outputs.insert(outputs.end(), executed.begin(), executed.end());
+
+  const auto start = [&](Node&) {
+    hooks.on_start(torch::autograd::get_current_graph_task_id());
+    execute_instead_of_capturing(executed);
+    return std::move(gradients);
+  };
+  const variable_list results = execute(std::move(edges), start, pass.plan, outputs);
+  if (capture != nullptr) capture->finish(results, pass.plan.create_graph);
+}
+
+void flush_engine_queue() {
+  execute({}, [](Node&) { return variable_list(); }, Plan{}, {});
+}
+
+}  // namespace gradwire

@@ -1,0 +1,50 @@
+#include "autograd/gradients.h"
+
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+
+namespace gradwire {
+
+at::Tensor& Gradients::entry(const at::Tensor& leaf) {
+  const auto [position, added] = positions_.emplace(leaf.unsafeGetTensorImpl(), entries_.size());
+  if (added) entries_.emplace_back(leaf, at::Tensor());
+  return entries_[position->second].second;
+}
+
+void Gradients::add(const at::Tensor& leaf, const at::Tensor& gradient) {
+  const std::lock_guard lock(mutex_);
+  at::Tensor& total = entry(leaf);
+  torch::autograd::AccumulateGrad::accumulateGrad(
+      leaf, total, gradient, /*num_expected_refs=*/1,
+      [&](at::Tensor&& updated) { total = std::move(updated); });
+}
+
+void Gradients::replace(const at::Tensor& leaf, at::Tensor gradient) {
+  const std::lock_guard lock(mutex_);
+  std::swap(entry(leaf), gradient);
+}
+
+at::Tensor Gradients::of(const at::Tensor& leaf) {
+  const std::lock_guard lock(mutex_);
+  const auto position = positions_.find(leaf.unsafeGetTensorImpl());
+  return position == positions_.end() ? at::Tensor() : entries_[position->second].second;
+}
+
+std::vector<std::pair<at::Tensor, at::Tensor>> Gradients::all() {
+  const std::lock_guard lock(mutex_);
+  return entries_;
+}
+
+GradientsInPlace::GradientsInPlace(Gradients& gradients, std::vector<at::Tensor> leaves)
+    : leaves_(std::move(leaves)) {
+  set_aside_.reserve(leaves_.size());
+  for (const at::Tensor& leaf : leaves_) {
+    set_aside_.push_back(std::exchange(leaf.mutable_grad(), gradients.of(leaf)));
+  }
+}
+
+// Backwards, in case a leaf is listed twice.
+GradientsInPlace::~GradientsInPlace() {
+  for (size_t i = leaves_.size(); i-- > 0;) leaves_[i].mutable_grad() = std::move(set_aside_[i]);
+}
+
+}  // namespace gradwire

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <mutex>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+namespace gradwire {
+
+/// The gradients of this worker's leaves in one context. Thread-safe. Its methods may take the GIL
+/// under their lock, so they must be called without it.
+class Gradients {
+ public:
+  /// Adds as autograd adds to `.grad`, and like it takes `gradient` over if nobody else has it.
+  void add(const at::Tensor& leaf, const at::Tensor& gradient);
+  void replace(const at::Tensor& leaf, at::Tensor gradient);
+
+  /// Undefined if the leaf has none.
+  at::Tensor of(const at::Tensor& leaf);
+  /// Leaves with their gradients, in the order in which they got them.
+  std::vector<std::pair<at::Tensor, at::Tensor>> all();
+
+ private:
+  at::Tensor& entry(const at::Tensor& leaf);
+
+  std::mutex mutex_;  // guards everything below
+  std::vector<std::pair<at::Tensor, at::Tensor>> entries_;
+  std::unordered_map<const c10::TensorImpl*, size_t> positions_;
+};
+
+/// While this lives, the `.grad` of some leaves is their gradient in a context, or none, for code
+/// that knows only `.grad`. What was there before comes back.
+class GradientsInPlace {
+ public:
+  GradientsInPlace(Gradients& gradients, std::vector<at::Tensor> leaves);
+  GradientsInPlace(const GradientsInPlace&) = delete;
+  GradientsInPlace& operator=(const GradientsInPlace&) = delete;
+  ~GradientsInPlace();
+
+  const std::vector<at::Tensor>& leaves() const { return leaves_; }
+
+ private:
+  const std::vector<at::Tensor> leaves_;
+  std::vector<at::Tensor> set_aside_;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,43 @@
+#include "autograd/nodes.h"
+
+#include <algorithm>
+
+namespace gradwire {
+
+void write_frontier(const Frontier& frontier, Writer& out) {
+  out.put_count(frontier.size());
+  for (const SendName& name : frontier) out.put(name.id).put(name.context);
+}
+
+Frontier read_frontier(Reader& in) {
+  Frontier frontier(in.get_count(sizeof(SendName)));
+  for (SendName& name : frontier) name = {in.get<GlobalId>(), in.get<GlobalId>()};
+  if (!std::ranges::is_sorted(frontier)) throw ProtocolError("a frontier is out of order");
+  return frontier;
+}
+
+Send::Send(std::shared_ptr<NodeActions> actions, Crossing crossing, PeerId receiver, Edge history)
+    : Node(crossing.depth, {std::move(history)}),
+      actions(std::move(actions)),
+      crossing(std::move(crossing)),
+      receiver(receiver) {
+  add_input_metadata(undefined_input{});
+}
+
+variable_list Send::apply(variable_list&& /*inputs*/) {
+  return {actions->run(*this)};
+}
+
+Recv::Recv(std::shared_ptr<NodeActions> actions, Crossing crossing, edge_list links,
+           GlobalId missing_context)
+    : Node(UINT64_MAX, std::move(links)),
+      actions(std::move(actions)),
+      crossing(std::move(crossing)),
+      missing_context(missing_context) {}
+
+variable_list Recv::apply(variable_list&& inputs) {
+  actions->run(*this, inputs.front());
+  return variable_list(num_outputs());
+}
+
+}  // namespace gradwire

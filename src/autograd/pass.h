@@ -1,0 +1,91 @@
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <unordered_map>
+
+#include "autograd/plan.h"
+#include "base/environment.h"
+#include "rpc/courier.h"
+
+namespace gradwire {
+
+/// The state of one backward pass on one worker: the gradients that have come, and whether it has
+/// failed. Any thread may report to it or drop it. One thread waits on it.
+class Pass {
+ public:
+  /// A gradient, or word that there is none.
+  struct Arrival {
+    GlobalId send;
+    PeerId from;
+    /// Its place among all that `from` posted in this pass.
+    uint64_t order;
+    Parcel parcel;
+  };
+
+  /// Thrown by the waits below once `failure` is set.
+  struct Stopped : Error {
+    using Error::Error;
+  };
+
+  Pass(const Environment& env, GlobalId id) : id(id), env_(env) {}
+
+  const GlobalId id;
+  /// The rest of these are set before the pass runs, by the thread that starts it.
+  Plan plan;
+  /// Whether the user's own engine call runs this part, so that each Send waits for itself.
+  bool linked = false;
+  TimePoint deadline = kNever;
+  std::function<Failure(const std::set<PeerId>& unfinished)> timed_out;
+  std::atomic<uint64_t> gradients_posted = 0;
+
+  void deliver(Arrival arrival);
+  Arrival take(GlobalId send);
+  Arrival take_any();
+
+  /// False if it had failed before.
+  bool fail(Failure failure);
+  std::optional<Failure> failure();
+  void check();
+
+  /// What this part cannot do without.
+  void depend_on(std::set<PeerId> peers, std::set<GlobalId> contexts);
+  bool needs_peer(PeerId peer);
+  bool needs_context(GlobalId context);
+
+  /// On the root: the workers that have been started and have not reported their end.
+  void expect(PeerId peer);
+  void note_finished(PeerId peer);
+  /// All of them the first time, then none.
+  std::set<PeerId> take_peers_to_abort();
+  /// Throws Stopped at a failure.
+  void await_peers();
+  /// After a failure, waits until no peer writes gradients any more, unless time has run out or
+  /// the user has interrupted.
+  void await_aborted_peers();
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  void wait(Lock& lock);
+  void check(const Lock& lock) const;
+
+  const Environment& env_;
+  Event changed_;
+
+  std::mutex mutex_;  // guards everything below
+  std::unordered_map<GlobalId, Arrival> inbox_;
+  std::deque<GlobalId> arrival_order_;
+  std::optional<Failure> failure_;
+  std::set<PeerId> peers_;
+  std::set<GlobalId> contexts_;
+  std::set<PeerId> unfinished_;
+  bool aborted_ = false;
+  bool out_of_patience_ = false;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,238 @@
+#include "autograd/pass_table.h"
+
+namespace gradwire {
+namespace {
+
+constexpr std::string_view kActivity = "a backward pass";
+
+/// For each other worker, the Sends from which it finds its part.
+std::map<PeerId, Frontier> seeds_of(const Part& part, PeerId self) {
+  std::map<PeerId, Frontier> seeds;
+  for (const Recv* recv : part.recvs) {
+    for (const SendName& name : recv->crossing.frontier) {
+      if (creator_of(name.id) != self) seeds[creator_of(name.id)].push_back(name);
+    }
+  }
+  for (auto& [peer, names] : seeds) {
+    std::ranges::sort(names);
+    names.erase(std::unique(names.begin(), names.end()), names.end());
+  }
+  return seeds;
+}
+
+}  // namespace
+
+PassTable::PassTable(const Environment& env, Peers& peers, const Courier& courier,
+                     Contexts& contexts, Serve serve)
+    : env_(env), peers_(peers), courier_(courier), contexts_(contexts), serve_(std::move(serve)) {
+  peers.handle(Kind::kStartPass, [this](PeerId from, Reader& in, Frame&) { on_start(from, in); });
+  peers.handle(Kind::kGradient,
+               [this](PeerId from, Reader& in, Frame& frame) { on_gradient(from, in, frame); });
+  peers.handle(Kind::kPassDone, [this](PeerId from, Reader& in, Frame&) { on_done(from, in); });
+  peers.handle(Kind::kAbortPass, [this](PeerId, Reader& in, Frame&) {
+    if (const auto pass = find(in.get<GlobalId>())) {
+      pass->fail({.message = "the backward pass failed on another worker"});
+    }
+  });
+  peers.on_lost([this](PeerId lost) { on_lost(lost); });
+  contexts.on_release([this](GlobalId context) {
+    // If its creator was lost, that is the better explanation.
+    const bool orphaned = peers_.is_lost(creator_of(context));
+    for (const auto& pass : all()) {
+      if (!pass->needs_context(context)) continue;
+      fail(*pass,
+           orphaned ? peers_.loss(creator_of(context), kActivity) : contexts_.not_found(context));
+    }
+  });
+}
+
+std::shared_ptr<Pass> PassTable::start_as_root(Plan plan, const Part& part) {
+  const PeerId self = peers_.self().id;
+  const std::map<PeerId, Frontier> seeds = seeds_of(part, self);
+  for (const auto& [peer, names] : seeds) peers_.watch(peer);
+
+  const std::lock_guard starting(start_mutex_);
+  auto pass = std::make_shared<Pass>(env_, make_id(self, next_number_++));
+  pass->plan = std::move(plan);
+  {
+    const std::lock_guard lock(mutex_);
+    passes_.emplace(pass->id, pass);
+    last_started_[self] = pass->id;
+  }
+  require(*pass, part);
+  // A pass that is bound to fail starts nobody, and so frees no graph. Otherwise it starts
+  // everybody, since a worker keeps early gradients until it is started.
+  if (pass->failure()) return pass;
+  for (const auto& [peer, names] : seeds) {
+    pass->expect(peer);
+    contexts_.note_outgoing(peer, pass->plan.context);
+    Writer start = message(Kind::kStartPass);
+    pass->plan.write(start.put(pass->id));
+    write_frontier(names, start);
+    peers_.send(peer, start);
+    if (!peers_.is_lost(peer)) continue;
+    pass->fail(peers_.loss(peer, kActivity));
+    pass->note_finished(peer);
+  }
+  return pass;
+}
+
+void PassTable::require(Pass& pass, const Part& part) {
+  std::set<PeerId> peers{creator_of(pass.id), peers_.self().id};
+  std::set<GlobalId> contexts{pass.plan.context};
+  for (const Send* send : part.sends) {
+    peers.insert(send->receiver);
+    contexts.insert(send->crossing.send.context);
+  }
+  for (const Recv* recv : part.recvs) {
+    peers.insert(creator_of(recv->crossing.send.id));
+    contexts.insert(recv->crossing.send.context);
+    if (recv->missing_context != 0) contexts.insert(recv->missing_context);
+  }
+  pass.depend_on(peers, contexts);
+  for (const PeerId peer : peers) {
+    if (!peers_.watch(peer)) pass.fail(peers_.loss(peer, kActivity));
+  }
+  for (const GlobalId context : contexts) {
+    if (!contexts_.contains(context)) pass.fail(contexts_.not_found(context));
+  }
+}
+
+void PassTable::fail(Pass& pass, Failure failure) {
+  pass.fail(std::move(failure));
+  abort_peers(pass);
+}
+
+void PassTable::abort_peers(Pass& pass) {
+  const std::lock_guard starting(start_mutex_);
+  for (const PeerId peer : pass.take_peers_to_abort()) {
+    peers_.send(peer, message(Kind::kAbortPass).put(pass.id));
+  }
+}
+
+void PassTable::end_as_root(Pass& pass) {
+  try {
+    try {
+      pass.await_peers();
+    } catch (const Pass::Stopped&) {
+      abort_peers(pass);
+      pass.await_aborted_peers();
+    }
+  } catch (...) {
+    fail(pass, {.message = "the backward pass was interrupted"});
+    forget(pass);
+    throw;
+  }
+  forget(pass);
+}
+
+void PassTable::end_as_peer(Pass& pass) {
+  forget(pass);
+  const std::optional<Failure> failure = pass.failure();
+  Writer done = message(Kind::kPassDone);
+  done.put(pass.id).put(failure.has_value());
+  if (failure) failure->write(done);
+  peers_.send(creator_of(pass.id), done);
+}
+
+void PassTable::post_gradient(Pass& pass, const Recv& recv, const at::Tensor& gradient) {
+  const SendName& send = recv.crossing.send;
+  // For a second derivative, the gradient crosses like any other tensor of the context.
+  const bool recorded = pass.plan.create_graph;
+  Payload payload;
+  if (gradient.defined()) {
+    payload.tensors.push_back(recorded || !gradient.requires_grad() ? gradient : gradient.detach());
+  }
+  Writer head = message(Kind::kGradient);
+  head.put(pass.id).put(send.id).put(pass.gradients_posted++);
+  const PeerId to = creator_of(send.id);
+  const Scope scope{recorded ? send.context : 0, recorded};
+  peers_.send(to, courier_.pack(std::move(head), to, scope, payload).view());
+}
+
+at::Tensor PassTable::open_gradient(Parcel parcel) const {
+  Payload payload = courier_.open(std::move(parcel));
+  return payload.tensors.empty() ? at::Tensor() : std::move(payload.tensors.front());
+}
+
+void PassTable::on_start(PeerId root, Reader& in) {
+  const auto id = in.get<GlobalId>();
+  Plan plan = Plan::read(in);
+  Frontier seeds = read_frontier(in);
+  contexts_.note_incoming(root, plan.context);
+  std::shared_ptr<Pass> pass;
+  {
+    const std::lock_guard lock(mutex_);
+    GlobalId& last = last_started_[root];
+    if (creator_of(id) != root || id <= last) throw ProtocolError("a pass starts out of order");
+    last = id;
+    std::shared_ptr<Pass>& entry = passes_[id];
+    if (!entry) entry = std::make_shared<Pass>(env_, id);
+    pass = entry;
+  }
+  pass->plan = std::move(plan);
+  serve_(std::move(pass), std::move(seeds));
+}
+
+void PassTable::on_gradient(PeerId from, Reader& in, Frame& frame) {
+  const auto id = in.get<GlobalId>();
+  Pass::Arrival arrival{in.get<GlobalId>(), from, in.get<uint64_t>(),
+                        courier_.receive(from, in, frame)};
+  const PeerId root = creator_of(id);
+  std::shared_ptr<Pass> pass = find(id);
+  if (!pass && root != peers_.self().id && peers_.watch(root)) {
+    const std::lock_guard lock(mutex_);
+    if (!peers_.is_lost(root) && id > last_started_[root]) {
+      passes_.try_emplace(id, std::make_shared<Pass>(env_, id));
+    }
+    if (const auto entry = passes_.find(id); entry != passes_.end()) pass = entry->second;
+  }
+  if (pass) pass->deliver(std::move(arrival));
+}
+
+void PassTable::on_done(PeerId from, Reader& in) {
+  const std::shared_ptr<Pass> pass = find(in.get<GlobalId>());
+  if (!pass) return;
+  if (in.get<bool>()) fail(*pass, Failure::read(in));
+  pass->note_finished(from);
+}
+
+void PassTable::on_lost(PeerId lost) {
+  for (const auto& pass : all()) {
+    if (creator_of(pass->id) == lost || pass->needs_peer(lost)) {
+      fail(*pass, peers_.loss(lost, kActivity));
+    }
+    pass->note_finished(lost);
+  }
+  // Its passes that had only early gradients here will never start.
+  const std::lock_guard lock(mutex_);
+  const auto started = last_started_.extract(lost);
+  passes_.erase(passes_.upper_bound(started ? started.mapped() : make_id(lost, 0)),
+                passes_.lower_bound(make_id(lost + 1, 0)));
+}
+
+std::shared_ptr<Pass> PassTable::find(GlobalId id) {
+  const std::lock_guard lock(mutex_);
+  const auto entry = passes_.find(id);
+  return entry == passes_.end() ? nullptr : entry->second;
+}
+
+std::vector<std::shared_ptr<Pass>> PassTable::all() {
+  std::vector<std::shared_ptr<Pass>> passes;
+  const std::lock_guard lock(mutex_);
+  passes.reserve(passes_.size());
+  for (const auto& [id, pass] : passes_) passes.push_back(pass);
+  return passes;
+}
+
+void PassTable::forget(const Pass& pass) {
+  const std::lock_guard lock(mutex_);
+  passes_.erase(pass.id);
+}
+
+size_t PassTable::size() {
+  const std::lock_guard lock(mutex_);
+  return passes_.size();
+}
+
+}  // namespace gradwire

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+
+#include "autograd/contexts.h"
+#include "autograd/discovery.h"
+#include "autograd/pass.h"
+
+namespace gradwire {
+
+/// The backward passes under way on this worker, and the messages that start, feed and end them.
+/// It runs no autograd itself. Thread-safe.
+class PassTable {
+ public:
+  /// Runs this worker's part of a pass that another started, from the Sends `seeds`.
+  /// Called under the rules of Network::Listener. It must see to it that `end_as_peer` follows.
+  using Serve = std::function<void(std::shared_ptr<Pass>, Frontier seeds)>;
+
+  PassTable(const Environment& env, Peers& peers, const Courier& courier, Contexts& contexts,
+            Serve serve);
+
+  /// Starts every worker that is upstream of `part`, with one message each.
+  std::shared_ptr<Pass> start_as_root(Plan plan, const Part& part);
+  /// Waits for the peers, stops them first if the pass has failed, and forgets it.
+  void end_as_root(Pass& pass);
+  void end_as_peer(Pass& pass);
+
+  /// Fails the pass if a peer or a context that `part` needs is gone, now or later.
+  void require(Pass& pass, const Part& part);
+  void fail(Pass& pass, Failure failure);
+
+  void post_gradient(Pass& pass, const Recv& recv, const at::Tensor& gradient);
+  at::Tensor open_gradient(Parcel parcel) const;
+
+  size_t size();
+
+ private:
+  std::shared_ptr<Pass> find(GlobalId id);
+  std::vector<std::shared_ptr<Pass>> all();
+  void forget(const Pass& pass);
+  void abort_peers(Pass& pass);
+  void on_start(PeerId root, Reader& in);
+  void on_gradient(PeerId from, Reader& in, Frame& frame);
+  void on_done(PeerId from, Reader& in);
+  void on_lost(PeerId lost);
+
+  const Environment& env_;
+  Peers& peers_;
+  const Courier& courier_;
+  Contexts& contexts_;
+  const Serve serve_;
+
+  /// Held while starting and aborting, so that a peer sees passes start in the order of their ids,
+  /// and each before its abort.
+  std::mutex start_mutex_;
+  uint64_t next_number_ = 1;
+
+  std::mutex mutex_;  // guards everything below
+  std::map<GlobalId, std::shared_ptr<Pass>> passes_;
+  /// By root. A gradient for an unknown pass is early if its id is higher, and late if not.
+  std::unordered_map<PeerId, GlobalId> last_started_;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <algorithm>
+#include <optional>
+#include <vector>
+
+#include "autograd/nodes.h"
+
+namespace gradwire {
+
+/// How a backward pass runs. The root decides it for every worker.
+struct Plan {
+  /// The context that the pass runs in.
+  GlobalId context = 0;
+  /// Whether gradients go to that context rather than to `.grad`.
+  bool into_context = false;
+  bool keep_graph = false;
+  bool create_graph = false;
+  bool deterministic = false;
+  bool check_nan = false;
+  /// Under `autograd.grad` or `inputs=`: the root's Sends that lead to an input, sorted. Only what
+  /// leads to those runs, and no other worker's leaf gets a gradient.
+  std::optional<std::vector<GlobalId>> wanted = std::nullopt;
+
+  /// Whether a gradient will come over this crossing. Both its ends reach the same answer.
+  bool includes(const Crossing& crossing) const {
+    return !wanted || std::ranges::any_of(crossing.frontier, [this](const SendName& name) {
+      return std::ranges::binary_search(*wanted, name.id);
+    });
+  }
+
+  void write(Writer& out) const {
+    out.put(context).put(into_context).put(keep_graph).put(create_graph).put(deterministic);
+    out.put(check_nan).put(wanted.has_value());
+    if (wanted) out.put(*wanted);
+  }
+
+  static Plan read(Reader& in) {
+    Plan plan{in.get<GlobalId>(), in.get<bool>(), in.get<bool>(),
+              in.get<bool>(),     in.get<bool>(), in.get<bool>()};
+    if (in.get<bool>()) plan.wanted = in.get_list<GlobalId>();
+    return plan;
+  }
+};
+
+}  // namespace gradwire

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "autograd/contexts.h"
+#include "rpc/courier.h"
+
+namespace torch::autograd {
+struct Edge;
+}
+
+namespace gradwire {
+
+class NodeActions;
+
+/// Records the tensors that cross inside a context: a Send where one leaves, a Recv where it
+/// arrives. Outside a context, a tensor that requires a gradient arrives as a fresh leaf.
+class Recorder final : private Attachment {
+ public:
+  Recorder(const Environment& env, Peers& peers, Courier& courier, Contexts& contexts,
+           NodeActions& actions);
+
+ private:
+  void attach(PeerId to, Scope scope, const Payload& payload, Writer& section) override;
+  void arrive(PeerId from, Scope scope, Reader section, Payload& payload) override;
+  void open(Scope scope, Reader section, Payload& payload) override;
+
+  void record_send(PeerId to, GlobalId context, ContextState& state, torch::autograd::Edge history,
+                   Writer& section);
+  void record_recv(GlobalId context, Reader& section, at::Tensor& tensor);
+
+  const Environment& env_;
+  const PeerId self_;
+  Contexts& contexts_;
+  NodeActions& actions_;
+  std::atomic<uint64_t> next_number_ = 1;
+  const std::shared_ptr<std::atomic<bool>> warned_ = std::make_shared<std::atomic<bool>>(false);
+};
+
+}  // namespace gradwire
