@@ -1,0 +1,5 @@
+#pragma once
+
+#include "gradwire/context.h"    // IWYU pragma: export
+#include "gradwire/optimizer.h"  // IWYU pragma: export
+#include "gradwire/worker.h"     // IWYU pragma: export

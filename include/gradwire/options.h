@@ -1,0 +1,41 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace gradwire {
+
+/// Zero means no timeout.
+using Timeout = std::chrono::nanoseconds;
+
+enum class Transport : uint8_t {
+  /// Shared memory to workers on this host, TCP to the others.
+  kAuto,
+  kTcp,
+};
+
+struct Options {
+  /// `env://` (MASTER_ADDR and MASTER_PORT), `tcp://HOST:PORT` or `file://PATH`.
+  std::string init_method = "env://";
+  /// If not given, from RANK.
+  std::optional<int> rank = std::nullopt;
+  /// If not given, from WORLD_SIZE. Without either the group is dynamic: workers come and go.
+  std::optional<int> world_size = std::nullopt;
+
+  /// For each call, and each backward pass, that has none of its own.
+  Timeout rpc_timeout = std::chrono::seconds(60);
+  /// How long to wait for the other workers to start.
+  Timeout join_timeout = std::chrono::minutes(10);
+  /// How long a worker may stay silent before it counts as lost.
+  Timeout failure_timeout = std::chrono::seconds(30);
+
+  /// How many functions may run at once. One that waits for gradwire does not count.
+  int num_worker_threads = 16;
+  Transport transport = Transport::kAuto;
+  /// A TCP link is always authenticated, and is encrypted unless both its ends turn this off.
+  bool encrypt = true;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <memory>
+
+#include "api/runtime.h"
+#include "gil.h"
+
+/// The parts of the module `gradwire._native`. `_native.pyi` lists what they define.
+namespace gradwire::python {
+
+using WorkerClass = py::class_<Runtime, std::shared_ptr<Runtime>>;
+
+void bind_membership(py::module_& module, WorkerClass& worker);
+void bind_calls(py::module_& module, WorkerClass& worker);
+void bind_references(py::module_& module, WorkerClass& worker);
+void bind_autograd(py::module_& module, WorkerClass& worker);
+
+/// Tells the backward pass how to find the parameters of a DistributedDataParallel module.
+void teach_backward_about_ddp(Runtime& runtime);
+
+/// A worker's name or rank, or an object whose `name` is one.
+const Member& find_member(Runtime& runtime, py::handle worker);
+
+}  // namespace gradwire::python

@@ -1,0 +1,79 @@
+#include <torch/csrc/autograd/python_cpp_function.h>
+
+#include <string_view>
+
+#include "autograd/backward.h"
+#include "autograd/context_state.h"
+#include "bind.h"
+#include "hooks.h"
+#include "values.h"
+
+namespace gradwire::python {
+namespace {
+
+/// None becomes an undefined tensor.
+std::vector<at::Tensor> to_tensors(const py::iterable& values) {
+  std::vector<at::Tensor> tensors;
+  for (const py::handle value : values) {
+    tensors.push_back(value.is_none() ? at::Tensor() : to_tensor(value));
+  }
+  return tensors;
+}
+
+void backward(Runtime& runtime, int64_t context, const py::iterable& roots,
+              const py::iterable& gradients, bool retain_graph, bool create_graph) {
+  const std::vector<at::Tensor> root_tensors = to_tensors(roots);
+  const std::vector<at::Tensor> gradient_tensors = to_tensors(gradients);
+  const WithoutGil released;
+  runtime.backward().run(context, root_tensors, gradient_tensors, retain_graph, create_graph);
+}
+
+py::dict gradients_of(Runtime& runtime, int64_t context) {
+  std::vector<std::pair<at::Tensor, at::Tensor>> entries;
+  {
+    const WithoutGil released;
+    entries = runtime.contexts.get(context)->gradients.all();
+  }
+  py::dict gradients;
+  for (const auto& [leaf, gradient] : entries) gradients[from_tensor(leaf)] = from_tensor(gradient);
+  return gradients;
+}
+
+void step(Runtime& runtime, int64_t context, const py::iterable& parameters, py::handle routine) {
+  const std::vector<at::Tensor> tensors = to_tensors(parameters);
+  const WithoutGil released;
+  runtime.stepper.step(context, tensors, [&] {
+    const WithGil gil;
+    call(routine);
+  });
+}
+
+/// DDP passes its outputs through this Python node if some parameters may go unused.
+std::vector<at::Tensor> find_replicated(Node& node) {
+  if (std::string_view(typeid(node).name()).find("PyNode") == std::string_view::npos ||
+      node.name() != "_DDPSinkBackward") {
+    return {};
+  }
+  const WithGil gil;
+  return to_tensors(call(hooks().replicated_parameters,
+                         checked(torch::autograd::functionToPyObject(node.getptr()))));
+}
+
+}  // namespace
+
+void teach_backward_about_ddp(Runtime& runtime) {
+  runtime.backward().set_find_replicated(find_replicated);
+}
+
+void bind_autograd(py::module_& module, WorkerClass& worker) {
+  module.def("current_context", [] { return Scope::current().context; });
+  module.def("exchange_context", Scope::exchange_context);
+  worker.def("enter_context", [](Runtime& self) { return self.contexts.enter(); })
+      .def("leave_context", [](Runtime& self, int64_t id) { self.contexts.leave(id); })
+      .def("attach_context", [](Runtime& self, int64_t id) { return self.contexts.attach(id); })
+      .def("backward", backward)
+      .def("gradients", gradients_of)
+      .def("step", step);
+}
+
+}  // namespace gradwire::python

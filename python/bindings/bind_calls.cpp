@@ -1,0 +1,79 @@
+#include "bind.h"
+#include "completion.h"
+#include "errors.h"
+#include "runner.h"
+#include "values.h"
+#include "waits.h"
+
+namespace gradwire::python {
+namespace {
+
+/// Calls `send(callee, request, arguments, timeout)`. A method goes to its reference's owner.
+template <class Send>
+auto send_call(Runtime& runtime, py::handle to, py::handle function, py::handle args,
+               py::handle kwargs, py::handle seconds, const Send& send) {
+  const std::shared_ptr<Reference> reference = reference_in(to);
+  const PeerId callee = reference ? reference->owner() : find_member(runtime, to).id;
+  const std::optional<Duration> timeout = to_timeout(seconds);
+  EncodedCall call = encode_call(function, args, kwargs);
+  const WithoutGilIfLarge maybe_released(call.arguments);
+  return send(callee, std::move(call.request), call.arguments, timeout);
+}
+
+std::shared_ptr<Call> start(Runtime& runtime, py::handle to, py::handle function, py::handle args,
+                            py::handle kwargs, py::handle timeout) {
+  return send_call(runtime, to, function, args, kwargs, timeout, [&](auto&&... parts) {
+    return runtime.calls.start(std::forward<decltype(parts)>(parts)...);
+  });
+}
+
+py::object call_sync(Runtime& runtime, py::handle to, py::handle function, py::handle args,
+                     py::handle kwargs, py::handle timeout) {
+  return await_result(runtime, *start(runtime, to, function, args, kwargs, timeout));
+}
+
+std::shared_ptr<Completion> call_async(Runtime& runtime, py::handle to, py::handle function,
+                                       py::handle args, py::handle kwargs, py::handle timeout,
+                                       py::handle future) {
+  return Completion::of(runtime.shared_from_this(), future,
+                        start(runtime, to, function, args, kwargs, timeout));
+}
+
+std::shared_ptr<Reference> call_remote(Runtime& runtime, py::handle to, py::handle function,
+                                       py::handle args, py::handle kwargs, py::handle timeout) {
+  return send_call(runtime, to, function, args, kwargs, timeout, [&](auto&&... parts) {
+    return runtime.references.create(std::forward<decltype(parts)>(parts)...);
+  });
+}
+
+}  // namespace
+
+void bind_calls(py::module_& module, WorkerClass& worker) {
+  py::class_<Completion, std::shared_ptr<Completion>>(module, "Completion")
+      .def("wait", &Completion::wait)
+      .def("fail", &Completion::fail)
+      .def("cancel_if_unsent", &Completion::cancel_if_unsent)
+      .def("note_callback", &Completion::note_callback)
+      .def("worker", &Completion::runtime);
+
+  py::class_<Invocation, std::shared_ptr<Invocation>>(module, "Invocation")
+      .def("finish", finish)
+      .def("fail", [](Invocation& self, py::handle error) { self.fail_here(describe(error)); });
+
+  worker.def("call", call_sync)
+      .def("call_async", call_async)
+      .def("remote", call_remote)
+      .def("watch",
+           [](Runtime& self, py::handle future) {
+             return std::make_shared<Completion>(self.shared_from_this(), future);
+           })
+      .def("get_timeout",
+           [](Runtime& self) {
+             return std::chrono::duration<double>(self.calls.default_timeout()).count();
+           })
+      .def("set_timeout", [](Runtime& self, py::handle seconds) {
+        self.calls.set_default_timeout(to_timeout(seconds).value_or(Options().rpc_timeout));
+      });
+}
+
+}  // namespace gradwire::python

@@ -1,0 +1,93 @@
+#include <pybind11/stl.h>
+
+#include "bind.h"
+#include "host.h"
+#include "runner.h"
+#include "waits.h"
+
+namespace gradwire::python {
+namespace {
+
+py::tuple name_and_rank(const Member& member) {
+  return py::make_tuple(member.name, member.rank);
+}
+
+Options to_options(const py::object& source, std::optional<int> rank,
+                   std::optional<int> world_size) {
+  Options options{.init_method = source.attr("init_method").cast<std::string>(),
+                  .rank = rank,
+                  .world_size = world_size};
+  for (const auto& [name, timeout] : {std::pair{"rpc_timeout", &options.rpc_timeout},
+                                      std::pair{"join_timeout", &options.join_timeout},
+                                      std::pair{"failure_timeout", &options.failure_timeout}}) {
+    *timeout = to_timeout(source.attr(name)).value_or(*timeout);
+  }
+  options.num_worker_threads = source.attr("num_worker_threads").cast<int>();
+  const bool tcp = source.attr("transport").cast<std::string>() == "tcp";
+  options.transport = tcp ? Transport::kTcp : Transport::kAuto;
+  options.encrypt = source.attr("encrypt").cast<bool>();
+  return options;
+}
+
+std::shared_ptr<Runtime> join(const std::string& name, std::optional<int> rank,
+                              std::optional<int> world_size, const py::object& source) {
+  static const auto& runner = *new std::shared_ptr<Runner>(std::make_shared<PythonRunner>());
+  const Options options = to_options(source, rank, world_size);
+  PythonHost::set_main_thread(
+      py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>());
+  const WithoutGil released;
+  std::shared_ptr<Runtime> runtime = Runtime::join(name, options, std::make_shared<PythonHost>());
+  runtime->calls.set_runner(Request::Language::kPython, runner);
+  teach_backward_about_ddp(*runtime);
+  return runtime;
+}
+
+}  // namespace
+
+const Member& find_member(Runtime& runtime, py::handle worker) {
+  runtime.env().refuse_if_inherited();
+  if (py::isinstance<py::str>(worker)) return runtime.peers.find(worker.cast<std::string_view>());
+  if (PyIndex_Check(worker.ptr()) != 0) {
+    const Py_ssize_t rank = PyNumber_AsSsize_t(worker.ptr(), nullptr);
+    if (PyErr_Occurred() != nullptr) throw py::error_already_set();
+    return runtime.peers.find(static_cast<int>(std::clamp<Py_ssize_t>(rank, INT_MIN, INT_MAX)));
+  }
+  const py::object name = py::getattr(worker, "name", py::none());
+  if (py::isinstance<py::str>(name)) return runtime.peers.find(name.cast<std::string_view>());
+  throw py::value_error("Cannot get WorkerInfo from " + std::string(py::repr(worker)) +
+                        "; give a worker's name, its rank or its WorkerInfo");
+}
+
+void bind_membership(py::module_& module, WorkerClass& worker) {
+  const py::call_guard<WithoutGil> without_gil;
+  module.def("check_worker_name", check_worker_name);
+  module.def("join", join);
+  worker.def("start", &Runtime::start, without_gil)
+      .def("stop", &Runtime::stop, without_gil)
+      .def("shut_down",
+           [](Runtime& self, py::handle seconds) {
+             const Duration timeout = to_timeout(seconds).value_or(Duration::zero());
+             const WithoutGil released;
+             self.shut_down(timeout);
+           })
+      .def("is_stopped", [](Runtime& self) { return self.peers.is_lost(self.peers.self().id); })
+      .def("is_dynamic", [](Runtime& self) { return self.peers.is_dynamic(); })
+      .def("identity", [](Runtime& self) { return name_and_rank(self.peers.self()); })
+      .def("find",
+           [](Runtime& self, py::handle who) { return name_and_rank(find_member(self, who)); })
+      .def("members",
+           [](Runtime& self) {
+             self.env().refuse_if_inherited();
+             py::list members;
+             for (const Member* member : self.peers.members())
+               members.append(name_and_rank(*member));
+             return members;
+           })
+      .def("link_kind",
+           [](Runtime& self, py::handle who) {
+             return self.peers.link_kind(find_member(self, who).id);
+           })
+      .def("counts", &Runtime::counts);
+}
+
+}  // namespace gradwire::python

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "api/runtime.h"
+#include "torch_future.h"
+
+namespace gradwire::python {
+
+/// The native half of a gradwire Future: completes torch's future when its call ends, and waits for
+/// it the way gradwire waits. Its methods need the GIL.
+///
+/// Completing takes the GIL, so a pool thread does it, unless a thread is waiting anyway.
+class Completion {
+ public:
+  /// For a future that Python completes.
+  Completion(std::shared_ptr<Runtime> runtime, py::handle future);
+
+  /// For a future that `call` completes.
+  static std::shared_ptr<Completion> of(std::shared_ptr<Runtime> runtime, py::handle future,
+                                        std::shared_ptr<Call> call);
+
+  const std::shared_ptr<Runtime>& runtime() const { return runtime_; }
+
+  void wait();
+  void fail(py::handle exception) const;
+  bool cancel_if_unsent();
+
+  /// From now on no waiter completes the future, since a callback could block that thread.
+  void note_callback() { has_callbacks_ = true; }
+
+ private:
+  /// Who will complete the future. The I/O thread sees only this, which holds nothing of Python's
+  /// that it would have to free.
+  struct Duty {
+    enum Holder : uint8_t { kNobody, kWaiter, kPool };
+
+    std::atomic<Holder> holder = kNobody;
+    /// Keeps the completion alive. It passes to whoever takes the duty from kNobody.
+    std::shared_ptr<Completion> completion;
+  };
+
+  static void hand_to_pool(Duty& duty);
+  void complete();
+
+  const std::shared_ptr<Runtime> runtime_;
+  const TorchFuture future_;
+  const std::shared_ptr<Event> completed_ = std::make_shared<Event>();
+  // Both null for a future that Python completes.
+  std::shared_ptr<Call> call_;
+  std::shared_ptr<Duty> duty_;
+  bool claimed_ = false;        // guarded by the GIL
+  bool has_callbacks_ = false;  // guarded by the GIL
+};
+
+}  // namespace gradwire::python

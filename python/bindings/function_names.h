@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+
+#include "gil.h"
+
+/// Functions that travel as "module:attribute.path", which spares pickle on both sides. The name is
+/// looked up anew for every call, so patching and reloading work as they do locally. Needs the GIL.
+namespace gradwire::python {
+
+struct FunctionName {
+  std::string text;
+  /// If not, the name is only for messages and the function must be pickled.
+  bool importable;
+};
+
+FunctionName name_of(py::handle function);
+
+/// Imports the module if need be. Throws what Python throws.
+py::object find_function(const std::string& name);
+
+}  // namespace gradwire::python

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "gil.h"
+
+namespace gradwire::python {
+
+/// The Python half of the package, as far as C++ calls it. `gradwire/_hooks.py` lists
+/// them. They are never released.
+struct Hooks {
+  py::handle dumps;
+  py::handle loads;
+  py::handle describe_error;
+  py::handle rebuild_error;
+  py::handle as_runtime_error;
+  py::handle missing_function;
+  py::handle finish_later;
+  py::handle rref_type;
+  py::handle wrap_handle;
+  py::handle replicated_parameters;
+  py::handle warn;
+};
+
+inline Hooks& hooks() {
+  static Hooks installed;
+  return installed;
+}
+
+}  // namespace gradwire::python

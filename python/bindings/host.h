@@ -1,0 +1,20 @@
+#pragma once
+
+#include "base/host.h"
+
+namespace gradwire::python {
+
+class PythonHost final : public Host {
+ public:
+  void run_thread(const std::function<void()>& body) override;
+  void check_interrupt() override;
+  Failure describe(const std::exception_ptr& error) override;
+  [[noreturn]] void raise(const Failure& failure) override;
+  Duration patience_with_running_functions() override { return std::chrono::seconds(1); }
+  void warn(const std::string& message) override;
+
+  /// Signals are handled only by this thread, so only it takes the GIL to look for them.
+  static void set_main_thread(unsigned long ident);
+};
+
+}  // namespace gradwire::python

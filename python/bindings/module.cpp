@@ -1,0 +1,46 @@
+#include "bind.h"
+#include "errors.h"
+#include "hooks.h"
+
+namespace gradwire::python {
+namespace {
+
+void install_hooks(const py::object& source) {
+  const auto kept = [&](const char* name) { return py::object(source.attr(name)).release(); };
+  hooks() = {.dumps = kept("dumps"),
+             .loads = kept("loads"),
+             .describe_error = kept("describe_error"),
+             .rebuild_error = kept("rebuild_error"),
+             .as_runtime_error = kept("as_runtime_error"),
+             .missing_function = kept("missing_function"),
+             .finish_later = kept("finish_later"),
+             .rref_type = kept("RRef"),
+             .wrap_handle = kept("wrap_handle"),
+             .replicated_parameters = kept("replicated_parameters"),
+             .warn = kept("warn")};
+}
+
+void define_module(py::module_& module) {
+  register_error_translation();
+  module.def("install_hooks", install_hooks);
+  module.def("prepare_for_interpreter_exit", prepare_for_interpreter_exit);
+  py::enum_<Failure::Kind>(module, "FailureKind")
+      .value("LOCAL", Failure::Kind::kLocal)
+      .value("REMOTE", Failure::Kind::kRemote)
+      .value("BACKWARD", Failure::Kind::kBackward)
+      .value("TIMEOUT", Failure::Kind::kTimeout)
+      .value("LOST", Failure::Kind::kLost);
+
+  WorkerClass worker(module, "Worker");
+  bind_membership(module, worker);
+  bind_calls(module, worker);
+  bind_references(module, worker);
+  bind_autograd(module, worker);
+}
+
+}  // namespace
+}  // namespace gradwire::python
+
+PYBIND11_MODULE(_native, module) {
+  gradwire::python::define_module(module);
+}

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <exception>
+#include <functional>
+#include <memory>
+
+#include "gil.h"
+
+namespace c10::ivalue {
+struct Future;
+}
+
+namespace gradwire::python {
+
+/// The C++ state inside a `torch.futures.Future`, which is all that `wait_all` and `collect_all`
+/// look at. It hides torch's slowest headers. Needs the GIL, but not to be dropped.
+class TorchFuture {
+ public:
+  explicit TorchFuture(py::handle future);
+
+  bool is_done() const;
+  void set_result(py::object result) const;
+  void set_error(std::exception_ptr error) const;
+  void when_done(std::function<void()> job) const;
+
+ private:
+  std::shared_ptr<c10::ivalue::Future> future_;
+};
+
+}  // namespace gradwire::python

@@ -1,0 +1,207 @@
+#include "values.h"
+
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <span>
+
+#include "hooks.h"
+#include "rref/references.h"
+#include "wire/message_pack.h"
+
+namespace gradwire::python {
+namespace {
+
+using message_pack::Extension;
+using message_pack::Packer;
+
+/// Takes only exact built-in types, so that what arrives is what pickle would have given.
+class PlainEncoder {
+ public:
+  explicit PlainEncoder(Payload& payload) : packer_(payload) {}
+
+  /// False if the value needs pickle. Runs no Python code, so containers cannot change under it.
+  bool encode(PyObject* value, size_t depth = 1) {
+    PyTypeObject* type = Py_TYPE(value);
+    if (type == reinterpret_cast<PyTypeObject*>(THPVariableClass)) {
+      packer_.pack_tensor(THPVariable_Unpack(value));
+    } else if (value == Py_None) {
+      packer_->pack_nil();
+    } else if (type == &PyBool_Type) {
+      value == Py_True ? packer_->pack_true() : packer_->pack_false();
+    } else if (type == &PyLong_Type) {
+      int overflow = 0;
+      packer_->pack_int64(PyLong_AsLongLongAndOverflow(value, &overflow));
+      return overflow == 0;
+    } else if (type == &PyFloat_Type) {
+      packer_.pack_real(PyFloat_AS_DOUBLE(value));
+    } else if (type == &PyUnicode_Type || type == &PyBytes_Type) {
+      return encode_string(value);
+    } else if (type == &PyTuple_Type || type == &PyList_Type || type == &PyDict_Type) {
+      return depth < limits::kNesting && encode_container(value, depth + 1);
+    } else if (type == reinterpret_cast<PyTypeObject*>(hooks().rref_type.ptr())) {
+      packer_.pack_reference(reference_in(value));
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+ private:
+  /// Pickle keeps an object that appears twice as one; here it would be copied.
+  bool is_repeated(PyObject* value) { return Py_REFCNT(value) > 1 && !seen_.insert(value).second; }
+
+  bool encode_string(PyObject* value) {
+    constexpr Py_ssize_t kCheapToRepeat = 256;
+    const bool is_bytes = PyBytes_CheckExact(value);
+    Py_ssize_t size = is_bytes ? PyBytes_GET_SIZE(value) : 0;
+    const char* data = is_bytes ? PyBytes_AS_STRING(value) : PyUnicode_AsUTF8AndSize(value, &size);
+    if (data == nullptr) PyErr_Clear();  // a lone surrogate
+    if (data == nullptr || size > INT32_MAX) return false;
+    if (size > kCheapToRepeat && is_repeated(value)) return false;
+    if (is_bytes) {
+      packer_->pack_bin(size).pack_bin_body(data, size);
+    } else {
+      packer_.pack_text({data, static_cast<size_t>(size)});
+    }
+    return true;
+  }
+
+  bool encode_container(PyObject* value, size_t depth) {
+    const bool is_tuple = PyTuple_CheckExact(value);
+    if (!(is_tuple && PyTuple_GET_SIZE(value) == 0) && is_repeated(value)) return false;
+    if (PyDict_CheckExact(value)) {
+      packer_->pack_map(Packer::checked(PyDict_GET_SIZE(value)));
+      PyObject* key = nullptr;
+      PyObject* item = nullptr;
+      for (Py_ssize_t position = 0; PyDict_Next(value, &position, &key, &item) != 0;) {
+        if (!encode(key, depth) || !encode(item, depth)) return false;
+      }
+      return true;
+    }
+    const std::span items(PySequence_Fast_ITEMS(value), PySequence_Fast_GET_SIZE(value));
+    packer_->pack_array(Packer::checked(items.size() + (is_tuple ? 1 : 0)));
+    if (is_tuple) packer_->pack_ext(0, static_cast<int8_t>(Extension::kTuple));
+    return std::ranges::all_of(items, [&](PyObject* item) { return encode(item, depth); });
+  }
+
+  Packer packer_;
+  ska::flat_hash_set<PyObject*> seen_;
+};
+
+py::object wrap(const std::shared_ptr<Reference>& reference) {
+  return call(hooks().wrap_handle, reference);
+}
+
+py::object decode_plain(const msgpack::object& object, const Payload& payload);
+
+py::object decode_array(std::span<const msgpack::object> items, const Payload& payload) {
+  const bool is_tuple = !items.empty() && message_pack::is_extension(items[0], Extension::kTuple);
+  if (is_tuple) items = items.subspan(1);
+  const auto size = std::ssize(items);
+  py::object sequence = checked(is_tuple ? PyTuple_New(size) : PyList_New(size));
+  for (size_t i = 0; i < items.size(); ++i) {
+    PyObject* item = decode_plain(items[i], payload).release().ptr();
+    PySequence_Fast_ITEMS(sequence.ptr())[i] = item;
+  }
+  return sequence;
+}
+
+py::object decode_plain(const msgpack::object& object, const Payload& payload) {
+  switch (object.type) {
+    case msgpack::type::NIL:
+      return py::none();
+    case msgpack::type::BOOLEAN:
+      return py::bool_(object.via.boolean);
+    case msgpack::type::POSITIVE_INTEGER:
+      return py::int_(object.via.u64);
+    case msgpack::type::NEGATIVE_INTEGER:
+      return py::int_(object.via.i64);
+    case msgpack::type::FLOAT32:
+    case msgpack::type::FLOAT64:
+      return py::float_(object.via.f64);
+    case msgpack::type::STR:
+      return checked(PyUnicode_DecodeUTF8(object.via.str.ptr, object.via.str.size, nullptr));
+    case msgpack::type::BIN:
+      return py::bytes(object.via.bin.ptr, object.via.bin.size);
+    case msgpack::type::ARRAY:
+      return decode_array({object.via.array.ptr, object.via.array.size}, payload);
+    case msgpack::type::MAP: {
+      py::object map = py::dict();
+      for (const msgpack::object_kv& item : std::span(object.via.map.ptr, object.via.map.size)) {
+        map[decode_plain(item.key, payload)] = decode_plain(item.val, payload);
+      }
+      return map;
+    }
+    case msgpack::type::EXT:
+      break;
+  }
+  if (message_pack::is_extension(object, Extension::kTensor)) {
+    return from_tensor(message_pack::indexed(object.via.ext, payload.tensors));
+  }
+  if (message_pack::is_extension(object, Extension::kReference)) {
+    return wrap(message_pack::indexed(object.via.ext, payload.references));
+  }
+  throw ProtocolError("an unknown kind of value");
+}
+
+}  // namespace
+
+Payload encode(py::handle value) {
+  Payload payload;
+  if (PlainEncoder(payload).encode(value.ptr())) return payload;
+
+  const py::tuple parts = call(hooks().dumps, value);
+  payload = {Payload::Format::kPickle, py::bytes(parts[0])};
+  for (const py::handle tensor : parts[1]) payload.tensors.push_back(to_tensor(tensor));
+  for (const py::handle rref : parts[2]) payload.references.push_back(reference_in(rref));
+  return payload;
+}
+
+py::object decode(const Payload& payload) {
+  if (payload.format == Payload::Format::kMessagePack) {
+    msgpack::zone zone(message_pack::kZoneBytes);
+    return decode_plain(message_pack::unpack(payload, zone), payload);
+  }
+  py::list tensors;
+  for (const at::Tensor& tensor : payload.tensors) tensors.append(from_tensor(tensor));
+  py::list rrefs;
+  for (const auto& reference : payload.references) rrefs.append(wrap(reference));
+  return call(hooks().loads, py::bytes(payload.bytes), tensors, rrefs);
+}
+
+std::shared_ptr<Reference> reference_in(py::handle value) {
+  auto* type = reinterpret_cast<PyTypeObject*>(hooks().rref_type.ptr());
+  if (PyObject_TypeCheck(value.ptr(), type) == 0) return nullptr;
+  static PyObject* const kHandle = PyUnicode_InternFromString("_handle");
+  return checked(PyObject_GetAttr(value.ptr(), kHandle)).cast<std::shared_ptr<Reference>>();
+}
+
+at::Tensor to_tensor(py::handle value) {
+  if (THPVariable_Check(value.ptr())) return THPVariable_Unpack(value.ptr());
+  throw py::type_error(std::string("expected a tensor, got ") + Py_TYPE(value.ptr())->tp_name);
+}
+
+py::object from_tensor(const at::Tensor& tensor) {
+  return checked(THPVariable_Wrap(tensor));
+}
+
+WithoutGilIfLarge::WithoutGilIfLarge(const Payload& payload) {
+  constexpr size_t kLarge = 512 * limits::kKiB;
+  size_t size = payload.bytes.size();
+  for (const at::Tensor& tensor : payload.tensors) {
+    size += tensor.layout() == at::kStrided ? tensor.numel() * tensor.element_size() : kLarge;
+  }
+  if (size >= kLarge) released_.emplace();
+}
+
+Payload PythonObject::encode() const {
+  const WithGil gil;
+  return python::encode(object_.get());
+}
+
+py::object PythonObject::in(const Object& value) {
+  if (const auto* ours = dynamic_cast<const PythonObject*>(&value)) return ours->object_.get();
+  throw Error("the value of this reference is not a Python object");
+}
+
+}  // namespace gradwire::python

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <optional>
+
+#include "gil.h"
+#include "rpc/invocation.h"
+
+/// Python values to and from payloads. Everything here needs the GIL, unless it says otherwise.
+namespace gradwire::python {
+
+/// Plain data, tensors and references go as MessagePack, which is several times faster for small
+/// values. Anything else is pickled.
+Payload encode(py::handle value);
+py::object decode(const Payload& payload);
+
+/// Null unless `value` is an RRef.
+std::shared_ptr<Reference> reference_in(py::handle value);
+
+at::Tensor to_tensor(py::handle value);
+py::object from_tensor(const at::Tensor& tensor);
+
+/// Gives up the GIL while it lives, if sending `payload` takes long enough to be worth that.
+class WithoutGilIfLarge {
+ public:
+  explicit WithoutGilIfLarge(const Payload& payload);
+
+ private:
+  std::optional<WithoutGil> released_;
+};
+
+/// A Python object as the value of a reference. Needs no GIL to encode or drop.
+class PythonObject final : public Object {
+ public:
+  explicit PythonObject(py::object object) : object_(std::move(object)) {}
+
+  Payload encode() const override;
+
+  /// Throws if `value` is of another language.
+  static py::object in(const Object& value);
+
+ private:
+  const Held object_;
+};
+
+}  // namespace gradwire::python

@@ -1,0 +1,20 @@
+"""Trains one PyTorch model across processes and machines."""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from gradwire._exceptions import CallTimeout, WorkerLost
+
+if TYPE_CHECKING:
+    from gradwire import autograd, optim, rpc
+
+__version__ = "0.1.0"
+__all__ = ["CallTimeout", "WorkerLost", "autograd", "optim", "rpc"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # The submodules import torch, which the command line should not have to wait for.
+    if name in __all__:
+        return importlib.import_module(f"gradwire.{name}")
+    raise AttributeError(f"module 'gradwire' has no attribute {name!r}")

@@ -1,0 +1,65 @@
+"""The three ways to call a function on a worker."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from gradwire._future import Future
+from gradwire._rref import DEFAULT_TIMEOUT, RRef, wrap_handle
+from gradwire._worker import WorkerInfo, worker
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+To = str | int | WorkerInfo
+
+
+def rpc_sync(
+    to: To,
+    func: Callable[..., Any],
+    args: Iterable[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Any:
+    """Runs `func(*args, **kwargs)` on the worker `to`, at most once, and returns its result.
+
+    Raises what the function raises, CallTimeout after `timeout` seconds (0 for never; by default
+    the worker's `rpc_timeout`), or WorkerLost.
+    """
+    return worker().call(to, func, args, kwargs, timeout)
+
+
+def rpc_async(
+    to: To,
+    func: Callable[..., Any],
+    args: Iterable[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Future[Any]:
+    """Like `rpc_sync`, but returns a future at once. The callee gets the arguments as they are now."""
+    future: Future[Any] = Future()
+    future._completion = worker().call_async(to, func, args, kwargs, timeout, future)
+    return future
+
+
+def remote(
+    to: To,
+    func: Callable[..., Any],
+    args: Iterable[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> RRef[Any]:
+    """Like `rpc_async`, but the result stays on `to`, and this returns a reference to it."""
+    return wrap_handle(worker().remote(to, func, args, kwargs, timeout))
+
+
+def async_execution(fn: F) -> F:
+    """Marks a function that returns a future: the caller gets the future's result, and no thread
+    waits for it. Put it below `staticmethod` or `classmethod`.
+    """
+
+    @functools.wraps(fn)
+    def marked(*args: Any, **kwargs: Any) -> Any:
+        return fn(*args, **kwargs)
+
+    marked._wrapped_async_rpc_function = fn  # type: ignore[attr-defined]
+    return marked  # type: ignore[return-value]

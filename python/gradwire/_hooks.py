@@ -1,0 +1,35 @@
+"""What the native module calls in Python. It reads these names once, from this module."""
+
+import logging
+from typing import Any
+
+import torch
+
+from gradwire._deferred import finish_later
+from gradwire._errors import as_runtime_error, describe_error, missing_function, rebuild_error
+from gradwire._pickling import dumps, loads
+from gradwire._rref import RRef, wrap_handle
+
+__all__ = [
+    "RRef",
+    "as_runtime_error",
+    "describe_error",
+    "dumps",
+    "finish_later",
+    "loads",
+    "missing_function",
+    "rebuild_error",
+    "replicated_parameters",
+    "warn",
+    "wrap_handle",
+]
+
+
+def replicated_parameters(sink: Any) -> list[torch.Tensor]:
+    """The parameters that DDP may write, given the node that it puts behind its outputs."""
+    module = sink.ddp_weakref()
+    return [] if module is None else [p for p in module._module_parameters if p.requires_grad]
+
+
+def warn(message: str) -> None:
+    logging.getLogger("gradwire").warning("%s", message)

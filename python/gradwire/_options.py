@@ -1,0 +1,46 @@
+"""The options of a worker."""
+
+import dataclasses
+import numbers
+from typing import Literal
+
+
+@dataclasses.dataclass(kw_only=True)
+class Options:
+    """How a worker joins and serves. Timeouts are in seconds, and 0 means none."""
+
+    init_method: str = "env://"
+    """`env://` (MASTER_ADDR and MASTER_PORT), `tcp://HOST:PORT` or `file://PATH`."""
+    rpc_timeout: float = 60.0
+    """For each call, and each backward pass, that has none of its own."""
+    join_timeout: float = 600.0
+    """How long to wait for the other workers to start."""
+    failure_timeout: float = 30.0
+    """How long a worker may stay silent before it counts as lost."""
+    num_worker_threads: int = 16
+    """How many functions may run at once. One that waits for gradwire does not count."""
+    transport: Literal["auto", "tcp"] = "auto"
+    """"auto" takes shared memory to workers on this host, and TCP to the others."""
+    encrypt: bool = True
+    """A TCP link is always authenticated, and is encrypted unless both its ends turn this off."""
+
+    def __post_init__(self) -> None:
+        check(self)
+
+
+def check(options: Options) -> None:
+    """Checks the types. The core checks the values."""
+    expected: dict[str, tuple[type, str]] = {
+        "init_method": (str, "a string"),
+        "rpc_timeout": (numbers.Real, "a number of seconds"),
+        "join_timeout": (numbers.Real, "a number of seconds"),
+        "failure_timeout": (numbers.Real, "a number of seconds"),
+        "num_worker_threads": (numbers.Integral, "an integer"),
+        "encrypt": (bool, "True or False"),
+    }
+    for name, (kind, description) in expected.items():
+        value = getattr(options, name)
+        if not isinstance(value, kind):
+            raise TypeError(f"{name} must be {description}, not {value!r}")
+    if options.transport not in ("auto", "tcp"):
+        raise ValueError(f"transport must be 'auto' or 'tcp', not {options.transport!r}")

@@ -1,0 +1,171 @@
+"""Remote references."""
+
+from collections.abc import Callable
+from typing import Any, Generic, NoReturn, TypeVar, cast
+
+import torch
+
+from gradwire._extension import native
+from gradwire._future import Future
+from gradwire._worker import WorkerInfo, worker
+
+T = TypeVar("T")
+
+DEFAULT_TIMEOUT = -1.0
+
+
+class RRef(Generic[T]):
+    """A reference to a value on some worker, its owner.
+
+    It can be sent to any worker, also before the value exists. The value is freed with its last
+    reference anywhere.
+    """
+
+    _handle: native.Handle
+    _type: "Future[type[T]] | None" = None
+
+    def __init__(self, value: T, type_hint: object = None) -> None:
+        """A reference to `value`, which this worker owns. `type_hint` is ignored."""
+        self._handle = worker().make_handle(value)
+
+    def is_owner(self) -> bool:
+        return self._handle.is_owner()
+
+    def owner(self) -> WorkerInfo:
+        return WorkerInfo(*self._handle.owner())
+
+    def owner_name(self) -> str:
+        return self._handle.owner()[0]
+
+    def confirmed_by_owner(self) -> bool:
+        """Whether the owner knows that this worker holds the reference."""
+        return self._handle.is_confirmed()
+
+    def local_value(self) -> T:
+        """On the owner: the value itself. Waits until it exists."""
+        return cast(T, self._handle.local_value())
+
+    def to_here(self, timeout: float = DEFAULT_TIMEOUT) -> T:
+        """A copy of the value, or on the owner the value itself. Waits until it exists.
+
+        Inside an autograd context, gradients flow back to the owner's tensors.
+        """
+        return cast(T, self._handle.to_here(timeout))
+
+    def rpc_sync(self, timeout: float = DEFAULT_TIMEOUT) -> Any:
+        """`rref.rpc_sync().method(...)` runs the method on the owner and returns its result."""
+        return _Proxy(self, self._handle.worker().call, timeout)
+
+    def rpc_async(self, timeout: float = DEFAULT_TIMEOUT) -> Any:
+        """`rref.rpc_async().method(...)` returns a future for the result, without waiting."""
+        return _Proxy(self, self._call_async, timeout)
+
+    def remote(self, timeout: float = DEFAULT_TIMEOUT) -> Any:
+        """`rref.remote().method(...)` returns a reference to the result, without waiting."""
+        return _Proxy(self, self._call_remote, timeout)
+
+    def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:
+        """Runs a backward pass from the value, a scalar tensor, on its owner.
+
+        Gradients go to the given context. The owner may give none, and they go to `.grad`.
+        """
+        if self.is_owner():
+            _backward_from(self, dist_autograd_ctx_id, retain_graph)
+        elif dist_autograd_ctx_id == -1:
+            raise RuntimeError("User RRefs require 'dist_autograd_ctx_id' to be specified")
+        else:
+            here = self._handle.worker()
+            arguments = (self, dist_autograd_ctx_id, retain_graph)
+            # The call brings the context, in case the owner has not seen it yet.
+            before = native.exchange_context(dist_autograd_ctx_id)
+            try:
+                here.call(self, _backward_from, arguments, None, DEFAULT_TIMEOUT)
+            finally:
+                native.exchange_context(before)
+
+    def _get_type(self, timeout: float = DEFAULT_TIMEOUT, blocking: bool = True) -> Any:
+        """The type of the value, or a future for it."""
+        future = self._type
+        if future is None:
+            future = self._call_async(self, _type_of, (self,), None, timeout)
+            future.add_done_callback(self._remember_type)
+        return future.wait() if blocking else future
+
+    def _get_future(self) -> Future[None]:
+        """Done when the value that this worker asked for exists."""
+        future: Future[None] = Future()
+        if (completion := self._handle.watch_creation(future)) is not None:
+            future._completion = completion
+            return future
+        return self._call_async(self, _type_of, (self,), None, 0).then(_nothing)
+
+    def _remember_type(self, future: "Future[type[T]]") -> None:
+        try:
+            future.value()
+        except Exception:
+            return  # the next attempt may have more time
+        self._type = future
+
+    def _call_async(self, *call: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        future._completion = self._handle.worker().call_async(*call, future)  # type: ignore[call-arg]
+        return future
+
+    def _call_remote(self, *call: Any) -> "RRef[Any]":
+        return wrap_handle(self._handle.worker().remote(*call))
+
+    def __repr__(self) -> str:
+        kind = "OwnerRRef" if self.is_owner() else "UserRRef"
+        return f"{kind}(id={self._handle.id()}, owner={self.owner_name()})"
+
+    def __copy__(self) -> "RRef[T]":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "RRef[T]":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise RuntimeError(
+            "Can not pickle rref in python pickler: a reference can only be sent in a call"
+        )
+
+
+def wrap_handle(handle: native.Handle) -> RRef[Any]:
+    rref: RRef[Any] = object.__new__(RRef)
+    rref._handle = handle
+    return rref
+
+
+class _Proxy:
+    """Stands for the value of a reference. The owner looks the method up, so this never waits."""
+
+    __slots__ = ("__rref", "__send", "__timeout")
+
+    def __init__(self, rref: RRef[Any], send: Callable[..., Any], timeout: float) -> None:
+        self.__rref = rref
+        self.__send = send
+        self.__timeout = timeout
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        rref, send, timeout = self.__rref, self.__send, self.__timeout
+        return lambda *args, **kwargs: send(rref, (rref, name), args, kwargs, timeout)
+
+
+def _type_of(rref: RRef[T]) -> type[T]:
+    return type(rref.local_value())
+
+
+def _nothing(future: Future[Any]) -> None:
+    future.value()
+
+
+def _backward_from(rref: RRef[Any], context: int, retain_graph: bool) -> None:
+    root = rref.local_value()
+    if not isinstance(root, torch.Tensor):
+        raise RuntimeError(
+            f"RRef should contain a tensor for .backward(), not {type(root).__name__}"
+        )
+    if context == -1:
+        torch.autograd.backward(root, retain_graph=retain_graph)
+    else:
+        worker().backward(context, [root], [], retain_graph, False)

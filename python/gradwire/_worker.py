@@ -1,0 +1,85 @@
+"""This process's worker. The core allows many; PyTorch's API has room for one."""
+
+import atexit
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+
+import torch
+
+from gradwire._extension import native
+
+current: native.Worker | None = None
+# Runs when a shutdown begins, to end waits that nobody will satisfy any more.
+before_shutdown: list[Callable[[], None]] = []
+after_shutdown: list[Callable[[], None]] = []
+_forked = False
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class WorkerInfo:
+    """A worker's name, and its rank as `id`."""
+
+    name: str
+    id: int
+
+    def __post_init__(self) -> None:
+        native.check_worker_name(self.name)
+
+    def __repr__(self) -> str:
+        return f"WorkerInfo(id={self.id}, name={self.name})"
+
+
+def worker() -> native.Worker:
+    if current is None:
+        hint = " A forked process cannot use the worker of its parent." if _forked else ""
+        raise RuntimeError(f"RPC has not been initialized. Call init_rpc first.{hint}")
+    return current
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    """What calls inherit from their thread, for carrying to another."""
+
+    context: int
+    grad_enabled: bool
+
+    @staticmethod
+    def current() -> "Scope":
+        return Scope(native.current_context(), torch.is_grad_enabled())
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        before = native.exchange_context(self.context)
+        try:
+            with torch.set_grad_enabled(self.grad_enabled or not self.context):
+                yield
+        finally:
+            native.exchange_context(before)
+
+
+def forget() -> None:
+    """Stops the worker at once, if it has not stopped yet."""
+    global current
+    if current is not None:
+        current.stop()
+        current = None
+        for routine in after_shutdown:
+            routine()
+
+
+def _leave_at_exit() -> None:
+    native.prepare_for_interpreter_exit()
+    forget()
+
+
+def _disown_in_child() -> None:
+    global current, _forked
+    _forked = _forked or current is not None
+    current = None
+    native.exchange_context(0)
+
+
+atexit.register(_leave_at_exit)
+os.register_at_fork(after_in_child=_disown_in_child)

@@ -1,0 +1,82 @@
+"""Autograd across workers, with the names of `torch.distributed.autograd`."""
+
+import contextlib
+import numbers
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from gradwire._extension import native
+from gradwire._worker import worker
+
+__all__ = ["attach", "backward", "context", "get_gradients"]
+
+
+class context:  # noqa: N801
+    """Records the calls made inside it, and those that they make, so that gradients cross them.
+
+    `with context() as context_id:` gives an id that is the same on every worker. Leaving releases
+    the graph and the gradients everywhere. A thread can be in one context at a time.
+
+    Inside it, plain `loss.backward()` and `torch.autograd.grad` cross workers too.
+    """
+
+    def __enter__(self) -> int:
+        self._worker = worker()
+        self._id = self._worker.enter_context()
+        return self._id
+
+    def __exit__(self, *error: object) -> None:
+        self._worker.leave_context(self._id)
+
+
+@contextlib.contextmanager
+def attach(context_id: int) -> Iterator[int]:
+    """Brings a context to this thread, so that its calls are recorded too. Does not release it."""
+    before = worker().attach_context(_checked(context_id))
+    try:
+        yield context_id
+    finally:
+        native.exchange_context(before)
+
+
+def backward(
+    context_id: int,
+    roots: torch.Tensor | Iterable[torch.Tensor],
+    retain_graph: bool = False,
+    *,
+    grad_tensors: torch.Tensor | Iterable[torch.Tensor | None] | None = None,
+    create_graph: bool = False,
+) -> None:
+    """Adds the gradients of `roots` to the context, on every worker, and leaves `.grad` alone.
+
+    Roots are scalars unless `grad_tensors` gives their gradients. `create_graph` implies
+    `retain_graph`. An error on any worker stops the pass everywhere, and is the cause of the
+    RuntimeError raised here.
+    """
+    worker().backward(
+        _checked(context_id),
+        _listed("roots", roots),
+        [] if grad_tensors is None else _listed("grad_tensors", grad_tensors),
+        bool(retain_graph),
+        bool(create_graph),
+    )
+
+
+def get_gradients(context_id: int) -> dict[torch.Tensor, torch.Tensor]:
+    """The gradients of this worker's leaves in the context. A leaf that got none is absent."""
+    return worker().gradients(_checked(context_id))
+
+
+def _checked(context_id: int) -> int:
+    if not isinstance(context_id, numbers.Integral):
+        raise TypeError(f"incompatible function arguments: {context_id!r} is not a context id")
+    return int(context_id)
+
+
+def _listed(name: str, tensors: object) -> list[torch.Tensor]:
+    if isinstance(tensors, torch.Tensor):
+        return [tensors]
+    if not isinstance(tensors, Iterable):
+        raise TypeError(f"incompatible function arguments: {name} must be tensors, not {tensors!r}")
+    return list(tensors)

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "gradwire/detail/box.h"
+#include "rpc/invocation.h"
+
+namespace gradwire {
+
+/// The C++ functions that a worker offers, by name. Thread-safe.
+class Functions final : public Runner {
+ public:
+  void define(const std::string& name, detail::Function function);
+  void run(const std::shared_ptr<Invocation>& invocation) override;
+
+ private:
+  const detail::Function& find(const std::string& name);
+
+  std::mutex mutex_;
+  std::map<std::string, detail::Function> functions_;  // guarded by `mutex_`; never erased
+};
+
+}  // namespace gradwire

@@ -1,0 +1,120 @@
+#include "api/futures.h"
+
+#include <exception>
+#include <mutex>
+
+#include "api/values.h"
+#include "base/text.h"
+
+namespace gradwire {
+namespace {
+
+using detail::Box;
+using detail::FutureState;
+
+/// A result, or what was thrown instead.
+class Outcome {
+ public:
+  Outcome() = default;
+  explicit Outcome(const std::function<Box()>& produce) {
+    try {
+      result_ = produce();
+    } catch (...) {
+      error_ = std::current_exception();
+    }
+  }
+
+  Box get() const {
+    if (error_) std::rethrow_exception(error_);
+    return result_;
+  }
+
+ private:
+  Box result_;
+  std::exception_ptr error_;
+};
+
+/// A future over an Eventual, which a subclass knows how to read.
+template <class Source>
+class Waitable : public FutureState {
+ public:
+  Waitable(std::shared_ptr<Runtime> runtime, std::shared_ptr<Source> source, Scope scope)
+      : runtime_(std::move(runtime)), source_(std::move(source)), scope_(scope) {}
+
+  bool ready() final { return source_->done().is_set(); }
+  std::shared_ptr<FutureState> then(std::function<Box()> callback) final;
+
+ protected:
+  Runtime& runtime() const { return *runtime_; }
+  Source& source() const { return *source_; }
+
+  void wait() const {
+    runtime_->env().refuse_if_inherited();
+    runtime_->env().scheduler.wait(source_->done(), kNever);
+  }
+
+ private:
+  const std::shared_ptr<Runtime> runtime_;
+  const std::shared_ptr<Source> source_;
+  const Scope scope_;
+};
+
+class CallFuture final : public Waitable<Call> {
+ public:
+  using Waitable::Waitable;
+
+  Box get() override {
+    wait();
+    if (source().failure()) source().failure()->raise();
+    std::call_once(opened_, [this] {
+      reply_ = Outcome([this] {
+        return Box::of(from_payload(runtime().courier.open(std::move(source().value()))));
+      });
+    });
+    return reply_.get();
+  }
+
+  [[noreturn]] void explain(const Error& error) override {
+    throw Error(concat("the result of ", source().request.describe(), " on worker '",
+                       runtime().peers.member(source().callee).name, "': ", error.what()));
+  }
+
+ private:
+  std::once_flag opened_;
+  Outcome reply_;
+};
+
+class CallbackFuture final : public Waitable<Eventual<Outcome>> {
+ public:
+  using Waitable::Waitable;
+
+  Box get() override {
+    wait();
+    return source().value().get();
+  }
+
+  [[noreturn]] void explain(const Error& error) override { throw Error(error.what()); }
+};
+
+template <class Source>
+std::shared_ptr<FutureState> Waitable<Source>::then(std::function<Box()> callback) {
+  const Scope scope = Scope::current().context != 0 ? Scope::current() : scope_;
+  auto next = std::make_shared<Eventual<Outcome>>();
+  // Moved on whole, so that the user's objects are never dropped on the I/O thread.
+  const auto job = std::make_shared<Job>(
+      [next, callback = std::move(callback)] { next->succeed(Outcome(callback)); });
+  source_->when_done([runtime = runtime_.get(), scope, job] {
+    runtime->calls.post(scope, std::exchange(*job, nullptr));
+  });
+  return std::make_shared<CallbackFuture>(runtime_, std::move(next), scope);
+}
+
+}  // namespace
+
+std::shared_ptr<FutureState> future_of(std::shared_ptr<Runtime> runtime,
+                                       std::shared_ptr<Call> call) {
+  const Scope scope = call->scope;
+  return std::make_shared<CallFuture>(std::move(runtime), std::move(call), scope);
+}
+
+}  // namespace gradwire

@@ -1,0 +1,48 @@
+#include "api/machine.h"
+
+#include "base/thread_pool.h"
+#include "gradwire/options.h"
+#include "transport/socket_network.h"
+
+namespace gradwire {
+namespace {
+
+SocketNetwork::Settings network_settings(const Options& options, const std::string& address) {
+  SocketNetwork::Settings settings{address, options.transport == Transport::kAuto, options.encrypt};
+  settings.handshake_timeout =
+      std::max<Duration>(settings.handshake_timeout, options.failure_timeout);
+  return settings;
+}
+
+class RealMachine final : public Machine, private Scheduler {
+ public:
+  RealMachine(const Options& options, const std::string& address, const Key& key, Host& host)
+      : network_(network_settings(options, address), key),
+        spinner_(network_),
+        pool_(options.num_worker_threads, spinner_, host) {}
+
+  Scheduler& scheduler() override { return *this; }
+  Network& network() override { return network_; }
+  void start(std::weak_ptr<void> owner) override { pool_.start(std::move(owner)); }
+  void stop(Duration grace) override { pool_.stop(grace); }
+
+ private:
+  TimePoint now() override { return Clock::now(); }
+  void at(TimePoint when, Job job) override { network_.loop().at(when, std::move(job)); }
+  void post(Lane lane, Job job) override { pool_.post(lane, std::move(job)); }
+  bool wait(Event& event, TimePoint deadline) override { return pool_.wait(event, deadline); }
+  bool is_pool_thread() override { return pool_.is_pool_thread(); }
+
+  SocketNetwork network_;
+  Spinner spinner_;
+  ThreadPool pool_;
+};
+
+}  // namespace
+
+std::unique_ptr<Machine> make_real_machine(const Options& options, const std::string& address,
+                                           const Key& key, Host& host) {
+  return std::make_unique<RealMachine>(options, address, key, host);
+}
+
+}  // namespace gradwire

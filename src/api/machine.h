@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+
+#include "base/host.h"
+#include "base/scheduler.h"
+#include "transport/link.h"
+
+namespace gradwire {
+
+class Key;
+struct Options;
+
+/// The threads, the clock and the network that one worker runs on. Tests pass a simulated one.
+class Machine {
+ public:
+  virtual ~Machine() = default;
+
+  virtual Scheduler& scheduler() = 0;
+  virtual Network& network() = 0;
+
+  /// `owner` owns this machine, and must be kept alive by any job that outlasts `stop`.
+  virtual void start(std::weak_ptr<void> owner) = 0;
+  /// Called after the network has stopped. Leaves behind the jobs that outlast `grace`, unless that
+  /// is zero.
+  virtual void stop(Duration grace) = 0;
+};
+
+/// Real threads and sockets, listening on the numeric `address`.
+std::unique_ptr<Machine> make_real_machine(const Options& options, const std::string& address,
+                                           const Key& key, Host& host);
+
+}  // namespace gradwire

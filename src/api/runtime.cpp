@@ -1,0 +1,131 @@
+#include "api/runtime.h"
+
+#include "autograd/backward.h"
+#include "base/text.h"
+#include "cluster/rendezvous.h"
+
+namespace gradwire {
+namespace {
+
+void check_options(const Options& options) {
+  if (options.num_worker_threads < 1) {
+    throw Error(concat("num_worker_threads must be at least 1, not ", options.num_worker_threads));
+  }
+  for (const auto& [name, timeout] : {std::pair{"rpc_timeout", options.rpc_timeout},
+                                      std::pair{"join_timeout", options.join_timeout},
+                                      std::pair{"failure_timeout", options.failure_timeout}}) {
+    if (timeout < Timeout::zero()) throw Error(concat(name, " must not be negative"));
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<Runtime> Runtime::join(const std::string& name, const Options& options,
+                                       std::shared_ptr<Host> host) {
+  check_worker_name(name);
+  check_options(options);
+  const auto point = MeetingPoint::parse(options.init_method, options.rank, options.world_size);
+  const Key key = Key::load();
+  std::unique_ptr<Machine> machine = make_real_machine(options, point.own_address(), key, *host);
+  auto rendezvous = std::make_shared<Rendezvous>(point, key, options.join_timeout, *host);
+  Roster roster = rendezvous->join(name, machine->network().address());
+  auto runtime = create(std::move(machine), std::move(host), std::move(roster), options);
+  runtime->store_ = std::move(rendezvous);
+  return runtime;
+}
+
+std::shared_ptr<Runtime> Runtime::create(std::unique_ptr<Machine> machine,
+                                         std::shared_ptr<Host> host, Roster roster,
+                                         const Options& options) {
+  std::shared_ptr<Runtime> runtime(
+      new Runtime(std::move(machine), std::move(host), std::move(roster), options),
+      [](Runtime* doomed) {
+        if (!doomed->env_.process.inherited()) delete doomed;
+      });
+  runtime->env_.owner = runtime;
+  runtime->machine_->start(runtime);
+  return runtime;
+}
+
+Runtime::Runtime(std::unique_ptr<Machine> machine, std::shared_ptr<Host> host, Roster roster,
+                 const Options& options)
+    : host_(std::move(host)),
+      machine_(std::move(machine)),
+      env_{machine_->scheduler(), *host_},
+      peers(env_, machine_->network(), std::move(roster), options.failure_timeout),
+      calls(env_, peers, courier, activity, options.rpc_timeout),
+      contexts(env_, peers),
+      references(env_, peers, courier, calls),
+      stepper(contexts),
+      backward_(std::make_unique<Backward>(env_, peers, courier, calls, contexts, activity)),
+      admission_(peers),
+      shutdown_(peers, activity),
+      departure_(env_, peers, activity, [this](PeerId peer) { return calls.has_calls_to(peer); }) {}
+
+Runtime::~Runtime() = default;
+
+std::shared_ptr<Runtime> Runtime::of(const Reference& reference) {
+  return std::static_pointer_cast<Runtime>(reference.table().env().owner.lock());
+}
+
+void Runtime::start() {
+  peers.start();
+  if (!peers.is_dynamic()) return;
+  try {
+    Eventual<bool>& entered = admission_.enter();
+    env_.scheduler.wait(entered.done(), kNever);
+    if (entered.failure()) entered.failure()->raise();
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+Event& Runtime::begin_shutdown() {
+  env_.refuse_if_inherited();
+  if (shutting_down_.exchange(true)) throw Error("this worker is shutting down already");
+  // Now, before any other worker can finish: one that joins a new job at once must not find this
+  // store still there.
+  close_store();
+  return peers.is_dynamic() ? departure_.begin() : shutdown_.begin();
+}
+
+void Runtime::shut_down(Duration timeout) {
+  if (stopping_) return;
+  if (env_.scheduler.is_pool_thread()) {
+    throw Error("a graceful shutdown waits for all functions, so it cannot be called from one");
+  }
+  Event& finished = begin_shutdown();
+  try {
+    if (!env_.scheduler.wait(finished, deadline_after(env_.scheduler.now(), timeout))) {
+      const PeerId awaited = peers.is_dynamic() ? departure_.awaited() : shutdown_.awaited();
+      env_.host.raise(calls.timed_out(awaited, timeout, "its part of shutdown()"));
+    }
+  } catch (...) {
+    stop();
+    throw;
+  }
+  stop();
+}
+
+void Runtime::stop() {
+  if (env_.process.inherited() || stopping_.exchange(true)) return;
+  close_store();
+  peers.stop();
+  machine_->stop(host_->patience_with_running_functions());
+}
+
+void Runtime::close_store() {
+  const std::lock_guard lock(store_mutex_);
+  store_.reset();
+}
+
+std::map<std::string, size_t> Runtime::counts() {
+  const References::Counts held = references.counts();
+  return {{"calls", calls.in_flight()},   {"held_back", calls.held_back()},
+          {"values", held.values},        {"handles", held.handles},
+          {"transfers", held.transfers},  {"contexts", contexts.size()},
+          {"passes", backward_->passes()}};
+}
+
+}  // namespace gradwire

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "api/machine.h"
+#include "autograd/contexts.h"
+#include "cluster/admission.h"
+#include "cluster/departure.h"
+#include "cluster/shutdown.h"
+#include "gradwire/options.h"
+#include "optim/step.h"
+#include "rref/references.h"
+
+namespace gradwire {
+
+class Backward;
+
+/// All the layers of one worker, under the C++ API and the Python one alike.
+///
+/// Handles and pool threads share its ownership, so it may stay in memory long after `stop`.
+/// Whoever made it must call `stop` before letting go.
+class Runtime : public std::enable_shared_from_this<Runtime> {
+  // Declared first, since the layers are built on them.
+  const std::shared_ptr<Host> host_;
+  const std::unique_ptr<Machine> machine_;
+  Environment env_;
+
+ public:
+  /// Finds the other workers. Nothing is served until `start`.
+  static std::shared_ptr<Runtime> join(const std::string& name, const Options& options,
+                                       std::shared_ptr<Host> host);
+
+  /// On any machine, with the workers known. Only the timeouts of `options` count.
+  static std::shared_ptr<Runtime> create(std::unique_ptr<Machine> machine,
+                                         std::shared_ptr<Host> host, Roster roster,
+                                         const Options& options);
+
+  static std::shared_ptr<Runtime> of(const Reference& reference);
+
+  Runtime(const Runtime&) = delete;
+  Runtime& operator=(const Runtime&) = delete;
+  ~Runtime();
+
+  /// Starts serving. Stops, and throws, if a dynamic group refuses this worker.
+  void start();
+
+  /// The event is set when the job's work is done and `stop` loses nothing. Call it at most once.
+  Event& begin_shutdown();
+  /// Waits for that, and stops whatever happens. Raises through the Host at the timeout.
+  void shut_down(Duration timeout);
+  /// Leaves at once, failing whatever is under way. May be called again.
+  void stop();
+
+  /// How many calls, values, handles, transfers, contexts and passes this worker holds.
+  std::map<std::string, size_t> counts();
+
+  const Environment& env() const { return env_; }
+  Backward& backward() { return *backward_; }
+
+  Activity activity;
+  Peers peers;
+  Courier courier;
+  Calls calls;
+  Contexts contexts;
+  References references;
+  Stepper stepper;
+
+ private:
+  Runtime(std::unique_ptr<Machine> machine, std::shared_ptr<Host> host, Roster roster,
+          const Options& options);
+  void close_store();
+
+  const std::unique_ptr<Backward> backward_;  // behind a pointer, since its headers are slow
+  Admission admission_;
+  Shutdown shutdown_;
+  Departure departure_;
+  std::atomic<bool> shutting_down_ = false;
+  std::atomic<bool> stopping_ = false;
+
+  std::mutex store_mutex_;
+  std::shared_ptr<void> store_;  // guarded by `store_mutex_`
+};
+
+}  // namespace gradwire

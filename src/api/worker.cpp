@@ -1,0 +1,92 @@
+#include "gradwire/worker.h"
+
+#include "api/functions.h"
+#include "api/futures.h"
+#include "api/optimizer_functions.h"
+#include "api/values.h"
+
+namespace gradwire {
+namespace {
+
+PeerId resolve(Runtime& runtime, const Target& target) {
+  runtime.env().refuse_if_inherited();
+  if (target.timeout && *target.timeout < Timeout::zero())
+    throw Error("a timeout must not be negative");
+  return std::visit([&](const auto& worker) { return runtime.peers.find(worker).id; },
+                    target.worker);
+}
+
+}  // namespace
+
+struct Worker::State {
+  const std::string name;
+  const Options options;
+  const std::shared_ptr<Functions> functions = std::make_shared<Functions>();
+  std::shared_ptr<Runtime> runtime = nullptr;  // set once, before anything is served
+};
+
+Runtime& runtime_of(const Worker& worker) {
+  if (worker.state_->runtime) return *worker.state_->runtime;
+  throw Error("worker '" + worker.name() + "' has not joined yet; call join() first");
+}
+
+Worker::Worker(std::string name, Options options)
+    : state_(new State{std::move(name), std::move(options)}) {
+  check_worker_name(state_->name);
+  define_optimizer_functions(*this);
+}
+
+Worker::~Worker() {
+  if (state_->runtime) state_->runtime->stop();
+}
+
+void Worker::define_erased(const std::string& name, detail::Function function) {
+  state_->functions->define(name, std::move(function));
+}
+
+void Worker::join() {
+  if (state_->runtime) throw Error("worker '" + name() + "' has joined already");
+  state_->runtime = Runtime::join(state_->name, state_->options, std::make_shared<Host>());
+  state_->runtime->calls.set_runner(Request::Language::kRegistered, state_->functions);
+  state_->runtime->start();
+}
+
+void Worker::shutdown(Timeout timeout) {
+  runtime_of(*this).shut_down(timeout);
+}
+
+std::shared_ptr<detail::FutureState> Worker::start_call(const Target& to,
+                                                        const std::string& function,
+                                                        Value::List arguments) {
+  Runtime& runtime = runtime_of(*this);
+  return future_of(state_->runtime,
+                   runtime.calls.start(resolve(runtime, to), {.function = function},
+                                       to_payload({std::move(arguments)}), to.timeout));
+}
+
+std::shared_ptr<Reference> Worker::start_remote(const Target& to, const std::string& function,
+                                                Value::List arguments) {
+  Runtime& runtime = runtime_of(*this);
+  return runtime.references.create(resolve(runtime, to), {.function = function},
+                                   to_payload({std::move(arguments)}), to.timeout);
+}
+
+std::shared_ptr<Reference> Worker::own(detail::Box value) {
+  return runtime_of(*this).references.make(std::make_shared<BoxedObject>(std::move(value)));
+}
+
+const std::string& Worker::name() const {
+  return state_->name;
+}
+
+int Worker::rank() const {
+  return runtime_of(*this).peers.self().rank;
+}
+
+std::vector<std::string> Worker::workers() const {
+  std::vector<std::string> names;
+  for (const Member* member : runtime_of(*this).peers.members()) names.push_back(member->name);
+  return names;
+}
+
+}  // namespace gradwire

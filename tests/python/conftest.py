@@ -1,0 +1,16 @@
+"""Keeps every test on loopback, away from the user's key, and on one compute thread."""
+
+import os
+import secrets
+
+import torch
+
+os.environ.update(
+    GRADWIRE_KEY=secrets.token_hex(16),
+    GRADWIRE_INTERFACE="lo",
+    GLOO_SOCKET_IFNAME="lo",
+    OMP_NUM_THREADS="1",
+)
+for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
+    os.environ.pop(name, None)
+torch.set_num_threads(1)

@@ -1,0 +1,125 @@
+"""Runs a test as a job of real processes, forked from pytest, on loopback."""
+
+import faulthandler
+import functools
+import gc
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import socket
+import sys
+import time
+import traceback
+
+import torch
+
+from gradwire import _worker, rpc
+
+# Only a hang takes this long.
+LIMIT = 120
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def eventually(condition, describe=None):
+    """Waits for something that gradwire does in the background and does not announce."""
+    deadline = time.monotonic() + LIMIT / 4
+    while not condition():
+        assert time.monotonic() < deadline, describe() if describe else "it never happened"
+        time.sleep(0.002)
+
+
+def held():
+    """What this worker still holds, apart from calls."""
+    gc.collect()
+    return {name: n for name, n in _worker.worker().counts().items() if n and name != "calls"}
+
+
+def assert_nothing_left(names):
+    def leftovers():
+        return {name: left for name in names if (left := rpc.rpc_sync(name, held))}
+
+    eventually(lambda: not leftovers(), lambda: f"left over: {leftovers()}")
+
+
+def _child(body, rank, report):
+    faulthandler.register(signal.SIGUSR1, file=sys.__stderr__)
+    torch.set_num_threads(1)
+    gc.freeze()  # makes `held` quick
+    try:
+        body(rank)
+    except BaseException:
+        report.send(traceback.format_exc())
+    else:
+        report.send(None)
+
+
+def run_processes(count, body, killed=(), limit=LIMIT):
+    """Runs `body(rank)` in each process. The ranks in `killed` must die, and the others pass."""
+    context = multiprocessing.get_context("fork")
+    running = {}
+    try:
+        for rank in range(count):
+            reader, writer = context.Pipe(duplex=False)
+            process = context.Process(target=_child, args=(body, rank, writer))
+            process.start()
+            writer.close()
+            running[reader] = rank, process
+        deadline = time.monotonic() + limit
+        while running:
+            ready = multiprocessing.connection.wait(list(running), deadline - time.monotonic())
+            if not ready:
+                for _, process in running.values():
+                    os.kill(process.pid, signal.SIGUSR1)  # prints its stacks
+                    process.join(0.2)
+                raise AssertionError(f"ranks {[rank for rank, _ in running.values()]} hang")
+            for reader in ready:
+                rank, process = running[reader]
+                try:
+                    error = reader.recv()
+                except EOFError:
+                    error = None
+                assert error is None, f"rank {rank} failed:\n{error}"
+                process.join(limit)
+                expected = -signal.SIGKILL if rank in killed else 0
+                assert process.exitcode == expected, f"rank {rank} ended with {process.exitcode}"
+                del running[reader]
+    finally:
+        for _, process in running.values():
+            process.kill()
+            process.join()
+
+
+def run_job(driver, workers=2, limit=LIMIT, **options):
+    """Runs `driver()` on w0 while w1, w2... serve, then checks that no worker holds anything."""
+    init_method = f"tcp://127.0.0.1:{free_port()}"
+    names = [f"w{rank}" for rank in range(workers)]
+
+    def body(rank):
+        settings = rpc.Options(init_method=init_method, **options)
+        rpc.init_rpc(names[rank], rank=rank, world_size=workers, rpc_backend_options=settings)
+        if rank == 0:
+            driver()
+            assert_nothing_left(names)
+        rpc.shutdown()
+
+    run_processes(workers, body, limit=limit)
+
+
+def job(workers=2, **options):
+    """Makes a test the driver of `run_job`. A parameter `transport` also sets that option."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def run(**parameters):
+            transport = {key: parameters[key] for key in parameters.keys() & {"transport"}}
+            run_job(lambda: test(**parameters), workers, **options, **transport)
+
+        return run
+
+    return decorate
