@@ -5,12 +5,13 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from gradwire._exceptions import CallTimeout, WorkerLost
+from gradwire.compat import install
 
 if TYPE_CHECKING:
-    from gradwire import autograd, optim, rpc
+    from gradwire import autograd, nn, optim, rpc
 
 __version__ = "0.1.0"
-__all__ = ["CallTimeout", "WorkerLost", "autograd", "optim", "rpc"]
+__all__ = ["CallTimeout", "WorkerLost", "autograd", "install", "nn", "optim", "rpc"]
 
 
 def __getattr__(name: str) -> ModuleType:

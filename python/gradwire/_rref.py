@@ -26,7 +26,13 @@ class RRef(Generic[T]):
 
     def __init__(self, value: T, type_hint: object = None) -> None:
         """A reference to `value`, which this worker owns. `type_hint` is ignored."""
-        self._handle = worker().make_handle(value)
+        try:
+            here = worker()
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"Current RPC agent is not set! Did you initialize the RPC framework? {error}"
+            ) from None
+        self._handle = here.make_handle(value)
 
     def is_owner(self) -> bool:
         return self._handle.is_owner()

@@ -1,0 +1,55 @@
+"""The `gradwire` command. It does not import torch."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import gradwire
+from gradwire.cli._supervisor import supervise
+
+__all__ = ["main"]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status."""
+    parser = argparse.ArgumentParser(prog="gradwire", description=gradwire.__doc__)
+    parser.add_argument("--version", action="version", version=f"gradwire {gradwire.__version__}")
+    run = parser.add_subparsers(dest="command", required=True).add_parser(
+        "run",
+        usage="gradwire run [--nproc N] script.py [args ...]",
+        help="run a torch.distributed.rpc program on gradwire",
+        description="Runs a script, and each Python that it starts, after gradwire.install().",
+        allow_abbrev=False,
+    )
+    run.add_argument(
+        "--nproc", type=_count, metavar="N", help="start N ranks on this machine, with torchrun"
+    )
+    run.add_argument(
+        "words", nargs=argparse.REMAINDER, metavar="script.py", help="the script and its arguments"
+    )
+    arguments = parser.parse_args(argv)
+    words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
+    if not words:
+        run.error("name the script to run")
+    if not os.path.exists(words[0]):
+        run.error(f"cannot find the script {words[0]!r}")
+    command = [sys.executable, "--", *words]
+    if arguments.nproc is not None:
+        command = [sys.executable, "-m", "gradwire.cli._torchrun", str(arguments.nproc), *command]
+    return supervise(command, {**os.environ, "PYTHONPATH": _python_path()})
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text!r}")
+    return int(text)
+
+
+def _python_path() -> str:
+    package = Path(gradwire.__file__).parent
+    entries = [str(package / "compat" / "startup"), os.environ.get("PYTHONPATH")]
+    if package.parent == Path.cwd():  # `python -m` finds it there, and a script would not
+        entries.append(str(package.parent))
+    return os.pathsep.join(filter(None, entries))

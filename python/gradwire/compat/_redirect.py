@@ -1,0 +1,103 @@
+"""Puts gradwire in the place of PyTorch's modules, once torch has been imported."""
+
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+
+import torch
+
+from gradwire.compat import autograd, optimizer, remote_module, rpc
+from gradwire.compat._importing import Redirector
+
+_RPC = "torch.distributed.rpc"
+_EXTENSION = "torch._C._distributed_rpc"
+
+_ALIASES: dict[str, ModuleType] = {
+    _RPC: rpc,
+    f"{_RPC}.api": rpc.api,
+    f"{_RPC}.backend_registry": rpc.backend_registry,
+    f"{_RPC}.constants": rpc.constants,
+    f"{_RPC}.functions": rpc.functions,
+    f"{_RPC}.options": rpc.options,
+    "torch.distributed.autograd": autograd,
+    "torch.distributed.optim.optimizer": optimizer,
+    "torch.distributed.nn.api.remote_module": remote_module,
+}
+
+# These packages hold more than RPC, and are slow to import, so they are completed on first use.
+_ADDITIONS: dict[str, dict[str, object]] = {
+    "torch.distributed.optim": {
+        "DistributedOptimizer": optimizer.DistributedOptimizer,
+        "optimizer": optimizer,
+    },
+    "torch.distributed.nn": {"RemoteModule": remote_module.RemoteModule},
+    "torch.distributed.nn.api": {"remote_module": remote_module},
+}
+
+_IN_EXTENSION = (
+    "PyRRef",
+    "RpcBackendOptions",
+    "WorkerInfo",
+    "_get_current_rpc_agent",
+    "_is_current_rpc_agent_set",
+    "_set_rpc_timeout",
+    "get_rpc_timeout",
+)
+
+
+def redirect() -> None:
+    extension = sys.modules.get(_EXTENSION) or ModuleType(_EXTENSION)
+    if getattr(extension, "_is_current_rpc_agent_set", lambda: False)():
+        raise RuntimeError("call gradwire.install() before init_rpc: PyTorch's RPC is running")
+    successors = {id(old): (old, new) for old, new in _successions()}
+
+    for name in [name for name in sys.modules if name.startswith(f"{_RPC}.")]:
+        del sys.modules[name]
+    sys.meta_path.insert(0, Redirector(_ALIASES, _ADDITIONS))
+    for name, module in _ALIASES.items():
+        parent, _, child = name.rpartition(".")
+        if parent in sys.modules:
+            sys.modules[name] = module
+            setattr(sys.modules[parent], child, module)
+    for name, additions in _ADDITIONS.items():
+        if name in sys.modules:
+            vars(sys.modules[name]).update(additions)
+
+    vars(extension).update({name: getattr(rpc, name) for name in _IN_EXTENSION})
+    sys.modules[_EXTENSION] = vars(torch._C)["_distributed_rpc"] = extension
+
+    _replace_globals(successors)
+    # On a torch without RPC, DDP has concluded that no output can be a reference.
+    ddp = importlib.import_module("torch.nn.parallel.distributed")
+    vars(ddp).update(RPC_AVAILABLE=True, RRef=rpc.RRef)
+
+
+def _successions() -> Iterator[tuple[object, object]]:
+    """Each module, class and function of PyTorch's that is loaded, with what replaces it."""
+    for name, new in _ALIASES.items():
+        if (old := sys.modules.get(name)) is None:
+            continue
+        yield old, new
+        for attribute, value in vars(old).items():
+            successor = getattr(new, attribute, None)
+            if _is_ours(successor):
+                yield value, successor
+
+
+def _is_ours(value: object) -> bool:
+    return callable(value) and str(getattr(value, "__module__", "")).startswith("gradwire")
+
+
+def _replace_globals(successors: dict[int, tuple[object, object]]) -> None:
+    """Repairs what `from torch.distributed.rpc import ...` has already copied into any module."""
+    # TorchScript casts to the C++ class whatever it finds to be a PyRRef.
+    spared = torch._jit_internal.__dict__, "PyRRef"
+    namespace_of: Callable[[object, str], dict[str, object]] = object.__getattribute__
+    for module in list(sys.modules.values()):
+        if not issubclass(type(module), ModuleType):
+            continue
+        namespace = namespace_of(module, "__dict__")  # does not wake a module that loads lazily
+        for name, value in list(namespace.items()):
+            if id(value) in successors and not (namespace is spared[0] and name == spared[1]):
+                namespace[name] = successors[id(value)][1]

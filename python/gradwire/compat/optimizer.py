@@ -1,0 +1,5 @@
+"""Stands for `torch.distributed.optim.optimizer`."""
+
+from gradwire.optim import DistributedOptimizer
+
+__all__ = ["DistributedOptimizer"]

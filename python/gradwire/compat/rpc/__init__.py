@@ -1,0 +1,53 @@
+"""Stands for `torch.distributed.rpc`."""
+
+from gradwire.compat.rpc import api, backend_registry, constants, functions, options
+from gradwire.compat.rpc._joining import init_rpc
+from gradwire.compat.rpc.api import (
+    AllGatherStates,
+    PyRRef,
+    RRef,
+    WorkerInfo,
+    _get_current_rpc_agent,
+    _is_current_rpc_agent_set,
+    _set_rpc_timeout,
+    barrier,
+    get_rpc_timeout,
+    get_worker_info,
+    remote,
+    rpc_async,
+    rpc_sync,
+    shutdown,
+)
+from gradwire.compat.rpc.backend_registry import BackendType
+from gradwire.compat.rpc.options import RpcBackendOptions, TensorPipeRpcBackendOptions
+
+__all__ = [
+    "AllGatherStates",
+    "BackendType",
+    "PyRRef",
+    "RRef",
+    "RpcBackendOptions",
+    "TensorPipeRpcBackendOptions",
+    "WorkerInfo",
+    "_get_current_rpc_agent",
+    "_is_current_rpc_agent_set",
+    "_set_rpc_timeout",
+    "api",
+    "backend_registry",
+    "barrier",
+    "constants",
+    "functions",
+    "get_rpc_timeout",
+    "get_worker_info",
+    "init_rpc",
+    "is_available",
+    "options",
+    "remote",
+    "rpc_async",
+    "rpc_sync",
+    "shutdown",
+]
+
+
+def is_available() -> bool:
+    return True

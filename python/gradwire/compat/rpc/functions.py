@@ -1,0 +1,5 @@
+"""Stands for `torch.distributed.rpc.functions`."""
+
+from gradwire._calls import async_execution
+
+__all__ = ["async_execution"]

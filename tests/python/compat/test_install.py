@@ -1,0 +1,132 @@
+"""`gradwire.install()` changes a process for good, so each test has its own."""
+
+import pytest
+
+from fresh_python import python, write
+
+EVERY_SPELLING = """
+import importlib
+import pickle
+import sys
+
+import torch.distributed.rpc.api
+import torch.distributed.autograd as dist_autograd
+import torch.distributed.nn.api.remote_module
+import torch.distributed.optim.optimizer
+import torch.distributed.rpc as rpc
+from torch import distributed as dist
+from torch._C._distributed_rpc import PyRRef, _is_current_rpc_agent_set
+from torch.distributed import autograd, nn, optim
+from torch.distributed.nn import RemoteModule, functional
+from torch.distributed.optim import DistributedOptimizer, ZeroRedundancyOptimizer
+from torch.distributed.rpc import *
+from torch.distributed.rpc import api, constants, functions, options
+from torch.distributed.rpc.constants import DEFAULT_RPC_TIMEOUT_SEC
+from torch.distributed.rpc.functions import async_execution
+from torch.nn.parallel import distributed as ddp
+
+ours = gradwire.rpc
+assert rpc is dist.rpc is importlib.import_module("torch.distributed.rpc")
+assert api is rpc.api is sys.modules["torch.distributed.rpc.api"]
+assert rpc_sync is rpc.rpc_sync is api.rpc_sync is ours.rpc_sync
+assert RRef is PyRRef is torch._C._distributed_rpc.PyRRef is ddp.RRef is ours.RRef
+assert ddp.RPC_AVAILABLE and rpc.is_available() and dist_autograd.is_available()
+assert async_execution is functions.async_execution is ours.functions.async_execution
+assert options.TensorPipeRpcBackendOptions is ours.TensorPipeRpcBackendOptions
+assert pickle.loads(pickle.dumps(BackendType.TENSORPIPE)) is ours.BackendType.TENSORPIPE
+assert DEFAULT_RPC_TIMEOUT_SEC == constants.DEFAULT_RPC_TIMEOUT_SEC == 60
+assert autograd is dist_autograd is dist.autograd
+assert autograd.context is gradwire.autograd.context
+assert autograd.backward is gradwire.autograd.backward
+assert RemoteModule is nn.api.remote_module.RemoteModule is gradwire.nn.RemoteModule
+assert DistributedOptimizer is optim.optimizer.DistributedOptimizer
+assert DistributedOptimizer is gradwire.optim.DistributedOptimizer
+assert not _is_current_rpc_agent_set()
+
+@torch.jit.script
+def double(x):
+    return x * 2
+
+assert double(torch.ones(1)).item() == 2
+print("checked")
+"""
+
+BEFORE_TORCH = """
+import sys
+import gradwire
+gradwire.install()
+gradwire.install()
+assert "torch" not in sys.modules
+"""
+
+WHILE_GRADWIRE_IMPORTS_TORCH = """
+import gradwire
+gradwire.install()
+import gradwire.optim
+"""
+
+AFTER_TORCH = """
+import torch.distributed.nn
+import torch.distributed.rpc as early_module
+from torch.distributed.optim import DistributedOptimizer as EarlyOptimizer
+from torch.distributed.rpc import RRef as EarlyRRef, remote as early_remote
+import gradwire
+gradwire.install()
+gradwire.install()
+assert early_module.rpc_async is gradwire.rpc.rpc_async
+assert EarlyRRef is gradwire.rpc.RRef and early_remote is gradwire.rpc.remote
+assert EarlyOptimizer is gradwire.optim.DistributedOptimizer
+"""
+
+ON_A_TORCH_WITHOUT_RPC = """
+import importlib.machinery
+import sys
+import torch
+
+GONE = (
+    "torch._C._distributed_rpc",
+    "torch._C._distributed_autograd",
+    "torch.distributed.rpc",
+    "torch.distributed.autograd",
+    "torch.distributed.optim.optimizer",
+    "torch.distributed.nn.api",
+)
+
+class WithoutRpc(importlib.machinery.PathFinder):
+    @classmethod
+    def find_spec(cls, name, path=None, target=None):
+        return None if name.startswith(GONE) else super().find_spec(name, path, target)
+
+sys.meta_path[sys.meta_path.index(importlib.machinery.PathFinder)] = WithoutRpc
+for name in [name for name in sys.modules if name.startswith(GONE)]:
+    del sys.modules[name]
+for owner, names in [
+    (torch._C, ["_rpc_init", "_dist_autograd_init", "_distributed_rpc", "_distributed_autograd"]),
+    (torch.distributed, ["rpc", "autograd"]),
+    (torch.nn.parallel.distributed, ["RRef", "RPC_AVAILABLE"]),
+]:
+    for name in names:
+        vars(owner).pop(name, None)
+
+import gradwire
+gradwire.install()
+"""
+
+
+@pytest.mark.parametrize(
+    "opening",
+    ["BEFORE_TORCH", "WHILE_GRADWIRE_IMPORTS_TORCH", "AFTER_TORCH", "ON_A_TORCH_WITHOUT_RPC"],
+)
+def test_every_spelling_resolves_to_gradwire(tmp_path, opening):
+    output, _ = python(write(tmp_path, globals()[opening] + EVERY_SPELLING))
+    assert output == "checked\n"
+
+
+def test_gradwire_leaves_torch_alone_until_installed(tmp_path):
+    source = """
+        import sys
+        import gradwire.nn, gradwire.optim, gradwire.rpc
+        theirs = sys.modules.get("torch.distributed.rpc")
+        print(getattr(theirs, "RRef", None) is gradwire.rpc.RRef)
+    """
+    assert python(write(tmp_path, source)) == ("False\n", "")
