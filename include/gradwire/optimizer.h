@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+#include <string>
 #include <vector>
 
 #include "gradwire/context.h"
@@ -25,7 +27,13 @@ class Optimizer {
   /// Steps from several trainers do not overlap on one owner.
   void step(const Context& context);
 
+  /// For plain `loss.backward()`: these apply, and clear, each parameter's `.grad`.
+  void step();
+  void zero_grad();
+
  private:
+  void run_on_owners(const std::string& function, int64_t context_id);
+
   Worker& worker_;
   std::vector<Ref<LocalOptimizer>> optimizers_;
 };

@@ -79,6 +79,15 @@ class Worker {
     return Ref<T>(own(detail::Box::of(std::move(value))));
   }
 
+  /// One reference for each value: `make_refs(module->parameters())`.
+  template <class T>
+  std::vector<Ref<T>> make_refs(std::vector<T> values) {
+    std::vector<Ref<T>> refs;
+    refs.reserve(values.size());
+    for (T& value : values) refs.push_back(make_ref(std::move(value)));
+    return refs;
+  }
+
   /// The gradient of one of this worker's leaves in a context; undefined if it has none.
   at::Tensor gradient(int64_t context_id, const at::Tensor& leaf) const;
 

@@ -12,6 +12,7 @@ namespace {
 
 const char* const kCreate = "gradwire.optimizer.create";
 const char* const kStep = "gradwire.optimizer.step";
+const char* const kZeroGrad = "gradwire.optimizer.zero_grad";
 
 using Parameters = std::vector<Ref<at::Tensor>>;
 
@@ -43,6 +44,12 @@ void define_optimizer_functions(Worker& worker) {
     runtime_of(worker).stepper.step(Scope::current().context, optimizer.parameters(),
                                     [&] { optimizer.step(); });
   });
+  worker.define(kZeroGrad, [&worker](const Ref<LocalOptimizer>& reference) {
+    const std::vector<at::Tensor>& parameters = reference.local_value().parameters();
+    runtime_of(worker).stepper.step(0, parameters, [&] {
+      for (const at::Tensor& parameter : parameters) parameter.mutable_grad().reset();
+    });
+  });
 }
 
 Optimizer::Optimizer(Worker& worker, const Parameters& parameters,
@@ -63,12 +70,24 @@ Optimizer::Optimizer(Worker& worker, const Parameters& parameters,
 }
 
 void Optimizer::step(const Context& context) {
+  run_on_owners(kStep, context.id());
+}
+
+void Optimizer::step() {
+  run_on_owners(kStep, 0);
+}
+
+void Optimizer::zero_grad() {
+  run_on_owners(kZeroGrad, 0);
+}
+
+void Optimizer::run_on_owners(const std::string& function, int64_t context_id) {
   // The call brings the context to an owner that the forward pass never reached.
-  const ScopeGuard scope({static_cast<GlobalId>(context.id()), true});
+  const ScopeGuard scope({static_cast<GlobalId>(context_id), true});
   std::vector<Future<void>> steps;
   steps.reserve(optimizers_.size());
   for (const Ref<LocalOptimizer>& optimizer : optimizers_) {
-    steps.push_back(worker_.call_async(optimizer.owner(), kStep, optimizer));
+    steps.push_back(worker_.call_async(optimizer.owner(), function, optimizer));
   }
   wait_for_all(steps, [](const Future<void>& each) { each.get(); });
 }

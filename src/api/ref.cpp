@@ -21,6 +21,7 @@ Box local_value(const Reference& reference) {
 
 std::shared_ptr<FutureState> fetch(const std::shared_ptr<Reference>& reference,
                                    std::optional<Timeout> timeout) {
+  check_timeout(timeout);
   return future_of(Runtime::of(*reference), reference->table().fetch(reference, timeout));
 }
 

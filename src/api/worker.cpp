@@ -10,8 +10,7 @@ namespace {
 
 PeerId resolve(Runtime& runtime, const Target& target) {
   runtime.env().refuse_if_inherited();
-  if (target.timeout && *target.timeout < Timeout::zero())
-    throw Error("a timeout must not be negative");
+  check_timeout(target.timeout);
   return std::visit([&](const auto& worker) { return runtime.peers.find(worker).id; },
                     target.worker);
 }
@@ -52,6 +51,7 @@ void Worker::join() {
 }
 
 void Worker::shutdown(Timeout timeout) {
+  check_timeout(timeout);
   runtime_of(*this).shut_down(timeout);
 }
 
