@@ -83,8 +83,9 @@ class RRef(Generic[T]):
             here = self._handle.worker()
             arguments = (self, dist_autograd_ctx_id, retain_graph)
             # The call brings the context, in case the owner has not seen it yet.
-            before = native.exchange_context(dist_autograd_ctx_id)
+            before = native.exchange_context(0)
             try:
+                here.attach_context(dist_autograd_ctx_id)  # raises if it does not live here
                 here.call(self, _backward_from, arguments, None, DEFAULT_TIMEOUT)
             finally:
                 native.exchange_context(before)

@@ -56,7 +56,9 @@ class _Child:
 
 def _interrupt(child: _Child, received: signal.struct_siginfo, awaited: Iterable[int]) -> None:
     """Gives the processes time to end, which a second Ctrl-C cuts short, and kills the rest."""
-    if received.si_pid != 0:  # the terminal signals the whole process group by itself
+    if received.si_signo != signal.SIGINT:
+        os.kill(child.pid, received.si_signo)
+    elif received.si_pid != 0:  # do as the terminal does, which signals the whole process group
         for pid in _descendants():
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 if os.getpgid(pid) == os.getpgrp():

@@ -2,12 +2,12 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import ModuleType
 
 import torch
 
-from gradwire.compat import autograd, optimizer, remote_module, rpc
+from gradwire.compat import autograd, futures, optimizer, remote_module, rpc
 from gradwire.compat._importing import Redirector
 
 _RPC = "torch.distributed.rpc"
@@ -75,6 +75,7 @@ def redirect() -> None:
 
 def _successions() -> Iterator[tuple[object, object]]:
     """Each module, class and function of PyTorch's that is loaded, with what replaces it."""
+    yield torch.futures.wait_all, futures.wait_all
     for name, new in _ALIASES.items():
         if (old := sys.modules.get(name)) is None:
             continue
@@ -92,12 +93,11 @@ def _is_ours(value: object) -> bool:
 def _replace_globals(successors: dict[int, tuple[object, object]]) -> None:
     """Repairs what `from torch.distributed.rpc import ...` has already copied into any module."""
     # TorchScript casts to the C++ class whatever it finds to be a PyRRef.
-    spared = torch._jit_internal.__dict__, "PyRRef"
-    namespace_of: Callable[[object, str], dict[str, object]] = object.__getattribute__
+    spared = sys.modules.get("torch._jit_internal"), "PyRRef"
     for module in list(sys.modules.values()):
         if not issubclass(type(module), ModuleType):
             continue
-        namespace = namespace_of(module, "__dict__")  # does not wake a module that loads lazily
+        namespace = object.__getattribute__(module, "__dict__")  # does not wake a lazy module
         for name, value in list(namespace.items()):
-            if id(value) in successors and not (namespace is spared[0] and name == spared[1]):
+            if id(value) in successors and (module, name) != spared:
                 namespace[name] = successors[id(value)][1]

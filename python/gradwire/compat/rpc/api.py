@@ -7,12 +7,12 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from gradwire import _worker
+from gradwire import _membership, _worker
 from gradwire._calls import remote, rpc_async, rpc_sync
 from gradwire._collectives import all_gather, barrier
 from gradwire._exceptions import CallTimeout
 from gradwire._extension import native
-from gradwire._membership import get_worker_info, shutdown
+from gradwire._membership import shutdown
 from gradwire._rref import RRef
 from gradwire._worker import WorkerInfo, worker
 from gradwire.compat.rpc import _joining
@@ -76,6 +76,15 @@ def _is_current_rpc_agent_set() -> bool:
 
 def _get_current_rpc_agent() -> _Agent:
     return _Agent(worker())
+
+
+def get_worker_info(worker_name: str | None = None) -> WorkerInfo:
+    """That worker's name and rank, or this one's."""
+    worker()
+    try:
+        return _membership.get_worker_info(worker_name)
+    except RuntimeError as error:
+        raise RuntimeError(f"could not find destination: {error}") from None
 
 
 def get_rpc_timeout() -> float:
