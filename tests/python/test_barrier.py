@@ -1,6 +1,7 @@
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -146,3 +147,20 @@ def test_bad_arguments_are_refused_without_using_up_a_turn():
     other = rpc.rpc_async("w1", rpc.barrier)
     rpc.barrier()
     other.wait()
+
+
+@pytest.mark.parametrize("waiter", [0, 1])
+def test_an_abrupt_shutdown_ends_the_wait_of_another_thread(waiter):
+    def body(rank):
+        rpc.init_rpc(f"w{rank}", rank=rank, world_size=2, rpc_backend_options=options)
+        if rank != waiter:
+            rpc.shutdown()
+            return
+        with ThreadPoolExecutor() as threads:
+            waiting = threads.submit(rpc.barrier)
+            eventually(lambda: rpc.rpc_sync(1 - rank, is_visited))
+            rpc.shutdown(graceful=False)
+            assert isinstance(waiting.exception(), RuntimeError)
+
+    options = rpc.Options(init_method=f"tcp://127.0.0.1:{free_port()}")
+    run_processes(2, body)

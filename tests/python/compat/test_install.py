@@ -131,3 +131,12 @@ def test_gradwire_leaves_torch_alone_until_installed(tmp_path):
         print(getattr(theirs, "RRef", None) is gradwire.rpc.RRef)
     """
     assert python(write(tmp_path, source)) == ("False\n", "")
+
+
+def test_it_refuses_once_pytorchs_rpc_is_running(tmp_path):
+    source = """
+        import torch, gradwire
+        torch._C._distributed_rpc._is_current_rpc_agent_set = lambda: True
+        gradwire.install()
+    """
+    assert "install() before init_rpc" in python(write(tmp_path, source), status=1)[1]

@@ -72,10 +72,10 @@ def supply_unused_imports():
             dict.fromkeys(names.split())
         )
 
+    supply("rpc", "_get_debug_info _rref_context_get_debug_info")
     internal = types.ModuleType("torch.distributed.rpc.internal")
     internal.RPCExecMode = RPCExecMode
     sys.modules[internal.__name__] = internal
-    supply("rpc", "_get_debug_info _rref_context_get_debug_info")
     supply("rpc.api", "_thread_local_var _use_rpc_pickler _wait_all")
     supply("rpc.internal", "PythonUDF _build_rpc_profiling_key _internal_rpc_pickler")
     supply("nn.api.remote_module", "_REMOTE_MODULE_PICKLED_ATTRIBUTES _RemoteModule")
