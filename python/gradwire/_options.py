@@ -12,7 +12,7 @@ class Options:
     init_method: str = "env://"
     """`env://` (MASTER_ADDR and MASTER_PORT), `tcp://HOST:PORT` or `file://PATH`."""
     rpc_timeout: float = 60.0
-    """For each call, and each backward pass, that has none of its own."""
+    """For each call that has none of its own, and for each wait of a backward pass."""
     join_timeout: float = 600.0
     """How long to wait for the other workers to start."""
     failure_timeout: float = 30.0
