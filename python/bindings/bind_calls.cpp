@@ -54,6 +54,10 @@ void bind_calls(py::module_& module, WorkerClass& worker) {
       .def("fail", &Completion::fail)
       .def("cancel_if_unsent", &Completion::cancel_if_unsent)
       .def("note_callback", &Completion::note_callback)
+      .def("scope",
+           [](const Completion& self) {
+             return py::make_tuple(self.scope().context, self.scope().grad_enabled);
+           })
       .def("worker", &Completion::runtime);
 
   py::class_<Invocation, std::shared_ptr<Invocation>>(module, "Invocation")

@@ -8,7 +8,10 @@ namespace gradwire::python {
 
 Completion::Completion(std::shared_ptr<Runtime> runtime, py::handle future)
     : runtime_(std::move(runtime)), future_(future) {
-  future_.when_done([completed = completed_] { completed->set(); });
+  future_.when_done([events = events_] {
+    events->completed.set();
+    events->wait_is_over.set();
+  });
 }
 
 std::shared_ptr<Completion> Completion::of(std::shared_ptr<Runtime> runtime, py::handle future,
@@ -16,8 +19,17 @@ std::shared_ptr<Completion> Completion::of(std::shared_ptr<Runtime> runtime, py:
   auto self = std::make_shared<Completion>(std::move(runtime), future);
   self->call_ = std::move(call);
   self->duty_ = std::make_shared<Duty>();
+  if (self->call_->done().is_set() && self->call_->failure()) {
+    // This worker may have stopped, and its pool with it.
+    self->duty_->holder = Duty::kWaiter;
+    self->complete();
+    return self;
+  }
   self->duty_->completion = self;
-  self->call_->when_done([duty = self->duty_] { hand_to_pool(*duty); });
+  self->call_->when_done([duty = self->duty_, events = self->events_] {
+    hand_to_pool(*duty);
+    events->wait_is_over.set();
+  });
   return self;
 }
 
@@ -33,24 +45,35 @@ void Completion::hand_to_pool(Duty& duty) {
 }
 
 void Completion::wait() {
+  if (events_->completed.is_set()) return;
   if (call_ && !has_callbacks_) {
     Duty::Holder expected = Duty::kNobody;
-    if (duty_->holder.compare_exchange_strong(expected, Duty::kWaiter)) {
-      try {
-        wait_for(*runtime_, call_->done());
-      } catch (...) {
-        duty_->holder = Duty::kNobody;
-        if (call_->done().is_set()) hand_to_pool(*duty_);
-        throw;
-      }
-      duty_->completion.reset();
-    }
+    if (duty_->holder.compare_exchange_strong(expected, Duty::kWaiter)) wait_on_duty();
     if (call_->done().is_set()) {
       const ScopeGuard scope(call_->scope);
       complete();
     }
   }
-  wait_for(*runtime_, *completed_);
+  wait_for(*runtime_, events_->completed);
+}
+
+void Completion::wait_on_duty() {
+  try {
+    wait_for(*runtime_, events_->wait_is_over);
+  } catch (...) {
+    give_up_duty();
+    throw;
+  }
+  if (call_->done().is_set()) {
+    duty_->completion.reset();
+  } else {
+    give_up_duty();
+  }
+}
+
+void Completion::give_up_duty() {
+  duty_->holder = Duty::kNobody;
+  if (call_->done().is_set()) hand_to_pool(*duty_);
 }
 
 void Completion::complete() {
@@ -67,11 +90,13 @@ void Completion::complete() {
     fail(to_exception(std::current_exception()));
     return;
   }
-  future_.set_result(std::move(result));
+  // Unpickling lets other threads run, and one may have completed the future.
+  if (!future_.is_done()) future_.set_result(std::move(result));
 }
 
 void Completion::fail(py::handle exception) const {
   Failure failure = describe(call(hooks().as_runtime_error, exception));
+  if (future_.is_done()) return;
   future_.set_error(std::make_exception_ptr(StoredFailure(std::move(failure))));
 }
 

@@ -23,6 +23,9 @@ class Completion {
 
   const std::shared_ptr<Runtime>& runtime() const { return runtime_; }
 
+  /// That in which the call was made. Empty for a future that Python completes.
+  Scope scope() const { return call_ ? call_->scope : Scope(); }
+
   void wait();
   void fail(py::handle exception) const;
   bool cancel_if_unsent();
@@ -41,12 +44,20 @@ class Completion {
     std::shared_ptr<Completion> completion;
   };
 
+  struct Events {
+    Event completed;
+    /// The call has ended, or Python has completed the future ahead of it.
+    Event wait_is_over;
+  };
+
   static void hand_to_pool(Duty& duty);
+  void wait_on_duty();
+  void give_up_duty();
   void complete();
 
   const std::shared_ptr<Runtime> runtime_;
   const TorchFuture future_;
-  const std::shared_ptr<Event> completed_ = std::make_shared<Event>();
+  const std::shared_ptr<Events> events_ = std::make_shared<Events>();
   // Both null for a future that Python completes.
   std::shared_ptr<Call> call_;
   std::shared_ptr<Duty> duty_;

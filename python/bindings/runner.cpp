@@ -29,6 +29,63 @@ bool is_asynchronous(py::handle function, py::handle result) {
   return PyCoro_CheckExact(result.ptr()) || PyObject_HasAttr(function.ptr(), kMark) != 0;
 }
 
+void invoke(const std::shared_ptr<Invocation>& invocation, const py::tuple& parts) {
+  py::object function = py::none();
+  try {
+    function = function_of(parts[0], invocation->request().function);
+    const py::tuple positional = parts[1];
+    const py::object keywords = parts[2].is_none() ? py::object() : py::dict(parts[2]);
+    py::object result = call_with(function, positional, keywords);
+    if (is_asynchronous(function, result)) {
+      call(hooks().finish_later, result, invocation);
+    } else {
+      finish(*invocation, std::move(result));
+    }
+  } catch (const std::exception&) {
+    invocation->fail_here(describe(to_exception(std::current_exception()), function));
+  }
+}
+
+/// A method of a value that does not exist yet is queued again when it does, since waiting would
+/// take a thread for each call. False if the call can run now.
+bool postpone(const std::shared_ptr<Invocation>& invocation, const py::tuple& parts) {
+  const std::shared_ptr<Reference> reference = reference_in(py::object(parts[0]));
+  if (!reference) return false;
+  References& table = reference->table();  // the invocation keeps it alive
+  const std::shared_ptr<Slot> slot = table.slot(*reference);
+  if (slot->done().is_set()) return false;
+  const auto rest =
+      std::make_shared<Job>([invocation, &table, held = std::make_shared<Held>(parts)] {
+        if (table.peers().is_lost(table.peers().self().id)) return;
+        const ScopeGuard scope(invocation->scope());
+        const WithGil gil;
+        invoke(invocation, held->get());
+      });
+  // Moved on whole, since the I/O thread may end the slot and must not drop Python's objects.
+  slot->when_done([&table, rest] {
+    table.env().scheduler.post(Lane::kHandler, std::exchange(*rest, nullptr));
+  });
+  return true;
+}
+
+py::object positional_of(py::handle args) {
+  if (args.is_none()) return py::tuple();
+  if (!PyTuple_Check(args.ptr()) && !py::isinstance<py::iterable>(args)) {
+    throw py::type_error("args must be a tuple of arguments, not " + std::string(py::repr(args)));
+  }
+  return checked(PySequence_Tuple(args.ptr()));
+}
+
+py::object keywords_of(py::handle kwargs) {
+  if (kwargs.is_none()) return py::none();
+  if (!PyDict_Check(kwargs.ptr()) && !py::hasattr(kwargs, "keys")) {
+    if (!py::bool_(py::reinterpret_borrow<py::object>(kwargs))) return py::none();
+    throw py::type_error("kwargs must be a dict, not " + std::string(py::repr(kwargs)));
+  }
+  if (py::len(kwargs) == 0) return py::none();
+  return py::dict(py::reinterpret_borrow<py::object>(kwargs));
+}
+
 }  // namespace
 
 EncodedCall encode_call(py::handle function, py::handle args, py::handle kwargs) {
@@ -45,32 +102,18 @@ EncodedCall encode_call(py::handle function, py::handle args, py::handle kwargs)
   } else {
     throw py::type_error("function should be callable, but got " + std::string(py::repr(function)));
   }
-  const py::object positional =
-      args.is_none() ? py::tuple() : checked(PySequence_Tuple(args.ptr()));
-  py::object keywords = py::none();
-  if (!kwargs.is_none() && py::len(kwargs) > 0) {
-    keywords = py::dict(py::reinterpret_borrow<py::object>(kwargs));
-  }
-  return {std::move(request), encode(py::make_tuple(target, positional, keywords))};
+  return {std::move(request),
+          encode(py::make_tuple(target, positional_of(args), keywords_of(kwargs)))};
 }
 
 void PythonRunner::run(const std::shared_ptr<Invocation>& invocation) {
   std::optional<Payload> arguments = invocation->take_arguments();
   const WithGil gil;
-  py::object function = py::none();
   try {
     const py::tuple parts = decode(*std::exchange(arguments, std::nullopt));
-    function = function_of(parts[0], invocation->request().function);
-    const py::tuple positional = parts[1];
-    const py::object keywords = parts[2].is_none() ? py::object() : py::dict(parts[2]);
-    py::object result = call_with(function, positional, keywords);
-    if (is_asynchronous(function, result)) {
-      call(hooks().finish_later, result, invocation);
-    } else {
-      finish(*invocation, std::move(result));
-    }
+    if (!postpone(invocation, parts)) invoke(invocation, parts);
   } catch (const std::exception&) {
-    invocation->fail_here(describe(to_exception(std::current_exception()), function));
+    invocation->fail_here(describe(to_exception(std::current_exception())));
   }
 }
 

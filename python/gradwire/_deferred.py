@@ -31,8 +31,8 @@ def finish_later(pending: object, invocation: native.Invocation) -> None:
         pending.add_done_callback(finish)
     else:
         raise RuntimeError(
-            "Functions decorated with @rpc.functions.async_execution must return a "
-            f"torch.futures.Future object, but got {type(pending).__name__}"
+            "Functions decorated with @rpc.async_function must return a torch.futures.Future "
+            f"object, but this async_execution function returned {type(pending).__name__}"
         )
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import threading
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
@@ -21,7 +22,9 @@ class Future(torch.futures.Future[T]):
     """A `torch.futures.Future` that also works with `await`, Ctrl-C and autograd contexts."""
 
     _completion: native.Completion
+    # These two are for a future from `then`.
     _parent: "Future[Any] | None" = None
+    _scope: Scope | None = None
 
     def __init__(self) -> None:
         """Whoever makes one sets `_completion`."""
@@ -41,35 +44,25 @@ class Future(torch.futures.Future[T]):
     def add_done_callback(self, callback: Callable[[Any], object]) -> None:
         """Runs `callback(self)` once this is done, and logs what it raises."""
         _check_callable(callback)
-        scope = Scope.current()
-
-        def run(_: object) -> None:
-            # Without a context of its own, it runs in that of the call.
-            with scope.entered() if scope.context else contextlib.nullcontext():
-                try:
-                    callback(self)
-                except Exception:
-                    logging.getLogger("gradwire").exception("a future's callback failed")
-
-        self._completion.note_callback()
-        _Base.add_done_callback(self, run)
+        self._when_done(self._callback_scope(), lambda: _chain.aside(callback, self))
 
     def then(self, callback: Callable[[Any], S]) -> "Future[S]":
         """A future for what `callback(self)` returns or raises once this is done."""
         _check_callable(callback)
         child = Future.on(self._completion.worker())
         child._parent = self
+        child._scope = self._callback_scope()
 
-        def run(_: object) -> None:
+        def run() -> None:
             child._parent = None
             try:
-                result = callback(self)
+                result = _chain.aside(callback, self)
             except BaseException as error:
-                child._fail(error)
+                _chain.complete(child._fail, error)
             else:
-                child.set_result(result)
+                _chain.complete(child.set_result, result)
 
-        self.add_done_callback(run)
+        self._when_done(child._scope, run)
         return child
 
     def __await__(self) -> Generator[Any, None, T]:
@@ -81,13 +74,29 @@ class Future(torch.futures.Future[T]):
                 with contextlib.suppress(RuntimeError):  # the loop has closed
                     loop.call_soon_threadsafe(done.set)
 
-            self.add_done_callback(wake)
+            _Base.add_done_callback(self, wake)
             try:
                 yield from done.wait().__await__()
             except asyncio.CancelledError:
                 self._cancel_if_unsent()
                 raise
         return self.value()
+
+    def _callback_scope(self) -> Scope:
+        """The context of the thread that adds a callback, or else that of the call."""
+        here = Scope.current()
+        return here if here.context else self._scope or Scope(*self._completion.scope())
+
+    def _when_done(self, scope: Scope, job: Callable[[], object]) -> None:
+        def run(_: object) -> None:
+            with scope.entered():
+                try:
+                    job()
+                except Exception:
+                    logging.getLogger("gradwire").exception("a future's callback failed")
+
+        self._completion.note_callback()
+        _Base.add_done_callback(self, run)
 
     def _fail(self, error: BaseException) -> None:
         self._completion.fail(error)
@@ -97,6 +106,42 @@ class Future(torch.futures.Future[T]):
         while (parent := first._parent) is not None:
             first = parent
         first._completion.cancel_if_unsent()
+
+
+class _Chain(threading.local):
+    """Completing a future runs its callbacks, which complete those from `then`, and so on. This
+    keeps a long chain within Python's recursion limit.
+    """
+
+    _DEEPEST = 16
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._postponed: list[tuple[Callable[[Any], None], object]] = []
+
+    def complete(self, how: Callable[[Any], None], outcome: object) -> None:
+        if self._depth == self._DEEPEST:
+            self._postponed.append((how, outcome))
+            return
+        self._depth += 1
+        try:
+            how(outcome)
+        finally:
+            while self._depth == 1 and self._postponed:
+                self.complete(*self._postponed.pop(0))
+            self._depth -= 1
+
+    def aside(self, callback: Callable[[Any], S], future: object) -> S:
+        """Runs the user's code, which may wait for a chain of its own."""
+        outer = self._depth, self._postponed
+        self._depth, self._postponed = 0, []
+        try:
+            return callback(future)
+        finally:
+            self._depth, self._postponed = outer
+
+
+_chain = _Chain()
 
 
 def _check_callable(callback: object) -> None:

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from gradwire import _pickling
 from gradwire._deferred import finish_later
 from gradwire._errors import as_runtime_error, describe_error, missing_function, rebuild_error
-from gradwire._pickling import dumps, loads
 from gradwire._rref import RRef, wrap_handle
 
 __all__ = [
@@ -23,6 +23,25 @@ __all__ = [
     "warn",
     "wrap_handle",
 ]
+
+
+def dumps(value: object) -> tuple[bytes, list[torch.Tensor], list[RRef[Any]]]:
+    """What this and `loads` raise is a RuntimeError too, as it is for a result in PyTorch."""
+    try:
+        return _pickling.dumps(value)
+    except RuntimeError:
+        raise
+    except Exception as error:
+        raise as_runtime_error(error) from error.__cause__
+
+
+def loads(data: bytes, tensors: list[torch.Tensor], rrefs: list[RRef[Any]]) -> Any:
+    try:
+        return _pickling.loads(data, tensors, rrefs)
+    except RuntimeError:
+        raise
+    except Exception as error:
+        raise as_runtime_error(error) from error.__cause__
 
 
 def replicated_parameters(sink: Any) -> list[torch.Tensor]:

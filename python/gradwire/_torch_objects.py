@@ -6,10 +6,22 @@ from typing import Any
 import torch
 
 
+class LoadedFunction:
+    """A scripted function with default arguments. torch saves it as a module, and without them."""
+
+    def __init__(self, module: Any, defaults: dict[str, tuple[int, object]]) -> None:
+        self._module = module
+        self._defaults = defaults
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        left = {name: value for name, (at, value) in self._defaults.items() if at >= len(args)}
+        return self._module(*args, **(left | kwargs))
+
+
 def reduce_torch_object(obj: object) -> Any:
     """As `Pickler.reducer_override`."""
     if isinstance(obj, torch.jit.ScriptFunction):
-        return _load_script, (_save_script(obj), {})
+        return _load_function, (_save_script(obj), _defaults_of(obj))
     if isinstance(obj, torch.jit.ScriptModule):
         # The tensors travel a second time, as themselves, so that gradients reach the originals.
         state = dict(obj.named_parameters(remove_duplicate=False))
@@ -20,6 +32,11 @@ def reduce_torch_object(obj: object) -> Any:
         return _find_operator, (str(obj),)
     if isinstance(obj, torch._ops.OpOverloadPacket):
         return _find_operator, (obj._qualified_op_name.replace("::", "."),)
+    if isinstance(obj, (torch.finfo, torch.iinfo)):
+        return type(obj), (getattr(torch, obj.dtype),)
+    if type(obj) is torch.UntypedStorage:
+        elements = torch.empty(0, dtype=torch.uint8, device=obj.device).set_(obj)
+        return torch.Tensor.untyped_storage, (elements,)
     return NotImplemented
 
 
@@ -29,12 +46,31 @@ def _save_script(script: Any) -> bytes:
 
 def _load_script(data: bytes, parameters: dict[str, torch.Tensor]) -> Any:
     unit = torch._C.CompilationUnit()
-    loaded = torch._C.import_ir_module_from_buffer(unit, data, None, {})
+    loaded = torch._C.import_ir_module_from_buffer(unit, data, None, {}, False)
     module = torch.jit._recursive.wrap_cpp_module(loaded)
     for name, parameter in parameters.items():
         *path, attribute = name.split(".")
         setattr(functools.reduce(getattr, path, module), attribute, parameter)
     return module
+
+
+def _defaults_of(function: Any) -> dict[str, tuple[int, object]]:
+    """By name, with their positions."""
+    return {
+        argument.name: (position, argument.default_value)
+        for position, argument in enumerate(function.schema.arguments)
+        if argument.has_default_value()
+    }
+
+
+def _load_function(data: bytes, defaults: dict[str, tuple[int, object]]) -> Any:
+    return LoadedFunction(_compiled(data), defaults) if defaults else _compiled(data)
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(function: bytes) -> Any:
+    """A function has no state, so its calls can share one compilation."""
+    return _load_script(function, {})
 
 
 def _find_operator(name: str) -> Any:

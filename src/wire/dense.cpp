@@ -10,6 +10,18 @@
 namespace gradwire {
 namespace {
 
+/// A dense copy. torch cannot copy some dtypes, such as uint4, but integers of their width will do.
+at::Tensor packed(const at::Tensor& tensor) {
+  switch (tensor.element_size()) {
+    case 1:
+      return tensor.view(at::kByte).clone().view(tensor.scalar_type());
+    case 2:
+      return tensor.view(at::kShort).clone().view(tensor.scalar_type());
+    default:
+      return tensor.clone();
+  }
+}
+
 /// The same elements without gaps, so that a view sends nothing but its own. A dimension that only
 /// repeats its elements keeps doing so.
 at::Tensor compacted(const at::Tensor& tensor) {
@@ -20,7 +32,7 @@ at::Tensor compacted(const at::Tensor& tensor) {
   }
   if (distinct._is_zerotensor()) distinct = distinct.new_zeros(distinct.sizes());
   distinct = distinct.resolve_conj().resolve_neg();
-  if (!distinct.is_non_overlapping_and_dense()) distinct = distinct.clone();
+  if (!distinct.is_non_overlapping_and_dense()) distinct = packed(distinct);
   return distinct.expand(tensor.sizes());
 }
 

@@ -34,11 +34,32 @@ void write_part(at::Tensor part, Writer& out, OutgoingBlobs& blobs) {
   blobs.temporaries.push_back(std::move(part));
 }
 
+void write_meta(const at::Tensor& tensor, Writer& out) {
+  out.put(tensor.scalar_type());
+  write_shape(tensor.sizes(), out);
+  write_shape(tensor.strides(), out);
+}
+
+at::Tensor read_meta(Reader& in) {
+  const at::TensorOptions options = at::dtype(read_dtype(in)).device(at::kMeta);
+  const at::DimVector sizes = read_shape(in);
+  return at::empty_strided(sizes, read_shape(in), options);
+}
+
+void write_sparse_part(at::Tensor part, Writer& out, OutgoingBlobs& blobs) {
+  out.put(part.is_meta());
+  part.is_meta() ? write_meta(part, out) : write_part(std::move(part), out, blobs);
+}
+
+at::Tensor read_sparse_part(Reader& in, IncomingBlobs& blobs) {
+  return in.get<bool>() ? read_meta(in) : read_dense(in, blobs);
+}
+
 void write_coordinates(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs) {
   write_shape(tensor.sizes(), out);
   out.put(tensor.is_coalesced());
-  write_part(tensor._indices(), out, blobs);
-  write_part(tensor._values(), out, blobs);
+  write_sparse_part(tensor._indices(), out, blobs);
+  write_sparse_part(tensor._values(), out, blobs);
 }
 
 // The indices of sparse tensors are not checked, as in torch itself: they come from a peer that
@@ -46,8 +67,8 @@ void write_coordinates(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blo
 at::Tensor read_coordinates(Reader& in, IncomingBlobs& blobs) {
   const at::DimVector sizes = read_shape(in);
   const bool coalesced = in.get<bool>();
-  const at::Tensor indices = read_dense(in, blobs);
-  const at::Tensor values = read_dense(in, blobs);
+  const at::Tensor indices = read_sparse_part(in, blobs);
+  const at::Tensor values = read_sparse_part(in, blobs);
   return at::_sparse_coo_tensor_unsafe(indices, values, sizes, values.options().layout(at::kSparse),
                                        coalesced);
 }
@@ -56,18 +77,18 @@ void write_compressed(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blob
   out.put(tensor.layout());
   write_shape(tensor.sizes(), out);
   auto [compressed, plain] = at::sparse_csr::getCompressedPlainIndices(tensor);
-  write_part(std::move(compressed), out, blobs);
-  write_part(std::move(plain), out, blobs);
-  write_part(tensor.values(), out, blobs);
+  write_sparse_part(std::move(compressed), out, blobs);
+  write_sparse_part(std::move(plain), out, blobs);
+  write_sparse_part(tensor.values(), out, blobs);
 }
 
 at::Tensor read_compressed(Reader& in, IncomingBlobs& blobs) {
   const auto layout = in.get_enum(at::Layout::SparseBsc);
   if (!at::sparse_csr::is_sparse_compressed(layout)) throw ProtocolError("an unknown layout");
   const at::DimVector sizes = read_shape(in);
-  const at::Tensor compressed = read_dense(in, blobs);
-  const at::Tensor plain = read_dense(in, blobs);
-  const at::Tensor values = read_dense(in, blobs);
+  const at::Tensor compressed = read_sparse_part(in, blobs);
+  const at::Tensor plain = read_sparse_part(in, blobs);
+  const at::Tensor values = read_sparse_part(in, blobs);
   return at::_sparse_compressed_tensor_unsafe(compressed, plain, values, sizes,
                                               values.options().layout(layout));
 }
@@ -150,10 +171,13 @@ Form form_of(const at::Tensor& tensor) {
                     ? "cannot send the gradient of a tensor subclass that has __torch_dispatch__"
                     : concat("cannot send a tensor on ", tensor.device(), "; move it to the CPU"));
   }
-  if (tensor.is_meta()) {
-    if (tensor.layout() != at::kStrided) throw Error("cannot send a sparse meta tensor");
-    return Form::kMeta;
+  constexpr c10::DispatchKeySet kTransformed({c10::DispatchKey::FuncTorchGradWrapper,
+                                              c10::DispatchKey::FuncTorchBatched,
+                                              c10::DispatchKey::Batched});
+  if (tensor.key_set().has_any(kTransformed)) {
+    throw Error("cannot send a tensor from inside a torch.func transform, such as grad or vmap");
   }
+  if (tensor.is_meta() && tensor.layout() == at::kStrided) return Form::kMeta;
   if (tensor.is_nested()) return Form::kNested;
   if (tensor.is_quantized()) return Form::kQuantized;
   if (tensor.layout() == at::kStrided) return Form::kDense;
@@ -170,9 +194,7 @@ void write_tensor(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs) {
   const c10::AutoGradMode no_grad(false);
   switch (form) {
     case Form::kMeta:
-      out.put(tensor.scalar_type());
-      write_shape(tensor.sizes(), out);
-      return write_shape(tensor.strides(), out);
+      return write_meta(tensor, out);
     case Form::kCoordinates:
       return write_coordinates(tensor, out, blobs);
     case Form::kCompressed:
@@ -192,11 +214,8 @@ at::Tensor read_tensor(Reader& in, IncomingBlobs& blobs) {
   switch (in.get_enum(Form::kMkldnn)) {
     case Form::kDense:
       return read_dense(in, blobs);
-    case Form::kMeta: {
-      const at::TensorOptions options = at::dtype(read_dtype(in)).device(at::kMeta);
-      const at::DimVector sizes = read_shape(in);
-      return at::empty_strided(sizes, read_shape(in), options);
-    }
+    case Form::kMeta:
+      return read_meta(in);
     case Form::kCoordinates:
       return read_coordinates(in, blobs);
     case Form::kCompressed:

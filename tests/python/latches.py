@@ -1,0 +1,32 @@
+"""Latches that all the processes of a forked job share, apart from gradwire."""
+
+import itertools
+import multiprocessing
+
+from jobs import LIMIT
+
+_semaphores = [multiprocessing.get_context("fork").Semaphore(0) for _ in range(16)]
+_unused = itertools.count()
+
+
+class Latch:
+    """Closed until someone opens it. Make it in the driver of a job, and send it anywhere."""
+
+    def __init__(self):
+        self._index = next(_unused)
+        while _semaphores[self._index].acquire(block=False):
+            pass  # an earlier job left it open
+
+    def open(self):
+        _semaphores[self._index].release()
+
+    def is_open(self):
+        if found := _semaphores[self._index].acquire(block=False):
+            self.open()
+        return found
+
+    def wait(self, result=None):
+        """Keeps its thread, and a handler's slot, until the latch is open."""
+        assert _semaphores[self._index].acquire(timeout=LIMIT), "nobody opened the latch"
+        self.open()
+        return result

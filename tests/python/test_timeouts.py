@@ -1,0 +1,224 @@
+"""Every wait ends: at its timeout, on Ctrl-C, or when the worker is lost."""
+
+import asyncio
+import os
+import pickle
+import signal
+import sys
+import threading
+
+import pytest
+import torch
+
+import gradwire
+from gradwire import rpc
+from gradwire.optim import DistributedOptimizer
+from jobs import eventually, free_port, job, run_processes
+from latches import Latch
+
+SHORT = 0.05
+
+
+def stall(latch):
+    return latch.wait("at last")
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def assert_times_out(wait, function="stall", worker="w1"):
+    with pytest.raises(gradwire.CallTimeout, match=f"'{worker}'.*{function}") as caught:
+        wait()
+    assert isinstance(caught.value, RuntimeError)
+    assert caught.value.worker == worker
+
+
+def joiner():
+    options = rpc.Options(init_method=f"tcp://127.0.0.1:{free_port()}")
+    return lambda rank: rpc.init_rpc(f"w{rank}", None, rank, 2, options)
+
+
+@pytest.mark.parametrize("to", ["w0", "w1"])
+@job()
+def test_each_kind_of_call_keeps_its_timeout(to):
+    latch = Latch()
+    call = to, stall, (latch,), None, SHORT
+    assert_times_out(lambda: rpc.rpc_sync(*call), worker=to)
+    assert_times_out(rpc.rpc_async(*call).wait, worker=to)
+    assert_times_out(rpc.remote(*call).to_here, worker=to)
+    assert_times_out(rpc.rpc_async(*call).then(lambda done: done.value()).wait, worker=to)
+    assert_times_out(lambda: torch.futures.wait_all([rpc.rpc_async(*call)]), worker=to)
+    latch.open()
+    assert rpc.rpc_sync(to, stall, (latch,)) == "at last"
+
+
+@job()
+def test_proxies_keep_their_timeout():
+    latch = Latch()
+    rref = rpc.remote("w1", stall, (latch,))
+    assert_times_out(rref.rpc_sync(SHORT).upper, "upper")
+    assert_times_out(rref.rpc_async(SHORT).upper().wait, "upper")
+    assert_times_out(rref.remote(SHORT).upper().to_here, "upper")
+    latch.open()
+
+
+@pytest.mark.parametrize("owner", ["w0", "w1"])
+@job()
+def test_a_fetch_that_timed_out_can_be_repeated(owner):
+    latch = Latch()
+    rref = rpc.remote(owner, stall, (latch,))
+    assert_times_out(lambda: rref.to_here(SHORT), "", owner)
+    latch.open()
+    assert rref.to_here() == "at last"
+
+
+def test_the_default_timeout_applies_unless_a_call_turns_it_off():
+    init_method = f"tcp://127.0.0.1:{free_port()}"
+
+    def body(rank):
+        rpc.init_rpc("w0", None, 0, 1, rpc.Options(init_method=init_method, rpc_timeout=SHORT))
+        latch = Latch()
+        patient = [rpc.rpc_async("w0", stall, (latch,), timeout=t) for t in (0, float("inf"))]
+        assert_times_out(lambda: rpc.rpc_sync("w0", stall, (latch,)), worker="w0")
+        latch.open()
+        assert [future.wait() for future in patient] == ["at last"] * 2
+        rpc.shutdown()
+
+    run_processes(1, body)
+
+
+@job(workers=3)
+def test_a_timeout_further_on_names_the_slow_worker():
+    latch = Latch()
+    nested = "w2", stall, (latch,), None, SHORT
+    assert_times_out(lambda: rpc.rpc_sync("w1", rpc.rpc_sync, nested), worker="w2")
+    latch.open()
+
+
+def test_a_timeout_can_be_pickled():
+    copy = pickle.loads(pickle.dumps(gradwire.CallTimeout("late", "w1")))
+    assert (type(copy), str(copy), copy.worker) == (gradwire.CallTimeout, "late", "w1")
+
+
+def test_shutdown_keeps_its_timeout():
+    join, (reader, writer) = joiner(), os.pipe()
+
+    def body(rank):
+        join(rank)
+        if rank == 0:
+            with pytest.raises(gradwire.CallTimeout, match="shut"):
+                rpc.shutdown(timeout=SHORT)
+            os.write(writer, b".")
+        else:
+            os.read(reader, 1)
+            rpc.shutdown(graceful=False)
+
+    run_processes(2, body)
+    os.close(reader)
+    os.close(writer)
+
+
+def test_a_lost_worker_is_named_with_the_function():
+    join = joiner()
+
+    def body(rank):
+        join(rank)
+        if rank == 0:
+            for wait in (
+                lambda: rpc.rpc_sync("w1", die),
+                lambda: rpc.rpc_async("w1", die).wait(),
+                lambda: rpc.remote("w1", die).to_here(),
+            ):
+                with pytest.raises(gradwire.WorkerLost, match="die|to_here") as caught:
+                    wait()
+                assert isinstance(caught.value, RuntimeError)
+                assert caught.value.worker == "w1"
+                assert "'w1'" in str(caught.value)
+        rpc.shutdown()
+
+    run_processes(2, body, killed=[1])
+
+
+def test_a_future_made_after_shutdown_fails_and_runs_its_callbacks():
+    init_method = f"tcp://127.0.0.1:{free_port()}"
+
+    def body(rank):
+        rpc.init_rpc("w0", None, 0, 1, rpc.Options(init_method=init_method))
+        rref = rpc.RRef("text")
+        rpc.shutdown()
+        with pytest.raises(RuntimeError, match="shut|left|stopped"):
+            rref.rpc_async().upper().then(lambda done: done.value()).wait()
+
+    run_processes(1, body)
+
+
+def assert_interrupted(wait, inside):
+    """Sends SIGINT once the main thread is in the function named `inside`."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    main, begun = threading.get_ident(), threading.Event()
+
+    def interrupt():
+        begun.wait()
+        eventually(lambda: sys._current_frames()[main].f_code.co_name == inside)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    thread = threading.Thread(target=interrupt)
+    thread.start()
+    begun.set()
+    with pytest.raises(KeyboardInterrupt):
+        wait()
+    thread.join()
+
+
+class StalledOptimizer(torch.optim.SGD):
+    def __init__(self, parameters, latch):
+        super().__init__(parameters)
+        self.latch = latch
+
+    def step(self):
+        self.latch.wait()
+
+
+@job(rpc_timeout=0)
+def test_ctrl_c_interrupts_each_kind_of_wait_and_spoils_nothing():
+    latch = Latch()
+    future = rpc.rpc_async("w1", stall, (latch,))
+    chained = rpc.rpc_async("w1", stall, (latch,)).then(lambda done: done.value())
+    theirs, mine = rpc.remote("w1", stall, (latch,)), rpc.remote("w0", stall, (latch,))
+    assert_interrupted(lambda: rpc.rpc_sync("w1", stall, (latch,)), "rpc_sync")
+    assert_interrupted(future.wait, "wait")
+    assert_interrupted(chained.wait, "wait")
+    assert_interrupted(theirs.to_here, "to_here")
+    assert_interrupted(theirs.rpc_sync().upper, "<lambda>")
+    assert_interrupted(mine.to_here, "to_here")
+    assert_interrupted(mine.local_value, "local_value")
+    assert_interrupted(lambda: asyncio.run(asyncio.wait_for(future, None)), "select")
+    latch.open()
+    assert {future.wait(), chained.wait(), theirs.to_here(), mine.to_here()} == {"at last"}
+
+
+@job(rpc_timeout=0)
+def test_ctrl_c_interrupts_an_optimizer_step():
+    latch = Latch()
+    optimizer = DistributedOptimizer(StalledOptimizer, [rpc.remote("w1", torch.ones, (1,))], latch)
+    with gradwire.autograd.context() as context:
+        assert_interrupted(lambda: optimizer.step(context), "_wait_for_all")
+        latch.open()
+
+
+def test_ctrl_c_interrupts_shutdown():
+    join, (reader, writer) = joiner(), os.pipe()
+
+    def body(rank):
+        join(rank)
+        if rank == 0:
+            assert_interrupted(rpc.shutdown, "shutdown")
+            os.write(writer, b".")
+        else:
+            os.read(reader, 1)
+            rpc.shutdown(graceful=False)
+
+    run_processes(2, body)
+    os.close(reader)
+    os.close(writer)
