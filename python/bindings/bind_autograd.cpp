@@ -1,3 +1,4 @@
+#include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_cpp_function.h>
 
 #include <string_view>
@@ -24,8 +25,14 @@ void backward(Runtime& runtime, int64_t context, const py::iterable& roots,
               const py::iterable& gradients, bool retain_graph, bool create_graph) {
   const std::vector<at::Tensor> root_tensors = to_tensors(roots);
   const std::vector<at::Tensor> gradient_tensors = to_tensors(gradients);
-  const WithoutGil released;
-  runtime.backward().run(context, root_tensors, gradient_tensors, retain_graph, create_graph);
+  torch::PyWarningHandler warnings;  // makes the engine's warnings Python's, as in torch's own call
+  try {
+    const WithoutGil released;
+    runtime.backward().run(context, root_tensors, gradient_tensors, retain_graph, create_graph);
+  } catch (...) {
+    warnings.set_in_exception();
+    throw;
+  }
 }
 
 py::dict gradients_of(Runtime& runtime, int64_t context) {

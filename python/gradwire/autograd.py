@@ -12,7 +12,7 @@ from gradwire._worker import worker
 __all__ = ["attach", "backward", "context", "get_gradients"]
 
 
-class context:  # noqa: N801
+class context:
     """Records the calls made inside it, and those that they make, so that gradients cross them.
 
     `with context() as context_id:` gives an id that is the same on every worker. Leaving releases
@@ -71,6 +71,8 @@ def get_gradients(context_id: int) -> dict[torch.Tensor, torch.Tensor]:
 def _checked(context_id: int) -> int:
     if not isinstance(context_id, numbers.Integral):
         raise TypeError(f"incompatible function arguments: {context_id!r} is not a context id")
+    if not 0 <= context_id < 2**63:
+        raise RuntimeError(f"Could not find autograd context with id: {context_id}")
     return int(context_id)
 
 

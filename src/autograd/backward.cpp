@@ -136,7 +136,7 @@ void Backward::run(GlobalId context, const std::vector<at::Tensor>& roots,
 std::shared_ptr<Pass> Backward::start(Plan plan, const Part& part) {
   std::shared_ptr<Pass> pass = table_.start_as_root(std::move(plan), part);
   const Duration timeout = calls_.default_timeout();
-  pass->deadline = deadline_after(env_.scheduler.now(), timeout);
+  pass->patience = timeout;
   pass->timed_out = [this, timeout](const std::set<PeerId>& unfinished) {
     std::string names;
     for (const PeerId peer : unfinished) names += " " + peers_.member(peer).name;

@@ -109,6 +109,11 @@ std::vector<const Recv*> Frontiers::nearest(Summary* summary) {
   const auto newer = [](const Summary* a, const Summary* b) { return a->serial > b->serial; };
   std::map<Summary*, bool, decltype(newer)> queue{{summary, false}};  // to whether it is covered
   ptrdiff_t uncovered = 1;
+  const auto reach = [&](Summary* part, bool covered) {
+    const auto [entry, added] = queue.emplace(part, covered);
+    if (added && !covered) ++uncovered;
+    if (!added && covered && !std::exchange(entry->second, true)) --uncovered;
+  };
   ptrdiff_t budget = kSearchBudget;
   std::vector<Summary*> found;
   while (uncovered > 0) {
@@ -121,14 +126,15 @@ std::vector<const Recv*> Frontiers::nearest(Summary* summary) {
     }
     const bool parts_covered = covered || next->recv != nullptr;
     if (covered && budget <= 0) continue;
-    if (covered) budget -= std::ssize(next->parts);
-    for (Summary* part : next->parts) {
-      const auto [entry, added] = queue.emplace(part, parts_covered);
-      if (added && !parts_covered) ++uncovered;
-      if (!added && parts_covered && !std::exchange(entry->second, true)) --uncovered;
-    }
+    for (Summary* part : next->parts) reach(part, parts_covered);
+    if (!covered) continue;
+    for (Summary* part : next->pruned) reach(part, true);
+    budget -= std::ssize(next->parts) + std::ssize(next->pruned);
   }
-  summary->parts.assign(found.rbegin(), found.rend());
+  std::ranges::reverse(found);
+  std::ranges::set_difference(summary->parts, found, std::back_inserter(summary->pruned), {},
+                              &Summary::serial, &Summary::serial);
+  summary->parts = found;
   std::vector<const Recv*> recvs;
   recvs.reserve(found.size());
   for (const Summary* each : found) recvs.push_back(each->recv);

@@ -24,6 +24,9 @@ class Frontiers {
     size_t serial;  // above those of its parts
     const Recv* recv;
     std::vector<Summary*> parts;
+    /// What `nearest` has pruned from a union. Other unions still have these as parts, and to see
+    /// that they are covered would otherwise take a walk through the whole history.
+    std::vector<Summary*> pruned = {};
   };
 
   Summary* summarise(Node* start);

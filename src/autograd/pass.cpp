@@ -93,7 +93,8 @@ void Pass::wait(Lock& lock) {
   changed_.reset();
   out_of_patience_ = true;  // stays so if the wait is interrupted
   lock.unlock();
-  const bool in_time = env_.scheduler.wait(changed_, deadline);
+  const bool in_time =
+      env_.scheduler.wait(changed_, deadline_after(env_.scheduler.now(), patience));
   lock.lock();
   out_of_patience_ = !in_time;
   if (!in_time && !failure_) failure_ = timed_out(unfinished_);

@@ -39,7 +39,8 @@ class Pass {
   Plan plan;
   /// Whether the user's own engine call runs this part, so that each Send waits for itself.
   bool linked = false;
-  TimePoint deadline = kNever;
+  /// How long one wait may see no progress. Zero means for ever: the root watches over its peers.
+  Duration patience = Duration::zero();
   std::function<Failure(const std::set<PeerId>& unfinished)> timed_out;
   std::atomic<uint64_t> gradients_posted = 0;
 

@@ -20,6 +20,15 @@ std::map<PeerId, Frontier> seeds_of(const Part& part, PeerId self) {
   return seeds;
 }
 
+void refuse_if_batched(const at::Tensor& gradient) {
+  const c10::DispatchKeySet keys = gradient.key_set();
+  if (keys.has(c10::DispatchKey::Batched) || keys.has(c10::DispatchKey::FuncTorchBatched)) {
+    throw Error(
+        "batched gradients (vmap, is_grads_batched, vectorize) do not cross workers; run one "
+        "backward pass for each");
+  }
+}
+
 }  // namespace
 
 PassTable::PassTable(const Environment& env, Peers& peers, const Courier& courier,
@@ -141,6 +150,7 @@ void PassTable::post_gradient(Pass& pass, const Recv& recv, const at::Tensor& gr
   const bool recorded = pass.plan.create_graph;
   Payload payload;
   if (gradient.defined()) {
+    refuse_if_batched(gradient);
     payload.tensors.push_back(recorded || !gradient.requires_grad() ? gradient : gradient.detach());
   }
   Writer head = message(Kind::kGradient);

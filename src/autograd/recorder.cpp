@@ -42,7 +42,11 @@ void Recorder::attach(PeerId to, Scope scope, const Payload& payload, Writer& se
   std::shared_ptr<ContextState> state;
   for (uint32_t index = 0; index < payload.tensors.size(); ++index) {
     const at::Tensor& tensor = payload.tensors[index];
-    if (!tensor.defined() || !tensor.requires_grad()) continue;
+    if (!tensor.defined()) continue;
+    if (scope.context != 0 && tensor._fw_grad(/*level=*/0).defined()) {
+      throw Error("cannot send a dual tensor: forward-mode gradients do not cross workers");
+    }
+    if (!tensor.requires_grad()) continue;
     if (scope.context == 0) {
       const bool cut_off = scope.grad_enabled && !tensor.is_leaf();
       section.put(index).put(cut_off ? Arrival::kCutOff : Arrival::kLeaf);
