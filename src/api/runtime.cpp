@@ -55,7 +55,7 @@ Runtime::Runtime(std::unique_ptr<Machine> machine, std::shared_ptr<Host> host, R
       peers(env_, machine_->network(), std::move(roster), options.failure_timeout),
       calls(env_, peers, courier, activity, options.rpc_timeout),
       contexts(env_, peers),
-      references(env_, peers, courier, calls),
+      references(env_, peers, courier, calls, activity),
       stepper(contexts),
       backward_(std::make_unique<Backward>(env_, peers, courier, calls, contexts, activity)),
       admission_(peers),

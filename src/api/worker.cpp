@@ -21,7 +21,7 @@ struct Worker::State {
   const std::string name;
   const Options options;
   const std::shared_ptr<Functions> functions = std::make_shared<Functions>();
-  std::shared_ptr<Runtime> runtime = nullptr;  // set once, before anything is served
+  std::shared_ptr<Runtime> runtime = nullptr;  // set before anything is served
 };
 
 Runtime& runtime_of(const Worker& worker) {
@@ -47,7 +47,12 @@ void Worker::join() {
   if (state_->runtime) throw Error("worker '" + name() + "' has joined already");
   state_->runtime = Runtime::join(state_->name, state_->options, std::make_shared<Host>());
   state_->runtime->calls.set_runner(Request::Language::kRegistered, state_->functions);
-  state_->runtime->start();
+  try {
+    state_->runtime->start();
+  } catch (...) {
+    state_->runtime.reset();  // it has stopped, and this worker may try again
+    throw;
+  }
 }
 
 void Worker::shutdown(Timeout timeout) {

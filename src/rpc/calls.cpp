@@ -67,7 +67,12 @@ std::shared_ptr<Call> Calls::start(PeerId to, Request request, const Payload& ar
   }
   if (!enrolled) {
     courier_.withdraw(to, outgoing.head, outgoing.payload_offset);
-    call->fail(peers_.loss(to, call->request.describe()));
+    Failure loss = peers_.loss(to, call->request.describe());
+    if (peers_.is_lost(peers_.self().id)) {  // then how the callee ended is beside the point
+      loss.message = concat("Lost worker '", loss.worker, "' before ", call->request.describe(),
+                            ": this worker has shut down");
+    }
+    call->fail(std::move(loss));
     if (settled) settled();
   }
   return call;
@@ -77,7 +82,9 @@ std::shared_ptr<Call> Calls::start(PeerId to, Request request, const Payload& ar
 bool Calls::enrol(const std::shared_ptr<Call>& call, Job& settled) {
   const TimePoint deadline = deadline_after(env_.scheduler.now(), call->timeout);
   const std::lock_guard lock(mutex_);
-  if (!peers_.takes_calls(call->callee)) return false;
+  // A worker that is leaving still serves itself, since its functions may need that to finish.
+  const bool to_self = call->callee == peers_.self().id;
+  if (to_self ? peers_.is_lost(call->callee) : !peers_.takes_calls(call->callee)) return false;
   if (pending_.size() >= limits::kCallsInFlight) {
     throw Error(concat("this worker has ", pending_.size(),
                        " calls in flight, which is the limit. Wait for some of them first"));

@@ -22,10 +22,12 @@ bool Reference::is_owner() const {
   return owner_ == table_->peers().self().id;
 }
 
-References::References(const Environment& env, Peers& peers, Courier& courier, Calls& calls)
+References::References(const Environment& env, Peers& peers, Courier& courier, Calls& calls,
+                       Activity& activity)
     : env_(env),
       peers_(peers),
       calls_(calls),
+      activity_(activity),
       values_(env, peers),
       mail_(env, peers, values_,
             [this](PeerId receiver, uint64_t transfer) { end_transfer(receiver, transfer); }) {
@@ -177,8 +179,9 @@ void References::attach(PeerId to, Scope /*scope*/, const Payload& payload, Writ
     }
     section.put(reference->id()).put(reference->owner());
   }
+  Transfer pending{payload.references, activity_.begin()};
   const std::lock_guard lock(mutex_);
-  if (!peers_.is_lost(to)) transfers_[to][transfer] = payload.references;
+  if (!peers_.is_lost(to)) transfers_[to].emplace(transfer, std::move(pending));
 }
 
 void References::withdraw(PeerId to, Reader section) {
@@ -189,7 +192,7 @@ void References::end_transfer(PeerId to, uint64_t transfer) {
   std::unique_lock lock(mutex_);
   const auto transfers = transfers_.find(to);
   if (transfers == transfers_.end()) return;
-  const auto handles = transfers->second.extract(transfer);
+  const auto ended = transfers->second.extract(transfer);
   lock.unlock();
 }
 

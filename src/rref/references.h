@@ -47,7 +47,8 @@ class Reference {
 /// the receiver says that the owner has noted it. So a value lives while any live worker holds it.
 class References final : private Attachment {
  public:
-  References(const Environment& env, Peers& peers, Courier& courier, Calls& calls);
+  References(const Environment& env, Peers& peers, Courier& courier, Calls& calls,
+             Activity& activity);
 
   std::shared_ptr<Reference> make(std::shared_ptr<Object> value);
 
@@ -79,7 +80,12 @@ class References final : private Attachment {
 
  private:
   friend class Reference;
-  using Handles = std::vector<std::shared_ptr<Reference>>;
+  /// The handles in a message that its receiver has not taken over yet. It counts as work, since a
+  /// worker that left now could take a value's last share with it.
+  struct Transfer {
+    std::vector<std::shared_ptr<Reference>> handles;
+    Activity::Token token;
+  };
 
   void attach(PeerId to, Scope scope, const Payload& payload, Writer& section) override;
   void withdraw(PeerId to, Reader section) override;
@@ -96,6 +102,7 @@ class References final : private Attachment {
   const Environment& env_;
   Peers& peers_;
   Calls& calls_;
+  Activity& activity_;
   OwnedValues values_;
   ShareMail mail_;
   std::atomic<uint64_t> next_number_ = 1;
@@ -103,8 +110,7 @@ class References final : private Attachment {
   /// Guards everything below. Dropping a handle takes it.
   std::mutex mutex_;
   std::unordered_map<GlobalId, std::weak_ptr<Reference>> handles_;
-  /// The handles in messages that their receivers have not taken over yet.
-  std::unordered_map<PeerId, std::unordered_map<uint64_t, Handles>> transfers_;
+  std::unordered_map<PeerId, std::unordered_map<uint64_t, Transfer>> transfers_;
   /// Held until the owner answers, so that a release never overtakes the creation.
   std::unordered_map<GlobalId, std::shared_ptr<Reference>> creating_;
 };
