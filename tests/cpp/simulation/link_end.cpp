@@ -1,0 +1,64 @@
+#include "simulation/link_end.h"
+
+#include <algorithm>
+
+namespace gradwire::simulation {
+
+std::shared_ptr<LinkEnd> LinkEnd::dial(Node& dialer, Node& acceptor) {
+  auto near = dialer.ends_.emplace_back(std::make_shared<LinkEnd>(dialer));
+  const auto far = acceptor.ends_.emplace_back(std::make_shared<LinkEnd>(acceptor));
+  near->other_ = far.get();
+  far->other_ = near.get();
+  near->open_ = true;
+  if (acceptor.stopped_) far->abandon();
+  near->carry(true, [&dialer, &acceptor, far] {
+    if (far->other_->closing_) return;  // it gave up during the handshake, with all its frames
+    far->open_ = acceptor.listener_->on_accept(dialer.id_, dialer.greeting_, far);
+    if (!far->open_) far->hang_up();
+  });
+  return near;
+}
+
+void LinkEnd::send(FrameView frame) {
+  if (closing_) return;
+  const auto copy = std::make_shared<Frame>(Frame{std::string(frame.head), {}});
+  for (const std::string_view blob : frame.blobs) {
+    std::ranges::copy(blob, copy->blobs.emplace_back(Blob::allocate(blob.size())).data());
+  }
+  carry(frame.blobs.empty(), [this, copy] {
+    if (!other_->open_) return;
+    other_->bytes_received_ += copy->head.size();
+    other_->node_.listener_->on_frame(node_.id_, std::move(*copy));
+  });
+}
+
+void LinkEnd::close(std::string reason) {
+  if (!open_ || std::exchange(closing_, true)) return;
+  node_.at(node_.now() + node_.world_.delay(), [this, reason = std::move(reason)] {
+    open_ = false;
+    hang_up();
+    node_.listener_->on_closed(other_->node_.id_, *this, reason);
+  });
+}
+
+void LinkEnd::abandon() {
+  closing_ = true;
+  if (!node_.silent_) hang_up();
+}
+
+TimePoint LinkEnd::arrival(bool ordered) {
+  const TimePoint earliest = std::max(node_.now() + node_.world_.delay(), ordered_until_);
+  return ordered ? ordered_until_ = earliest : earliest + 4 * node_.world_.delay();
+}
+
+void LinkEnd::carry(bool ordered, Job job) {
+  node_.world_.at(arrival(ordered), [this, job = std::move(job)]() mutable {
+    if (node_.now() <= node_.cut_) other_->node_.run_or_defer(std::move(job));
+  });
+}
+
+void LinkEnd::hang_up() {
+  other_->node_.at(arrival(true), [this] { other_->close("the connection was closed"); });
+}
+
+}  // namespace gradwire::simulation

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "simulation/node.h"
+
+namespace gradwire::simulation {
+
+/// One end of an in-memory link. Its node keeps it for good.
+class LinkEnd final : public Link {
+ public:
+  explicit LinkEnd(Node& node) : node_(node) {}
+
+  /// Returns the dialer's end.
+  static std::shared_ptr<LinkEnd> dial(Node& dialer, Node& acceptor);
+
+  void send(FrameView frame) override;
+  void close(std::string reason) override;
+  uint64_t bytes_received() const override { return bytes_received_; }
+  std::string_view kind() const override { return "simulated"; }
+
+  /// Its node has stopped.
+  void abandon();
+
+ private:
+  TimePoint arrival(bool ordered);
+  /// Runs `job` on the other node, unless a crash of this one loses it.
+  void carry(bool ordered, Job job);
+  void hang_up();
+
+  Node& node_;
+  LinkEnd* other_ = nullptr;
+  /// When the last thing that may not be overtaken arrives.
+  TimePoint ordered_until_;
+  uint64_t bytes_received_ = 0;
+  bool open_ = false;
+  bool closing_ = false;
+};
+
+}  // namespace gradwire::simulation

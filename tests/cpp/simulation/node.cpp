@@ -1,0 +1,90 @@
+#include "simulation/node.h"
+
+#include <stdexcept>
+
+#include "simulation/link_end.h"
+
+namespace gradwire::simulation {
+
+class Node::Hardware final : public Machine {
+ public:
+  explicit Hardware(Node& node) : node_(node) {}
+
+  Scheduler& scheduler() override { return node_; }
+  Network& network() override { return node_; }
+  void start(std::weak_ptr<void> /*owner*/) override {}
+  void stop(Duration /*grace*/) override { node_.stop_pool(); }
+
+ private:
+  Node& node_;
+};
+
+std::unique_ptr<Machine> Node::machine() {
+  return std::make_unique<Hardware>(*this);
+}
+
+void Node::stall(Duration span) {
+  if (std::exchange(stalled_, true)) return;
+  world_.after(span, [this] {
+    stalled_ = false;
+    for (Job& job : std::exchange(deferred_, {})) run_or_defer(std::move(job));
+  });
+}
+
+void Node::crash(bool silent) {
+  cut_ = now() + world_.delay();
+  silent_ = silent;
+  stop();
+}
+
+void Node::at(TimePoint when, Job job) {
+  world_.at(when, [this, job = std::move(job)]() mutable { run_or_defer(std::move(job)); });
+}
+
+void Node::run_or_defer(Job job) {
+  if (stopped_) return;
+  stalled_ ? deferred_.push_back(std::move(job)) : job();
+}
+
+void Node::post(Lane /*lane*/, Job job) {
+  jobs_.push_back(std::move(job));
+  pool_stopped_ ? run_any_job() : at(now() + world_.delay(), [this] { run_any_job(); });
+}
+
+void Node::run_any_job() {
+  std::swap(jobs_[world_.below(jobs_.size())], jobs_.back());
+  Job job = std::move(jobs_.back());
+  jobs_.pop_back();
+  const bool was_in_pool = std::exchange(in_pool_, true);
+  std::exchange(job, nullptr)();
+  in_pool_ = was_in_pool;
+}
+
+void Node::stop_pool() {
+  while (!jobs_.empty()) run_any_job();
+  pool_stopped_ = true;
+}
+
+bool Node::wait(Event& event, TimePoint /*deadline*/) {
+  if (world_.run_until([&] { return event.is_set(); }, std::chrono::minutes(1))) return true;
+  throw std::runtime_error("worker " + address() + " waits for ever");
+}
+
+void Node::start(PeerId /*self*/, std::string greeting, Listener& listener) {
+  greeting_ = std::move(greeting);
+  listener_ = &listener;
+}
+
+std::shared_ptr<Link> Node::connect(PeerId /*peer*/, const std::string& address) {
+  auto end = LinkEnd::dial(*this, nodes_.at(std::stoul(address)));
+  if (stopped_) end->abandon();
+  return end;
+}
+
+void Node::stop() {
+  if (std::exchange(stopped_, true)) return;
+  deferred_.clear();
+  for (const auto& end : ends_) end->abandon();
+}
+
+}  // namespace gradwire::simulation

@@ -1,0 +1,209 @@
+// Runs the real protocol code of several workers on one thread, under a virtual clock.
+// GRADWIRE_SEEDS=FIRST-LAST chooses the seeds; a seed always gives the same run.
+
+#include <gtest/gtest.h>
+
+#include "base/text.h"
+#include "simulation/actor.h"
+
+namespace gradwire::simulation {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// Longer than any run needs.
+constexpr Duration kForEver = 60 * kFailureTimeout;
+
+/// One seed's job: a busy period with faults, then a shutdown.
+class Story {
+ public:
+  explicit Story(uint64_t seed) : world_(seed), floods_(seed % 50 == 0) {}
+  Story(const Story&) = delete;
+  Story& operator=(const Story&) = delete;
+  ~Story() { stop_everything(); }
+
+  const Ledger& play() {
+    ledger_.dynamic = world_.one_in(3);
+    ledger_.dynamic ? plan_dynamic_group() : start_fixed_group();
+    plan_work();
+    if (!world_.one_in(3)) plan_faults();
+    const bool shuts_down_while_busy = !ledger_.dynamic && world_.one_in(2);
+    if (shuts_down_while_busy) {
+      for (const auto& actor : ledger_.actors) sometime([this, actor] { leave(*actor); });
+    }
+    world_.run_for(span_);
+    if (!shuts_down_while_busy && world_.one_in(2)) check_at_rest();
+    shut_down();
+    check_nothing_is_left();
+    return ledger_;
+  }
+
+ private:
+  void sometime(Job job) { world_.after(world_.up_to(span_), std::move(job)); }
+  Node& node_of(Actor& actor) { return nodes_[actor.runtime().peers.self().id]; }
+  Actor& anyone() { return *ledger_.actors[world_.below(ledger_.actors.size())]; }
+
+  /// Through its node, which may be stalled.
+  void tell(Actor& actor, void (Actor::*action)()) {
+    node_of(actor).at(world_.now(), [&actor, action] { (actor.*action)(); });
+  }
+  void leave(Actor& actor) { tell(actor, &Actor::leave); }
+
+  void add_member(int rank) {
+    const auto id = static_cast<PeerId>(members_.size());
+    members_.push_back(
+        {id, rank, concat("w", rank), nodes_.emplace_back(world_, nodes_, id).address()});
+  }
+
+  void start_actor(Roster roster) {
+    Node& node = nodes_[roster.self];
+    const auto actor = std::make_shared<Actor>(world_, ledger_, node, std::move(roster));
+    ledger_.actors.push_back(actor);
+    actor->start();
+  }
+
+  void start_fixed_group() {
+    const int size = 2 + static_cast<int>(world_.below(4));
+    for (int rank = 0; rank < size; ++rank) add_member(rank);
+    for (const Member& member : members_) start_actor({member.id, members_});
+  }
+
+  /// Under the lowest rank, and its name, that no live worker has.
+  void join() {
+    std::set<int> taken;
+    for (const Member& member : members_) {
+      if (!ledger_.actors[member.id]->gone()) taken.insert(member.rank);
+    }
+    int rank = 0;
+    while (taken.contains(rank)) ++rank;
+    if (std::ranges::count(members_, rank, &Member::rank) > 0) ++ledger_.seen["replacement"];
+    add_member(rank);
+    start_actor({members_.back().id, members_, [this] { return members_; }});
+  }
+
+  void plan_dynamic_group() {
+    for (size_t count = 1 + world_.below(3); count > 0; --count) join();
+    for (size_t count = 1 + world_.below(3); count > 0; --count) sometime([this] { join(); });
+    for (size_t count = world_.below(4); count > 0; --count) sometime([this] { leave(anyone()); });
+  }
+
+  void plan_work() {
+    for (size_t count = 10 + world_.below(70); count > 0; --count) {
+      sometime([this] { tell(anyone(), &Actor::act); });
+    }
+    if (floods_) sometime([this] { tell(anyone(), &Actor::flood); });
+    if (world_.one_in(3))
+      sometime([this] { node_of(anyone()).stall(world_.up_to(kFailureTimeout / 3)); });
+  }
+
+  void plan_faults() {
+    for (size_t count = 1 + world_.below(2); count > 0; --count) {
+      // Some strike late, during the shutdown.
+      world_.after(world_.up_to(span_ + (world_.one_in(3) ? 50ms : 0ms)), [this] {
+        if (!world_.one_in(5)) return anyone().kill(world_.one_in(4));
+        ledger_.partitioned = true;
+        node_of(anyone()).stall(kFailureTimeout / 2 + world_.up_to(kFailureTimeout));
+      });
+    }
+  }
+
+  template <class Condition>
+  bool comes_true_for_all(const Condition& condition) {
+    for (const TimePoint end = world_.now() + kForEver; world_.now() < end; world_.run_for(20ms)) {
+      if (std::ranges::all_of(ledger_.actors, [&](const auto& each) { return condition(*each); })) {
+        return true;
+      }
+    }
+    return false;
+  }
+
+  /// Before any shutdown, which would hide a leak.
+  void check_at_rest() {
+    for (const auto& actor : ledger_.actors) actor->let_go();
+    ledger_.require(comes_true_for_all([](Actor& actor) { return actor.holds_nothing(); }),
+                    "running workers come to hold nothing");
+    ledger_.require(comes_true_for_all([&](Actor& actor) { return finds_everyone(actor); }),
+                    "live workers find each other");
+  }
+
+  bool finds_everyone(Actor& actor) {
+    if (actor.gone() || ledger_.partitioned) return true;
+    const std::vector<const Member*> found = actor.runtime().peers.members();
+    return std::ranges::all_of(members_, [&](const Member& member) {
+      return ledger_.actors[member.id]->gone() ||
+             std::ranges::count(found, member.id, &Member::id) == 1;
+    });
+  }
+
+  void shut_down() {
+    for (const auto& actor : ledger_.actors) leave(*actor);
+    ledger_.require(comes_true_for_all([](Actor& actor) { return actor.gone(); }),
+                    "the survivors' shutdown ends");
+  }
+
+  void stop_everything() {
+    for (const auto& actor : ledger_.actors) actor->kill(false);
+    world_.run_for(kForEver);
+  }
+
+  void check_nothing_is_left() {
+    stop_everything();
+    for (const Ledger::CallRecord& call : ledger_.calls) {
+      ledger_.require(call.ends == 1, "every call ends exactly once");
+    }
+    ledger_.require(ledger_.live_values == 0, "every value is freed");
+    for (const auto& actor : ledger_.actors) {
+      ledger_.require(actor->holds_nothing(), "stopped workers hold nothing");
+      ledger_.require(actor->runtime().weak_from_this().use_count() == 1,
+                      "nothing keeps a stopped worker in memory");
+    }
+    ledger_.seen["call"] = ledger_.calls.size();
+  }
+
+  World world_;
+  const bool floods_;  // rarely, since it takes long
+  const Duration span_ = world_.up_to(world_.one_in(2) ? 30ms : 300ms);
+  Nodes nodes_;
+  std::vector<Member> members_;
+  Ledger ledger_;
+};
+
+std::pair<uint64_t, uint64_t> chosen_seeds() {
+  std::istringstream in(environment("GRADWIRE_SEEDS").value_or("1-2000"));
+  uint64_t first = 0;
+  uint64_t last = 0;
+  char dash = 0;
+  if (in >> first >> dash >> last && in.eof() && dash == '-' && first <= last) return {first, last};
+  throw Error("GRADWIRE_SEEDS must be a range such as 1-500, not " + in.str());
+}
+
+TEST(Simulation, EveryPromiseHoldsUnderDelaysStallsAndKills) {
+  const auto [first, last] = chosen_seeds();
+  int failures = 0;
+  for (uint64_t seed = first; seed <= last && failures < 20; ++seed) {
+    std::string broken;
+    try {
+      broken = Story(seed).play().broken;
+    } catch (const std::exception& error) {
+      broken = concat("nothing throws, but: ", error.what());
+    }
+    if (broken.empty()) continue;
+    ++failures;
+    ADD_FAILURE() << "seed " << seed << " breaks the promise that " << broken;
+  }
+}
+
+TEST(Simulation, ASeedRepeatsAndTheSeedsReachEveryKindOfEvent) {
+  std::set<std::string> kinds;
+  for (uint64_t seed = 1; seed <= 200; ++seed) {
+    const std::map<std::string, size_t> seen = Story(seed).play().seen;
+    ASSERT_EQ(Story(seed).play().seen, seen) << "seed " << seed;
+    for (const auto& [kind, count] : seen) kinds.insert(kind);
+  }
+  EXPECT_EQ(kinds, (std::set<std::string>{"call", "coordinator killed", "departure", "held back",
+                                          "loss", "replacement", "shutdown", "timeout",
+                                          "value fetched", "value freed"}));
+}
+
+}  // namespace
+}  // namespace gradwire::simulation

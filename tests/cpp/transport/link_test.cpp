@@ -1,0 +1,215 @@
+#include <algorithm>
+#include <deque>
+#include <mutex>
+#include <set>
+
+#include "support/checks.h"
+#include "transport/socket_network.h"
+
+namespace gradwire::test {
+namespace {
+
+using limits::kKiB;
+using limits::kMiB;
+
+/// Bytes that differ from place to place, and from seed to seed.
+std::string pattern(size_t size, size_t seed = 0) {
+  constexpr size_t kPeriod = 251;
+  std::string bytes;
+  for (size_t i = 0; i < kPeriod; ++i) bytes += static_cast<char>((seed + i) % kPeriod);
+  while (bytes.size() < size) bytes += bytes;
+  bytes.resize(size);
+  return bytes;
+}
+
+void send(Link& link, std::string_view head, const std::vector<std::string_view>& blobs = {}) {
+  link.send({head, blobs});
+}
+
+/// One worker's network, and what it hears.
+class Endpoint final : public Network::Listener {
+ public:
+  Endpoint(PeerId self, std::string_view kind)
+      : network({"127.0.0.1", kind == "shm", kind == "tls"}, Key("a key for the link tests", "")) {
+    network.start(self, "greeting", *this);
+  }
+
+  Frame next() {
+    std::unique_lock lock(mutex_);
+    if (!arrived_.wait_for(lock, kPatience, [&] { return !frames_.empty(); })) {
+      throw std::runtime_error("no frame came");
+    }
+    Frame frame = std::move(frames_.front());
+    frames_.pop_front();
+    return frame;
+  }
+
+  /// A frame with the head "pause" stops this side's reading until `resume` is set.
+  Event paused;
+  Event resume;
+  std::shared_ptr<Link> accepted;  // set before the first frame
+  std::string close_reason;        // set before `closed`
+  Event closed;
+
+ private:
+  bool on_accept(PeerId /*peer*/, std::string_view greeting, std::shared_ptr<Link> link) override {
+    accepted = std::move(link);
+    return greeting == "greeting";
+  }
+
+  void on_frame(PeerId /*peer*/, Frame frame) override {
+    if (frame.head == "bad") throw ProtocolError("a bad frame");
+    if (frame.head == "pause") {
+      paused.set();
+      EXPECT_TRUE(happens(resume));
+      return;
+    }
+    const std::lock_guard lock(mutex_);
+    frames_.push_back(std::move(frame));
+    arrived_.notify_all();
+  }
+
+  void on_closed(PeerId /*peer*/, const Link& /*link*/, const std::string& reason) override {
+    EXPECT_FALSE(closed.is_set());
+    close_reason = reason;
+    closed.set();
+  }
+
+  std::mutex mutex_;
+  std::condition_variable arrived_;
+  std::deque<Frame> frames_;  // guarded by `mutex_`
+
+ public:
+  SocketNetwork network;  // last, so that it stops first
+};
+
+class Links : public testing::TestWithParam<const char*> {
+ protected:
+  void pause_receiver() {
+    send(*link, "pause");
+    ASSERT_TRUE(happens(receiver.paused));
+  }
+
+  Endpoint sender{0, GetParam()};
+  Endpoint receiver{1, GetParam()};
+  const std::shared_ptr<Link> link = sender.network.connect(1, receiver.network.address());
+};
+
+INSTANTIATE_TEST_SUITE_P(, Links, testing::Values("shm", "tcp", "tls"),
+                         [](const auto& kind) { return std::string(kind.param); });
+
+TEST_P(Links, CarryFramesBothWays) {
+  send(*link, "there");
+  EXPECT_EQ(receiver.next().head, "there");
+  send(*receiver.accepted, "back");
+  EXPECT_EQ(sender.next().head, "back");
+  EXPECT_EQ(link->kind(), GetParam());
+  EXPECT_TRUE(eventually([&] { return link->bytes_received() > 0; }));
+}
+
+TEST_P(Links, KeepEachThreadsFramesWithoutBlobsInOrder) {
+  constexpr int kFrames = 3000;
+  const auto head = [](char thread, int number) {
+    return thread + std::to_string(number) + std::string(number % 997, '.');
+  };
+  const auto send_all = [&](char thread) {
+    for (int number = 0; number < kFrames; ++number) send(*link, head(thread, number));
+  };
+  const std::array threads{std::jthread(send_all, 0), std::jthread(send_all, 1)};
+  std::array<int, 2> next{};
+  for (int count = 0; count < 2 * kFrames; ++count) {
+    const std::string got = receiver.next().head;
+    ASSERT_EQ(got, head(got[0], next.at(got[0])++));
+  }
+}
+
+TEST_P(Links, CarryEverySizeAroundEachThreshold) {
+  for (const size_t threshold : {size_t{1}, 16 * kKiB, 32 * kKiB, 64 * kKiB, 128 * kKiB, 512 * kKiB,
+                                 kMiB, 2 * kMiB, 4 * kMiB}) {
+    for (const size_t size : {threshold - 1, threshold, threshold + 1}) {
+      const std::string bytes = pattern(size, size);
+      send(*link, bytes, {bytes, "small", bytes});
+      const Frame frame = receiver.next();
+      ASSERT_EQ(frame.blobs.size(), 3);
+      EXPECT_TRUE(frame.head == bytes && frame.blobs[0].view() == bytes &&
+                  frame.blobs[1].view() == "small" && frame.blobs[2].view() == bytes)
+          << size;
+      EXPECT_EQ(reinterpret_cast<uintptr_t>(frame.blobs[2].data()) % 64, 0) << size;
+    }
+  }
+}
+
+TEST_P(Links, DoNotMakeASmallFrameWaitForTheBytesOfALargeOne) {
+  pause_receiver();
+  const std::string large = pattern(64 * kMiB);
+  send(*link, "large", {large});
+  send(*link, "small");
+  receiver.resume.set();
+  if (link->kind() == "shm") {  // the large one is there at once, and none of it is in the stream
+    EXPECT_TRUE(receiver.next().blobs.at(0).view() == large);
+    EXPECT_EQ(receiver.next().head, "small");
+    EXPECT_LT(receiver.accepted->bytes_received(), kKiB);
+  } else {
+    EXPECT_EQ(receiver.next().head, "small");
+    EXPECT_TRUE(receiver.next().blobs.at(0).view() == large);
+  }
+}
+
+TEST_P(Links, DeliverTheBytesAsTheyWereAtTheSend) {
+  pause_receiver();
+  for (const size_t size : {kKiB, 100 * kKiB, 32 * kMiB}) {
+    std::string bytes = pattern(size);
+    send(*link, std::to_string(size), {bytes});
+    bytes.assign(size, 'x');
+  }
+  receiver.resume.set();
+  for (int count = 0; count < 3; ++count) {
+    const Frame frame = receiver.next();
+    EXPECT_TRUE(frame.blobs.at(0).view() == pattern(std::stoul(frame.head)));
+  }
+}
+
+TEST_P(Links, ReuseTheMemoryOfADroppedBlobButNeverOfAHeldOne) {
+  send(*link, "held", {pattern(kMiB)});
+  const Frame held = receiver.next();
+  constexpr size_t kRounds = 20;
+  std::set<const char*> places;
+  for (size_t seed = 1; seed <= kRounds; ++seed) {
+    send(*link, "dropped", {pattern(kMiB, seed)});
+    places.insert(receiver.next().blobs.at(0).data());
+  }
+  EXPECT_LT(places.size(), kRounds / 2);
+  sender.network.stop();
+  receiver.network.stop();
+  EXPECT_TRUE(held.blobs.at(0).view() == pattern(kMiB));
+}
+
+TEST_P(Links, DeliverWhatWasSentBeforeACloseAndTellBothEnds) {
+  pause_receiver();
+  send(*link, "last");
+  link->close("enough");
+  ASSERT_TRUE(happens(sender.closed));
+  send(*link, "too late");
+  receiver.resume.set();
+  ASSERT_TRUE(happens(receiver.closed));
+  EXPECT_EQ(sender.close_reason, "enough");
+  EXPECT_EQ(receiver.next().head, "last");
+}
+
+TEST_P(Links, CloseWhenTheListenerThrows) {
+  send(*link, "bad");
+  ASSERT_TRUE(happens(receiver.closed));
+  EXPECT_NE(receiver.close_reason.find("a bad frame"), std::string::npos);
+  EXPECT_TRUE(happens(sender.closed));
+}
+
+TEST_P(Links, CloseWhenThePeerStops) {
+  send(*link, "hello");
+  receiver.next();
+  receiver.network.stop();
+  EXPECT_TRUE(happens(sender.closed));
+  EXPECT_FALSE(receiver.closed.is_set());
+}
+
+}  // namespace
+}  // namespace gradwire::test

@@ -1,0 +1,76 @@
+#include <ATen/ops/arange.h>
+
+#include <algorithm>
+
+#include "api/values.h"
+#include "support/checks.h"
+#include "wire/dense.h"
+
+namespace gradwire::test {
+namespace {
+
+using namespace std::string_literals;
+
+IncomingBlobs blobs_of(const std::vector<std::string_view>& views) {
+  std::vector<Blob> blobs;
+  for (const std::string_view view : views) {
+    std::ranges::copy(view, blobs.emplace_back(Blob::allocate(view.size())).data());
+  }
+  return IncomingBlobs(std::move(blobs));
+}
+
+at::Tensor read_floats(c10::IntArrayRef sizes, c10::IntArrayRef strides, size_t bytes) {
+  Writer out;
+  write_shape(sizes, out.put(at::kFloat));
+  write_shape(strides, out);
+  Reader in(out.view());
+  IncomingBlobs blobs = blobs_of({std::string(bytes, '\0')});
+  return read_dense(in, blobs);
+}
+
+TEST(TensorDecoding, RefusesEveryTruncationAndAMissingBlob) {
+  const at::Tensor tensor = at::arange(6).view({2, 3});
+  Writer out;
+  OutgoingBlobs outgoing;
+  write_tensor(tensor, out, outgoing);
+  const auto read = [&](size_t size, IncomingBlobs blobs) {
+    Reader in(out.view().substr(0, size));
+    return read_tensor(in, blobs);
+  };
+  EXPECT_TRUE(read(out.view().size(), blobs_of(outgoing.views)).equal(tensor));
+  EXPECT_THROW(read(out.view().size(), blobs_of({})), ProtocolError);
+  for (size_t size = 0; size < out.view().size(); ++size) {
+    EXPECT_THROW(read(size, blobs_of(outgoing.views)), ProtocolError) << size;
+  }
+}
+
+TEST(TensorDecoding, RefusesAShapeThatReachesOutsideItsBytes) {
+  EXPECT_EQ(read_floats({2, 3}, {3, 1}, 24).numel(), 6);
+  EXPECT_THROW(read_floats({2, 3}, {3, 1}, 20), ProtocolError);
+  EXPECT_THROW(read_floats({2, 3}, {4, 1}, 24), ProtocolError);
+  EXPECT_THROW(read_floats({2, 3}, {1}, 24), ProtocolError);
+  EXPECT_THROW(read_floats({2}, {-1}, 0), ProtocolError);
+  EXPECT_THROW(read_floats({2}, {int64_t{1} << 62}, 4), ProtocolError);
+}
+
+TEST(ValueDecoding, RefusesBadMessagePack) {
+  const auto decode = [](const std::string& bytes) { return from_payload({.bytes = bytes}); };
+  EXPECT_EQ(from_value<std::vector<int>>(decode("\x92\x01\x02")), (std::vector{1, 2}));
+  for (const std::string& bad : {
+           ""s,
+           "\x92\x01"s,                       // an item short
+           "\x01\x01"s,                       // an item over
+           "\xc1"s,                           // no such type
+           "\xdd\xff\xff\xff\xff"s,           // four billion items
+           "\xdb\xff\xff\xff\xff"s,           // four billion letters
+           "\xd6\x00\x00\x00\x00\x00"s,       // a tensor that is not there
+           "\xd6\x01\x00\x00\x00\x00"s,       // a reference that is not there
+           "\xd4\x7f\x00"s,                   // no such extension
+           std::string(65, '\x91') + "\x01",  // too deep
+       }) {
+    EXPECT_THROW(decode(bad), ProtocolError) << testing::PrintToString(bad);
+  }
+}
+
+}  // namespace
+}  // namespace gradwire::test
