@@ -45,12 +45,12 @@ void Shutdown::update(const Change& change) {
   if (finished) finished_.set();
 }
 
+/// Only this worker's own coordinator gets an answer. A worker that the coordinator has given up
+/// on takes itself for the next one, and must not stop those that are still needed.
 void Shutdown::answer_probes(Outbox& outbox) {
   const std::optional<uint64_t> mark = activity_.idle_mark();
-  if (!mark) return;
-  for (const PeerId prober : std::exchange(probed_by_, {})) {
-    outbox.emplace_back(prober, message(Kind::kReport).put(*mark));
-  }
+  if (!mark || probed_by_.erase(coordinator_) == 0) return;
+  outbox.emplace_back(coordinator_, message(Kind::kReport).put(*mark));
 }
 
 /// Ends the round if it is complete. True if it was the last.
