@@ -22,6 +22,7 @@ struct JoinRecord {
   std::string sign(const Key& key) const;
 
   /// Throws, saying what to do, at a record of another protocol version or another key.
+  /// Skips it instead if the log is that of a dynamic group with this key.
   static std::vector<JoinRecord> read_log(std::string_view log, const Key& key);
 };
 

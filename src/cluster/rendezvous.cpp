@@ -14,6 +14,8 @@ const char* const kLog = "log";
 
 /// How long the store outlasts a failed start, so that the others can read why.
 constexpr Duration kLinger = 1s;
+/// How long, at most, it stays for workers that have yet to read that the group is complete.
+constexpr Duration kReadingTime = 5s;
 
 Group read_group(Store& store, const Key& key, const JoinRecord& own) {
   return Group::around(JoinRecord::read_log(store.get(kLog), key), own);
@@ -29,9 +31,15 @@ Rendezvous::Rendezvous(MeetingPoint point, Key key, Duration timeout, Host& host
       host_(host),
       store_(Store::open(point_, deadline_, [this] { pause(); })) {}
 
+Rendezvous::~Rendezvous() {
+  try {
+    if (late_) await(*late_, late_->deadline);
+  } catch (const std::exception&) {  // ignored: the store is of no use to them either
+  }
+}
+
 Roster Rendezvous::join(const std::string& name, const std::string& address) {
   JoinRecord own{{.rank = point_.rank, .name = name, .address = address}, point_.world_size};
-  store_->append(kLog, own.sign(key_));
   const auto give_up = [&](const std::string& reason) {
     own.gave_up = reason;
     try {
@@ -42,12 +50,13 @@ Roster Rendezvous::join(const std::string& name, const std::string& address) {
 
   Roster roster;
   try {
-    roster.members = await_group(own).members();
+    roster.members = enter(own).members();
   } catch (const Error& error) {
-    give_up(error.what());
+    if (dynamic_cast<const StoreGone*>(&error) == nullptr) give_up(error.what());
     if (store_->hosted_here()) std::this_thread::sleep_for(kLinger);
     throw Error(
-        concat("worker '", name, "' cannot join at ", point_.describe(), ": ", error.what()));
+        concat("worker '", name, "' cannot join at ", point_.describe(), ": ", error.what(),
+               point_.path.empty() ? "" : " (If an earlier job left that file, delete it.)"));
   } catch (...) {
     give_up("it was interrupted");
     throw;
@@ -62,18 +71,34 @@ Roster Rendezvous::join(const std::string& name, const std::string& address) {
   return roster;
 }
 
+/// A store that goes away before rank 0 has joined in it was that of an earlier job, or of a start
+/// that failed, so rank 0 may well start another.
+Group Rendezvous::enter(const JoinRecord& own) {
+  for (;;) {
+    try {
+      store_->append(kLog, own.sign(key_));
+      return await_group(own);
+    } catch (const StoreGone&) {
+      const bool final = point_.rank == 0 || met_rank_zero_ || !point_.path.empty();
+      if (final || Clock::now() >= deadline_) throw;
+    }
+    pause();
+    store_ = Store::open(point_, deadline_, [this] { pause(); });
+  }
+}
+
 Group Rendezvous::await_group(const JoinRecord& own) {
   for (;; pause()) {
     Group group = read_group(*store_, key_, own);
+    met_rank_zero_ = std::ranges::any_of(
+        group.records, [](const JoinRecord& record) { return record.member.rank == 0; });
     if (!own.world_size) return group;
     if (const auto conflict = group.size_conflict()) throw Error(*conflict);
     if (group.gave_up) throw Error(*group.gave_up);
     if (!group.complete() && Clock::now() < deadline_) continue;
-    if (const auto duplicate = group.duplicate()) {
-      throw Error(*duplicate + (point_.path.empty() ? "" : " (or a failed run left the file)"));
-    }
+    if (const auto duplicate = group.duplicate()) throw Error(*duplicate);
     if (!group.complete()) throw Error(explain_timeout(group));
-    await_readers(group, std::min(deadline_, Clock::now() + 10s));
+    note_read(group);
     return group;
   }
 }
@@ -89,14 +114,21 @@ std::string Rendezvous::explain_timeout(const Group& group) const {
 }
 
 /// The host must not take the store away, by exiting, from workers that have yet to read it.
-void Rendezvous::await_readers(const Group& group, TimePoint deadline) {
+/// They may have died, so it waits only briefly here, where it cannot answer those that live.
+void Rendezvous::note_read(const Group& group) {
   if (!point_.path.empty()) return;
-  const std::string key = concat("readers/", group.start);
-  int64_t readers = store_->add(key, 1);
-  while (store_->hosted_here() && readers < std::ssize(group.records) && Clock::now() < deadline) {
-    pause();
-    readers = store_->add(key, 0);
+  const Readers readers{concat("readers/", group.start), std::ssize(group.records),
+                        Clock::now() + kReadingTime};
+  store_->add(readers.key, 1);
+  if (store_->hosted_here() && !await(readers, Clock::now() + kLinger)) late_ = readers;
+}
+
+bool Rendezvous::await(const Readers& readers, TimePoint deadline) const {
+  while (store_->add(readers.key, 0) < readers.count) {
+    if (Clock::now() >= deadline) return false;
+    std::this_thread::sleep_for(5ms);
   }
+  return true;
 }
 
 /// Longer in a large job, where every worker reads a long log.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "base/host.h"
 #include "cluster/join_log.h"
@@ -14,14 +15,26 @@ class Rendezvous {
  public:
   /// Opens the store. `timeout` covers that and `join`.
   Rendezvous(MeetingPoint point, Key key, Duration timeout, Host& host);
+  Rendezvous(const Rendezvous&) = delete;
+  Rendezvous& operator=(const Rendezvous&) = delete;
+  ~Rendezvous();
 
   /// In a fixed group, waits for every rank. Throws an Error that says what is wrong.
   Roster join(const std::string& name, const std::string& address);
 
  private:
+  /// Counts, under `key`, the workers that know their group.
+  struct Readers {
+    std::string key;
+    int64_t count = 0;
+    TimePoint deadline;
+  };
+
+  Group enter(const JoinRecord& own);
   Group await_group(const JoinRecord& own);
   std::string explain_timeout(const Group& group) const;
-  void await_readers(const Group& group, TimePoint deadline);
+  void note_read(const Group& group);
+  bool await(const Readers& readers, TimePoint deadline) const;
   void pause() const;
 
   const MeetingPoint point_;
@@ -29,7 +42,9 @@ class Rendezvous {
   const Duration timeout_;
   const TimePoint deadline_;
   Host& host_;
-  const std::shared_ptr<Store> store_;
+  std::shared_ptr<Store> store_;
+  bool met_rank_zero_ = false;
+  std::optional<Readers> late_;
 };
 
 }  // namespace gradwire

@@ -2,6 +2,9 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
+#include <future>
+#include <thread>
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
@@ -14,41 +17,70 @@ namespace {
 using namespace std::chrono_literals;
 
 /// For one operation. None of ours waits for another worker.
-constexpr std::chrono::milliseconds kOperationTimeout = 30s;
+constexpr Duration kOperationTimeout = 30s;
+constexpr Duration kShortestTimeout = 3s;
+
+using StorePointer = c10::intrusive_ptr<c10d::Store>;
+
+/// c10d waits for an answer for ever, whatever its timeout, so it waits on a thread that can be
+/// left behind. Nothing if that happens, so `operation` must own what it uses.
+template <class Operation>
+auto within(Duration timeout, Operation operation) -> std::optional<decltype(operation())> {
+  std::packaged_task task(std::move(operation));
+  auto result = task.get_future();
+  std::thread thread(std::move(task));
+  if (result.wait_for(timeout) == std::future_status::timeout) {
+    thread.detach();
+    return std::nullopt;
+  }
+  thread.join();
+  return result.get();
+}
 
 class TorchStore final : public Store {
  public:
-  TorchStore(c10::intrusive_ptr<c10d::Store> store, bool hosted_here, std::string place)
-      : store_(std::move(store)), hosted_here_(hosted_here), place_(std::move(place)) {}
+  TorchStore(StorePointer store, bool hosted_here, std::string place, Duration timeout)
+      : store_(std::move(store)),
+        hosted_here_(hosted_here),
+        place_(std::move(place)),
+        timeout_(timeout) {}
 
   void append(const std::string& key, const std::string& bytes) override {
-    explained([&] { store_->append(prefix_ + key, {bytes.begin(), bytes.end()}); });
+    run([key = prefix_ + key, bytes](c10d::Store& store) {
+      store.append(key, {bytes.begin(), bytes.end()});
+      return true;
+    });
   }
   std::string get(const std::string& key) override {
-    const std::vector<uint8_t> bytes = explained([&] { return store_->get(prefix_ + key); });
+    const auto bytes = run([key = prefix_ + key](c10d::Store& store) { return store.get(key); });
     return {bytes.begin(), bytes.end()};
   }
   int64_t add(const std::string& key, int64_t amount) override {
-    return explained([&] { return store_->add(prefix_ + key, amount); });
+    return run(
+        [key = prefix_ + key, amount](c10d::Store& store) { return store.add(key, amount); });
   }
   bool hosted_here() const override { return hosted_here_; }
 
  private:
   template <class Operation>
-  auto explained(const Operation& operation) -> decltype(operation()) {
+  std::invoke_result_t<Operation, c10d::Store&> run(const Operation& operation) {
     try {
-      return operation();
+      auto result = within(timeout_, [store = store_, operation] { return operation(*store); });
+      if (result) return std::move(*result);
     } catch (const c10::Error& error) {
-      throw Error(concat("the store at ", place_, " went away: ", error.what_without_backtrace()));
+      throw StoreGone(
+          concat("the store at ", place_, " went away: ", error.what_without_backtrace()));
     }
+    throw StoreGone(concat("the store at ", place_, " has stopped answering"));
   }
 
   // torchrun's store keeps its keys across restarts.
   const std::string prefix_ =
       "gradwire/" + environment("TORCHELASTIC_RESTART_COUNT").value_or("0") + "/";
-  const c10::intrusive_ptr<c10d::Store> store_;
+  const StorePointer store_;
   const bool hosted_here_;
   const std::string place_;
+  const Duration timeout_;
 };
 
 bool launcher_hosts_store(const MeetingPoint& point) {
@@ -77,7 +109,6 @@ std::shared_ptr<Store> open_tcp(const MeetingPoint& point, TimePoint deadline,
   options.port = point.port;
   options.waitWorkers = false;
   options.multiTenant = true;  // so that init_process_group can use the same port
-  options.timeout = kOperationTimeout;
   if (point.rank == 0 && !launcher_hosts_store(point)) {
     // Left to itself, TCPStore listens on every interface.
     const std::string master = point.master_address();
@@ -88,9 +119,22 @@ std::shared_ptr<Store> open_tcp(const MeetingPoint& point, TimePoint deadline,
     }
   }
   if (!options.isServer) await_server(point, deadline, pause);
-  return std::make_shared<TorchStore>(
-      c10::make_intrusive<c10d::TCPStore>(point.master_address(), options), options.isServer,
-      point.describe());
+  const Duration timeout = std::clamp(deadline - Clock::now(), kShortestTimeout, kOperationTimeout);
+  options.timeout = std::chrono::ceil<std::chrono::milliseconds>(timeout);
+  std::optional<StorePointer> store;
+  try {
+    store = within(timeout, [host = point.master_address(), options]() -> StorePointer {
+      return c10::make_intrusive<c10d::TCPStore>(host, options);
+    });
+  } catch (const c10::Error&) {
+    if (options.isServer) throw;
+  }
+  if (!store) {
+    throw Error(concat("what listens at ", point.describe(), " does not answer as a store. ",
+                       "Has another program taken the port, or is rank 0 stopped?"));
+  }
+  return std::make_shared<TorchStore>(std::move(*store), options.isServer, point.describe(),
+                                      timeout);
 }
 
 /// FileStore would wait for minutes for a missing folder to appear.
@@ -108,7 +152,7 @@ std::shared_ptr<Store> Store::open(const MeetingPoint& point, TimePoint deadline
     if (point.path.empty()) return open_tcp(point, deadline, pause);
     check_can_write(point.path);
     return std::make_shared<TorchStore>(c10::make_intrusive<c10d::FileStore>(point.path, -1), false,
-                                        point.describe());
+                                        point.describe(), kOperationTimeout);
   } catch (const c10::Error& error) {
     throw Error(concat("cannot open the store at ", point.describe(), ": ",
                        error.what_without_backtrace()));

@@ -7,15 +7,21 @@
 
 #include "base/clock.h"
 #include "cluster/meeting_point.h"
+#include "gradwire/error.h"
 
 namespace gradwire {
+
+class StoreGone : public Error {
+ public:
+  using Error::Error;
+};
 
 /// The little that joining needs of a c10d Store. Anyone who can reach it can read and write it.
 class Store {
  public:
   virtual ~Store() = default;
 
-  /// Appends atomically. An empty string creates the key.
+  /// Appends atomically. An empty string creates the key. These three throw StoreGone.
   virtual void append(const std::string& key, const std::string& bytes) = 0;
   virtual std::string get(const std::string& key) = 0;
   virtual int64_t add(const std::string& key, int64_t amount) = 0;
