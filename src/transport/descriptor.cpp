@@ -1,18 +1,41 @@
 #include "transport/descriptor.h"
 
 #include <pthread.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <map>
 #include <mutex>
+#include <optional>
 #include <system_error>
 
 namespace gradwire {
 namespace {
 
+/// Tells a descriptor from a later one with the same number.
+using Identity = std::pair<dev_t, ino_t>;
+
+std::optional<Identity> identity_of(int number) {
+  struct stat status {};
+  if (fstat(number, &status) != 0) return std::nullopt;
+  return Identity(status.st_dev, status.st_ino);
+}
+
 struct OpenDescriptors {
-  std::mutex mutex;
-  std::vector<bool> open;  // by number; guarded by `mutex`
+  std::mutex mutex;        // guards everything below
+  std::vector<bool> open;  // by number
+  std::map<int, Identity> released;
+
+  void close_all() {
+    for (size_t number = 0; number < open.size(); ++number) {
+      if (open[number]) ::close(static_cast<int>(number));
+    }
+    open.clear();
+    for (const auto& [number, identity] : released) {
+      if (identity_of(number) == identity) ::close(number);
+    }
+  }
 };
 
 OpenDescriptors& registry() {
@@ -21,11 +44,7 @@ OpenDescriptors& registry() {
     auto* made = new OpenDescriptors;
     pthread_atfork([] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); },
                    [] {
-                     std::vector<bool>& open = registry().open;
-                     for (size_t number = 0; number < open.size(); ++number) {
-                       if (open[number]) ::close(static_cast<int>(number));
-                     }
-                     open.clear();
+                     registry().close_all();
                      registry().mutex.unlock();
                    });
     return made;
@@ -79,6 +98,7 @@ Descriptor::~Descriptor() {
 int Descriptor::release() {
   const std::lock_guard lock(registry().mutex);
   registry().open[number_] = false;
+  if (const auto identity = identity_of(number_)) registry().released[number_] = *identity;
   return std::exchange(number_, -1);
 }
 

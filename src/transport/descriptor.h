@@ -37,7 +37,7 @@ class Descriptor {
   int get() const { return number_; }
   explicit operator bool() const { return number_ >= 0; }
 
-  /// Gives up ownership.
+  /// Gives up ownership. A forked child still closes it, if it is open by then.
   int release();
 
  private:

@@ -23,6 +23,7 @@ namespace gradwire {
 namespace {
 
 constexpr size_t kMaxDescriptors = 4;
+constexpr int kIdleSeconds = 30;
 
 struct SocketAddress {
   sockaddr_storage storage{};
@@ -166,6 +167,8 @@ Descriptor listen_tcp(const std::string& numeric_host, uint16_t port) {
   SocketAddress address = tcp_address(numeric_host, port);
   Descriptor socket = open_socket(address);
   set_option(socket.get(), SOL_SOCKET, SO_REUSEADDR, 1);
+  // The dialer speaks first, so idle connections can stay in the kernel, out of its way.
+  set_option(socket.get(), IPPROTO_TCP, TCP_DEFER_ACCEPT, kIdleSeconds);
   if (bind_and_listen(socket, address)) return socket;
   if (errno == EADDRINUSE && port != 0) return {};
   throw_errno("cannot listen on " + numeric_host);
@@ -212,6 +215,12 @@ void probe_tcp(const std::string& numeric_host, uint16_t port, std::chrono::mill
   pollfd wanted{socket.get(), POLLOUT, 0};
   if (poll(&wanted, 1, static_cast<int>(timeout.count())) <= 0) throw IoError("no answer");
   check_connected(socket.get());
+  if (port_of(socket) != port || host_of(own_address(socket).get()) != numeric_host) return;
+  // Dialling a free local port again and again ends up connecting a socket to itself. A reset
+  // frees the port at once for the server that is yet to come.
+  const linger reset{1, 0};
+  setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
+  throw IoError("nobody listens there");
 }
 
 void tune_tcp(int socket) {
