@@ -1,0 +1,92 @@
+"""Running out of descriptors or shared memory gives a fallback or a clear error."""
+
+import contextlib
+import os
+import resource
+
+import pytest
+import torch
+from puppets import Kept, echo, join_all, link_kind, shut_down
+
+from gradwire import CallTimeout, WorkerLost, rpc
+
+LARGE = 1 << 20
+
+
+def use_up_descriptors(spare=0):
+    most = max(map(int, os.listdir("/proc/self/fd"))) + 32
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    Kept.descriptors = []
+    with contextlib.suppress(OSError):
+        while True:
+            Kept.descriptors.append(os.open(os.devnull, os.O_RDONLY))
+    for _ in range(spare):
+        os.close(Kept.descriptors.pop())
+
+
+def free_descriptors():
+    while Kept.descriptors:
+        os.close(Kept.descriptors.pop())
+
+
+def limit_shared_memory(size):
+    """Reserving more then fails, as it does when the machine has no more."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
+def echoes_a_large_tensor(to):
+    tensor = torch.arange(LARGE)
+    return torch.equal(rpc.rpc_sync(to, echo, (tensor,)), tensor)
+
+
+def test_joining_without_descriptors_says_so(cluster):
+    w0 = cluster.puppet()
+    w0.run(use_up_descriptors)
+    with pytest.raises(RuntimeError, match="Too many open files.*ulimit -n"):
+        w0.join("w0", 0, 1)
+    w0.run(free_descriptors)
+    assert w0.join("w0", 0, 1).call("w0", echo, 1) == 1
+
+
+def test_dialling_without_descriptors_says_so(cluster):
+    w0, w1 = cluster.job(2)
+    w0.run(use_up_descriptors)
+    with pytest.raises(WorkerLost, match="Too many open files.*ulimit -n"):
+        w0.call("w1", echo, 1)
+    w0.run(free_descriptors)
+    shut_down(w0, w1)
+
+
+@pytest.mark.parametrize("spare", [1, 2, 4])
+@pytest.mark.parametrize("poor", [0, 1])
+def test_a_link_with_too_few_descriptors_for_shared_memory_takes_tcp(cluster, poor, spare):
+    workers = cluster.job(2)
+    workers[poor].run(use_up_descriptors, spare)
+    assert workers[0].call("w1", link_kind, "w0") == "tls"
+
+
+def test_a_worker_accepts_again_once_it_has_descriptors(cluster):
+    w0, w1 = cluster.job(2)
+    w1.run(use_up_descriptors)
+    with pytest.raises(CallTimeout):
+        w0.run(rpc.rpc_sync, "w1", echo, (1,), timeout=0.2)
+    w1.run(free_descriptors)
+    assert w0.call("w1", echo, 2) == 2
+
+
+def test_an_open_link_needs_no_more_descriptors(cluster, transport):
+    w0, w1 = cluster.job(2, transport=transport)
+    assert w0.call("w1", torch.neg, torch.ones(())) == -1
+    w1.run(use_up_descriptors)
+    assert w0.run(echoes_a_large_tensor, "w1")
+    shut_down(w0, w1)
+
+
+@pytest.mark.parametrize(("size", "kind"), [(0, "tls"), (4096, "tls"), (1 << 20, "shm")])
+def test_large_tensors_travel_when_shared_memory_is_short(cluster, size, kind):
+    w0, w1 = cluster.spawn(2)
+    w1.run(limit_shared_memory, size)
+    join_all([w0, w1])
+    assert w0.run(echoes_a_large_tensor, "w1")
+    assert w0.run(link_kind, "w1") == kind
+    shut_down(w0, w1)
