@@ -13,7 +13,7 @@ import weakref
 import pytest
 import torch
 
-from gradwire import autograd, rpc
+from gradwire import CallTimeout, autograd, rpc
 from gradwire.rpc.functions import async_execution
 from jobs import LIMIT, eventually, job
 from latches import Latch
@@ -89,6 +89,15 @@ def test_wait_all_leaves_at_the_first_failure():
             torch.futures.wait_all([slow, failing])
     assert not slow.done()
     latch.open()
+
+
+@job(num_worker_threads=1)
+def test_the_wait_all_of_torch_keeps_the_slot_of_a_function():
+    def ask_oneself():
+        return torch.futures.wait_all([rpc.rpc_async("w1", int, timeout=0.05)])
+
+    with pytest.raises(CallTimeout, match="builtins:int"):
+        rpc.rpc_sync("w1", ask_oneself)
 
 
 @pytest.mark.parametrize("pending", [False, True])

@@ -11,8 +11,11 @@ from gradwire import autograd, rpc
 from gradwire.optim import DistributedOptimizer
 from jobs import job
 
-# Making the first optimizer imports much of torch. This way the forked workers inherit that.
-torch.optim.SGD([torch.zeros(1)])
+
+@pytest.fixture(scope="module", autouse=True)
+def imported_before_forking():
+    """Making the first optimizer imports much of torch."""
+    torch.optim.SGD([torch.zeros(1)])
 
 
 class Broken(torch.optim.SGD):

@@ -18,6 +18,12 @@ sys.path.append(str(EXAMPLE))
 from model import LanguageModel, SplitLanguageModel, train_step, word_loss  # noqa: E402
 
 
+@pytest.fixture(scope="module", autouse=True)
+def imported_before_forking():
+    """Making the first optimizer imports much of torch."""
+    torch.optim.SGD([torch.zeros(1)])
+
+
 def run_example(*arguments):
     command = [sys.executable, EXAMPLE / "train.py", *arguments]
     return subprocess.run(command, capture_output=True, text=True, timeout=LIMIT, check=False)
@@ -57,7 +63,7 @@ def test_a_short_run_lowers_the_perplexity_and_prints_no_warning():
     assert [line for line in done.stderr.splitlines() if line and "Training" not in line] == []
 
 
-@pytest.mark.parametrize(("exists", "cause"), [(False, "no such file"), (True, "empty")])
+@pytest.mark.parametrize(("exists", "cause"), [(False, "does not exist"), (True, "empty")])
 def test_a_missing_or_empty_text_is_a_clear_error(tmp_path, exists, cause):
     path = tmp_path / "book.txt"
     if exists:

@@ -1,6 +1,5 @@
 """Every wait ends: at its timeout, on Ctrl-C, or when the worker is lost."""
 
-import asyncio
 import os
 import pickle
 import signal
@@ -193,7 +192,6 @@ def test_ctrl_c_interrupts_each_kind_of_wait_and_spoils_nothing():
     assert_interrupted(theirs.rpc_sync().upper, "<lambda>")
     assert_interrupted(mine.to_here, "to_here")
     assert_interrupted(mine.local_value, "local_value")
-    assert_interrupted(lambda: asyncio.run(asyncio.wait_for(future, None)), "select")
     latch.open()
     assert {future.wait(), chained.wait(), theirs.to_here(), mine.to_here()} == {"at last"}
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from gradwire import rpc
+from gradwire import autograd, rpc
 from jobs import job
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -144,6 +144,15 @@ def test_scripted_functions_modules_and_methods_can_be_called_and_sent(transport
     assert rpc.rpc_sync("w1", torch.jit.trace(Scaled(), x), (x,)).shape == (2,)
     made_there = rpc.remote("w1", lambda: torch.jit.script(Scaled()))
     assert made_there.to_here()(x).equal(made_there.rpc_sync().forward(x))
+
+
+@job()
+def test_gradients_reach_the_parameters_of_a_scripted_module_that_was_sent():
+    x, module = torch.ones(2), torch.jit.script(Scaled())
+    for function in (module, module.forward):
+        with autograd.context() as context:
+            autograd.backward(context, [rpc.rpc_sync("w1", function, (x,)).sum()])
+            assert autograd.get_gradients(context)[module.linear.bias].tolist() == [3, 3]
 
 
 @job()
