@@ -71,6 +71,7 @@ void Admission::answered(PeerId member, bool alive) {
 void Admission::welcome(PeerId newcomer) {
   if (entered_.failure()) return;  // this worker is about to stop, which is answer enough
   if (!is_rival(newcomer)) peers_.admit(newcomer);
+  if (!peers_.takes_calls(peers_.self().id)) peers_.send(newcomer, message(Kind::kLeave));
   peers_.send(newcomer, message(Kind::kWelcome));
 }
 

@@ -34,6 +34,7 @@ void Departure::advance() {
   const bool stopped = peers_.is_lost(peers_.self().id);
   if (!begun_ || !(stopped || activity_.idle_mark())) return;
   if (!std::exchange(announced_, true)) {
+    peers_.note_leaving(peers_.self().id);  // first, so that Admission tells whoever this misses
     for (const Member* member : peers_.members()) {
       if (member->id == peers_.self().id || peers_.is_lost(member->id)) continue;
       awaited_.insert(member->id);
