@@ -230,7 +230,7 @@ def test_a_received_tensor_outlives_its_sender_and_the_job(transport):
 @job()
 def test_thousands_of_large_tensors_can_be_held(transport):
     descriptors = len(os.listdir("/proc/self/fd"))
-    held = [rpc.rpc_sync("w1", torch.full, ((70_000,), i)) for i in range(2000)]
+    held = [rpc.rpc_sync("w1", torch.full, ((70_000,), float(i))) for i in range(2000)]
     assert [(each[0].item(), each[-1].item()) for each in held] == [(i, i) for i in range(2000)]
     assert len(os.listdir("/proc/self/fd")) < descriptors + 100
 
