@@ -112,13 +112,12 @@ def test_a_pass_can_start_on_a_worker_that_did_not_open_the_context(world):
 
 
 @both_kinds
-@pytest.mark.parametrize("residual", [False, True])
 @job()
-def test_a_chain_of_5000_hops_is_exact_and_can_be_freed(kind, residual):
+def test_a_chain_of_5000_hops_is_exact_and_can_be_freed(kind):
     def chain(call):
         x = leaf = torch.ones(2, dtype=torch.float64, requires_grad=True)
-        for _ in range(5000):
-            x = x + call(x, 1e-4) if residual else call(x, 1.0001)
+        for hop in range(5000):
+            x = x + call(x, 1e-4) if hop < 2500 else call(x, 1.0001)
         return leaf, x.sum()
 
     expected, loss = chain(torch.mul)
