@@ -14,11 +14,12 @@ $(foreach name,PYTHON VENV BUILD JOBS TEXT ARGS,$(eval $(call pass_as_text,$(nam
 VENV_PYTHON := "$$VENV/bin/python"
 
 .NOTPARALLEL:
-.PHONY: help setup build package demo test bench lint format
+.PHONY: help setup build package demo test sanitize bench lint format
 
 help:
 	@echo 'make demo     train the split language model; TEXT=file chooses the text'
 	@echo 'make test     build everything and run the C++ and Python tests'
+	@echo 'make sanitize run the C++ tests under TSan, then under ASan and UBSan'
 	@echo 'make bench    compare with torch.distributed.rpc; ARGS=--help lists the options'
 	@echo 'make build    build everything; `make package` builds only the Python package'
 	@echo 'make lint     run clang-format, clang-tidy, ruff and mypy'
@@ -44,6 +45,9 @@ demo: package
 test: build
 	ctest --test-dir "$$BUILD" --output-on-failure
 	$(VENV_PYTHON) -m pytest tests/python
+
+sanitize: setup
+	@scripts/sanitize.sh
 
 # xargs splits ARGS into words as a shell would, quotes included, but runs nothing in it.
 bench: package
