@@ -87,7 +87,10 @@ void Completion::complete() {
     // The reply to a creation says only that the value exists.
     if (call_->request.service != Request::Service::kCreate) result = result_of(*runtime_, *call_);
   } catch (const std::exception&) {
-    fail(to_exception(std::current_exception()));
+    const py::object error = to_exception(std::current_exception());
+    fail(error);
+    // Ctrl-C in the middle of unpickling is meant for the waiter too.
+    if (PyErr_GivenExceptionMatches(error.ptr(), PyExc_KeyboardInterrupt) != 0) throw;
     return;
   }
   // Unpickling lets other threads run, and one may have completed the future.

@@ -35,7 +35,7 @@ def rpc_async(
     kwargs: Mapping[str, Any] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Future[Any]:
-    """Like `rpc_sync`, but returns a future at once. The callee gets the arguments as they are now."""
+    """Like `rpc_sync`, but returns a future at once. Later changes to `args` do not arrive."""
     future: Future[Any] = Future()
     future._completion = worker().call_async(to, func, args, kwargs, timeout, future)
     return future

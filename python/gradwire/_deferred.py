@@ -76,6 +76,8 @@ class _Loop:
     Its thread starts with the first of them.
     """
 
+    _loop: asyncio.AbstractEventLoop | None
+
     def __init__(self) -> None:
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
@@ -98,7 +100,7 @@ class _Loop:
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._loop = None
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def _stop(self) -> None:

@@ -7,7 +7,8 @@ import builtins
 import copyreg
 import functools
 import pickle
-from typing import Any
+from collections.abc import Hashable, Iterator
+from typing import Any, cast
 
 from gradwire._pickling import dumps_by_value
 
@@ -21,11 +22,15 @@ def original_type(error: BaseException) -> type[BaseException]:
     return kind
 
 
-@functools.lru_cache(maxsize=256)
 def widened(kind: type[BaseException]) -> type[BaseException]:
     """A subclass that looks the same, and is a RuntimeError too."""
     if issubclass(kind, RuntimeError) or not issubclass(kind, Exception):
         return kind
+    return _cached_subclass(cast(Hashable, kind))
+
+
+@functools.lru_cache(maxsize=256)
+def _cached_subclass(kind: Any) -> type[BaseException]:
     namespace = {
         "__module__": kind.__module__,
         "__qualname__": kind.__qualname__,
@@ -39,7 +44,8 @@ def widened(kind: type[BaseException]) -> type[BaseException]:
 def parts_of(error: BaseException) -> Parts:
     """The parts themselves, for a copy in this process."""
     kind = original_type(error)
-    arguments, *state = _builtin_base(kind).__reduce__(error)[1:]
+    reduced: Any = _builtin_base(kind).__reduce__(error)
+    _, arguments, *state = reduced
     attributes = {**vars(error), **(state[0] if state else {})}
     for name in copyreg._slotnames(kind):  # type: ignore[attr-defined]
         if hasattr(error, name):
@@ -120,11 +126,12 @@ def _portable(part: Any, inside: tuple[BaseException, ...]) -> Any:
 
 
 def _builtin_base(kind: type[BaseException]) -> type[BaseException]:
-    return next(
+    bases: Iterator[type[BaseException]] = (
         base
         for base in kind.__mro__
         if issubclass(base, BaseException) and getattr(builtins, base.__name__, None) is base
     )
+    return next(bases)
 
 
 def _survives(value: object) -> bool:

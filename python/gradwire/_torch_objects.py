@@ -46,7 +46,8 @@ def _save_script(script: Any) -> bytes:
 
 def _load_script(data: bytes, parameters: dict[str, torch.Tensor]) -> Any:
     unit = torch._C.CompilationUnit()
-    loaded = torch._C.import_ir_module_from_buffer(unit, data, None, {}, False)
+    load: Any = torch._C.import_ir_module_from_buffer  # its stub is out of date
+    loaded = load(unit, data, None, {}, False)
     module = torch.jit._recursive.wrap_cpp_module(loaded)
     for name, parameter in parameters.items():
         *path, attribute = name.split(".")

@@ -24,7 +24,7 @@ def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
     heeded = {each for each in _ENDING | _RELAYED if signal.getsignal(each) != signal.SIG_IGN}
     awaited = {*heeded, signal.SIGCHLD}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    child = _Child(os.posix_spawn(command[0], command, environment, setsigmask=mask))
+    child = _Child(os.posix_spawn(command[0], list(command), environment, setsigmask=mask))
 
     while child.status is None:
         received = signal.sigwaitinfo(awaited)
