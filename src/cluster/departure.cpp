@@ -7,6 +7,11 @@ Departure::Departure(const Environment& env, Peers& peers, Activity& activity,
     : env_(env), peers_(peers), activity_(activity), has_calls_to_(std::move(has_calls_to)) {
   if (!peers.is_dynamic()) return;
   peers.handle(Kind::kLeave, [this](PeerId from, Reader&, Frame&) {
+    {
+      // It is no longer listed as a member, but its functions may still call this worker.
+      const std::lock_guard lock(mutex_);
+      if (!announced_) awaited_.insert(from);
+    }
     peers_.note_leaving(from);
     answer_when_done_with(from);
   });
@@ -36,10 +41,10 @@ void Departure::advance() {
   if (!std::exchange(announced_, true)) {
     peers_.note_leaving(peers_.self().id);  // first, so that Admission tells whoever this misses
     for (const Member* member : peers_.members()) {
-      if (member->id == peers_.self().id || peers_.is_lost(member->id)) continue;
-      awaited_.insert(member->id);
-      peers_.send(member->id, message(Kind::kLeave));
+      if (member->id != peers_.self().id && !peers_.is_lost(member->id))
+        awaited_.insert(member->id);
     }
+    for (const PeerId member : awaited_) peers_.send(member, message(Kind::kLeave));
   }
   if (awaited_.empty()) finished_.set();
 }

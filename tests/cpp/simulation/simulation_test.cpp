@@ -193,6 +193,12 @@ TEST(Simulation, EveryPromiseHoldsUnderDelaysStallsAndKills) {
   }
 }
 
+TEST(Simulation, TwoWorkersThatLeaveAtOnceServeEachOthersCalls) {
+  for (const uint64_t seed : {27024, 35136, 35886, 70694, 77559, 78705, 82959}) {
+    EXPECT_EQ(Story(seed).play().broken, "") << "seed " << seed;
+  }
+}
+
 TEST(Simulation, ASeedRepeatsAndTheSeedsReachEveryKindOfEvent) {
   std::set<std::string> kinds;
   for (uint64_t seed = 1; seed <= 200; ++seed) {
