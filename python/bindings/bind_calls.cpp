@@ -8,7 +8,8 @@
 namespace gradwire::python {
 namespace {
 
-/// Calls `send(callee, request, arguments, timeout)`. A method goes to its reference's owner.
+/// Calls `send(reference, callee, request, arguments, timeout)`. `to` may be a reference, which
+/// stands for its owner and says that the call needs its value.
 template <class Send>
 auto send_call(Runtime& runtime, py::handle to, py::handle function, py::handle args,
                py::handle kwargs, py::handle seconds, const Send& send) {
@@ -17,14 +18,17 @@ auto send_call(Runtime& runtime, py::handle to, py::handle function, py::handle 
   const std::optional<Duration> timeout = to_timeout(seconds);
   EncodedCall call = encode_call(function, args, kwargs);
   const WithoutGilIfLarge maybe_released(call.arguments);
-  return send(callee, std::move(call.request), call.arguments, timeout);
+  return send(reference, callee, std::move(call.request), call.arguments, timeout);
 }
 
 std::shared_ptr<Call> start(Runtime& runtime, py::handle to, py::handle function, py::handle args,
                             py::handle kwargs, py::handle timeout) {
-  return send_call(runtime, to, function, args, kwargs, timeout, [&](auto&&... parts) {
-    return runtime.calls.start(std::forward<decltype(parts)>(parts)...);
-  });
+  return send_call(runtime, to, function, args, kwargs, timeout,
+                   [&](const auto& reference, PeerId callee, Request request, const auto&... rest) {
+                     return reference
+                                ? runtime.references.use(reference, std::move(request), rest...)
+                                : runtime.calls.start(callee, std::move(request), rest...);
+                   });
 }
 
 py::object call_sync(Runtime& runtime, py::handle to, py::handle function, py::handle args,
@@ -41,9 +45,11 @@ std::shared_ptr<Completion> call_async(Runtime& runtime, py::handle to, py::hand
 
 std::shared_ptr<Reference> call_remote(Runtime& runtime, py::handle to, py::handle function,
                                        py::handle args, py::handle kwargs, py::handle timeout) {
-  return send_call(runtime, to, function, args, kwargs, timeout, [&](auto&&... parts) {
-    return runtime.references.create(std::forward<decltype(parts)>(parts)...);
-  });
+  return send_call(runtime, to, function, args, kwargs, timeout,
+                   [&](const auto& reference, PeerId callee, Request request, const auto&... rest) {
+                     return runtime.references.create(callee, std::move(request), rest...,
+                                                      reference.get());
+                   });
 }
 
 }  // namespace

@@ -111,10 +111,25 @@ def _follow(round_: Round, here: str, value: object, deadline: _Deadline) -> obj
         try:
             outcome = rpc_sync(leader, _join_barrier, arguments, timeout=deadline.timeout())
         except CallTimeout:
-            raise deadline.missed(leader) from None
+            raise deadline.missed(_ask_who_is_absent(round_)) from None
         if outcome != ASK_AGAIN:
             return outcome
         deadline.check(leader)
+
+
+def _ask_who_is_absent(round_: Round) -> str:
+    leader = round_.group[0]
+    try:
+        return str(rpc_sync(leader, _absent_from, (round_.group, round_.number), timeout=1))
+    except CallTimeout:
+        return leader
+
+
+def _absent_from(group: Group, number: int) -> str:
+    round_ = _rounds.current().visit(group, number)
+    if round_.outcome.done() and isinstance(failure := round_.outcome.value(), Failure):
+        return failure.worker
+    return round_.first_absent() or group[0]
 
 
 def _lead(round_: Round, here: str, value: object, deadline: _Deadline) -> object:
@@ -141,8 +156,7 @@ def _watch(round_: Round, name: str, departure: Future[None], deadline: _Deadlin
                 _watch(round_, name, departure, deadline)
                 return
         except CallTimeout:
-            absent = (each for each in round_.group if not round_.has_heard_from(each))
-            answer = Failure.of(deadline.missed(next(absent, name)), name)
+            answer = Failure.of(deadline.missed(round_.first_absent() or name), name)
         except Exception as error:
             answer = Failure.of(error, name)
         round_.settle(answer if isinstance(answer, Failure) else _out_of_step(name))

@@ -128,7 +128,10 @@ class _Chain(threading.local):
             how(outcome)
         finally:
             while self._depth == 1 and self._postponed:
-                self.complete(*self._postponed.pop(0))
+                try:
+                    self.complete(*self._postponed.pop(0))
+                except Exception:  # the user completed that future by hand
+                    logging.getLogger("gradwire").exception("a future's callback failed")
             self._depth -= 1
 
     def aside(self, callback: Callable[[Any], S], future: object) -> S:

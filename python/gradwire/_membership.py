@@ -6,6 +6,7 @@ import threading
 from gradwire import _hooks, _options, _worker
 from gradwire._extension import native
 from gradwire._options import Options
+from gradwire._torch_futures import keep_contexts_in_callbacks
 from gradwire._worker import WorkerInfo, worker
 
 native.install_hooks(_hooks)
@@ -36,6 +37,7 @@ def init_rpc(
     if _worker.current is not None or not _joining.acquire(blocking=False):
         raise RuntimeError("RPC is already initialized; call shutdown() before joining again")
     try:
+        keep_contexts_in_callbacks()
         _worker.current = native.join(name, *rank_and_size, options)
         _worker.current.start()
     except BaseException:

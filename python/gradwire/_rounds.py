@@ -63,6 +63,9 @@ class Round:
         with self._lock:
             return name in self._values
 
+    def first_absent(self) -> str | None:
+        return next((name for name in self.group if not self.has_heard_from(name)), None)
+
     def settle(self, outcome: object) -> None:
         """The first outcome counts."""
         with self._lock:

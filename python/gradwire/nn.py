@@ -15,6 +15,7 @@ __all__ = ["RemoteModule"]
 
 M = TypeVar("M", bound="RemoteModule")
 
+_SENDABLE = ("cpu", "meta")
 _NOT_PICKLABLE = (
     "Cannot pickle RemoteModule in python pickler. RemoteModule can only be pickled when using RPC"
 )
@@ -54,9 +55,14 @@ class RemoteModule(torch.nn.Module):
         return _assemble(RemoteModule, *_parse(remote_device), module_rref, True)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.device in _SENDABLE:
+            return self.module_rref.rpc_sync().__call__(*args, **kwargs)
         return rpc_sync(self._owner(), _forward, (self.module_rref, self.device, args, kwargs))
 
     def forward_async(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        if self.device in _SENDABLE:
+            future: Future[Any] = self.module_rref.rpc_async().__call__(*args, **kwargs)
+            return future
         return rpc_async(self._owner(), _forward, (self.module_rref, self.device, args, kwargs))
 
     def get_module_rref(self) -> RRef[torch.nn.Module]:
@@ -170,8 +176,6 @@ def _forward(
     rref: RRef[torch.nn.Module], device: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     module = rref.local_value()
-    if device in ("cpu", "meta"):
-        return module(*args, **kwargs)
     # Tensors on an accelerator cannot travel.
     args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), (args, kwargs))
     return tree_map_only(torch.Tensor, torch.Tensor.cpu, module(*args, **kwargs))

@@ -5,7 +5,7 @@ namespace gradwire {
 void Pass::deliver(Arrival arrival) {
   const std::lock_guard lock(mutex_);
   const GlobalId send = arrival.send;
-  if (!inbox_.try_emplace(send, std::move(arrival)).second) {
+  if (!inbox_.emplace(send, std::move(arrival)).second) {
     throw ProtocolError("a second gradient for one tensor");
   }
   arrival_order_.push_back(send);

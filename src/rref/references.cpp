@@ -68,7 +68,8 @@ std::shared_ptr<Reference> References::make(std::shared_ptr<Object> value) {
 
 std::shared_ptr<Reference> References::create(PeerId owner, Request request,
                                               const Payload& arguments,
-                                              std::optional<Duration> timeout) {
+                                              std::optional<Duration> timeout,
+                                              const Reference* needs) {
   std::shared_ptr<Reference> handle = new_handle(owner);
   const GlobalId id = handle->id();
   request.service = Request::Service::kCreate;
@@ -84,6 +85,7 @@ std::shared_ptr<Reference> References::create(PeerId owner, Request request,
     end_creation(id);
     throw;
   }
+  if (needs != nullptr) fail_with_creation(*needs, handle->creation_);
   return handle;
 }
 
@@ -100,19 +102,35 @@ void References::on_ask_creator(PeerId owner, GlobalId id) {
   if (!coming) peers_.send(owner, message(Kind::kValueGone).put(id));
 }
 
+std::shared_ptr<Call> References::use(const std::shared_ptr<Reference>& reference, Request request,
+                                      const Payload& arguments, std::optional<Duration> timeout) {
+  env_.refuse_if_inherited();
+  const std::shared_ptr<Call>& creation = reference->creation();
+  // After a timeout the value may exist by now, so asking could still succeed.
+  const bool doomed = creation && creation->done().is_set() && creation->failure();
+  // The last argument of `start` keeps the share until the owner has answered.
+  std::shared_ptr<Call> call =
+      doomed ? std::make_shared<Call>(0, reference->owner(), std::move(request), Scope::current(),
+                                      Duration::zero())
+             : calls_.start(reference->owner(), std::move(request), arguments, timeout,
+                            [reference] {});
+  fail_with_creation(*reference, call);
+  return call;
+}
+
 std::shared_ptr<Call> References::fetch(const std::shared_ptr<Reference>& reference,
                                         std::optional<Duration> timeout) {
-  const Request request{.service = Request::Service::kFetch, .subject = reference->id()};
-  // The last argument keeps the share until the owner has answered.
-  std::shared_ptr<Call> call =
-      calls_.start(reference->owner(), request, {}, timeout, [reference] {});
-  if (Call* creation = reference->creation().get()) {
-    creation->when_done([this, creation, weak = std::weak_ptr(call)] {
-      const std::shared_ptr<Call> fetching = weak.lock();
-      if (fetching && creation->failure()) calls_.abandon(fetching, *creation->failure());
-    });
-  }
-  return call;
+  return use(reference, {.service = Request::Service::kFetch, .subject = reference->id()}, {},
+             timeout);
+}
+
+void References::fail_with_creation(const Reference& needed, const std::shared_ptr<Call>& call) {
+  Call* creation = needed.creation().get();
+  if (creation == nullptr) return;
+  creation->when_done([this, creation, weak = std::weak_ptr(call)] {
+    const std::shared_ptr<Call> waiting = weak.lock();
+    if (waiting && creation->failure()) calls_.abandon(waiting, *creation->failure());
+  });
 }
 
 void References::serve_fetch(const std::shared_ptr<Invocation>& invocation) {

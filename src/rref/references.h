@@ -53,10 +53,16 @@ class References final : private Attachment {
   std::shared_ptr<Reference> make(std::shared_ptr<Object> value);
 
   /// Starts a function on `owner` and returns at once. Throws as Calls::start does.
+  /// If the function `needs` the value of another reference, it fails with that one's creation.
   std::shared_ptr<Reference> create(PeerId owner, Request request, const Payload& arguments,
-                                    std::optional<Duration> timeout);
+                                    std::optional<Duration> timeout,
+                                    const Reference* needs = nullptr);
 
-  /// Asks the owner for a copy of the value. Fails too if the creation times out.
+  /// A call to the owner that needs the value, and so fails if its creation fails or times out.
+  std::shared_ptr<Call> use(const std::shared_ptr<Reference>& reference, Request request,
+                            const Payload& arguments, std::optional<Duration> timeout);
+
+  /// A `use` that asks for a copy of the value.
   std::shared_ptr<Call> fetch(const std::shared_ptr<Reference>& reference,
                               std::optional<Duration> timeout);
 
@@ -96,6 +102,7 @@ class References final : private Attachment {
   void release(const Reference& reference);
   void end_transfer(PeerId to, uint64_t transfer);
   void end_creation(GlobalId id);
+  void fail_with_creation(const Reference& needed, const std::shared_ptr<Call>& call);
   void serve_fetch(const std::shared_ptr<Invocation>& invocation);
   void on_ask_creator(PeerId owner, GlobalId id);
 

@@ -8,10 +8,12 @@ namespace {
 /// Accepts only input that holds every item that it promises, and so bounds the memory that
 /// unpacking takes by the size of the input.
 struct Census : msgpack::null_visitor {
+  // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): the library's way to override
   bool start_array(uint32_t /*size*/) { return ++depth <= limits::kNesting; }
   bool start_map(uint32_t /*size*/) { return ++depth <= limits::kNesting; }
   bool end_array() { return depth-- > 0; }
   bool end_map() { return depth-- > 0; }
+  // NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
   size_t depth = 0;
 };

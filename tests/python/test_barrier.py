@@ -164,3 +164,14 @@ def test_an_abrupt_shutdown_ends_the_wait_of_another_thread(waiter):
 
     options = rpc.Options(init_method=f"tcp://127.0.0.1:{free_port()}")
     run_processes(2, body)
+
+
+@job(3)
+def test_a_members_timeout_names_the_one_that_is_absent_to_everyone():
+    leader = rpc.rpc_async("w0", rpc.barrier)
+    eventually(lambda: _rounds.current().visit(("w0", "w1", "w2"), 0).has_heard_from("w0"))
+    member = rpc.rpc_async("w1", rpc.barrier, (None, 0.05))
+    for waiting in (member, leader):
+        with pytest.raises(gradwire.CallTimeout) as caught:
+            waiting.wait()
+        assert caught.value.worker == "w2"

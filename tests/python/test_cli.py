@@ -179,3 +179,9 @@ def test_ctrl_c_at_a_terminal_reaches_the_script_and_lets_it_clean_up(tmp_path):
         assert command.stdout.read() == "from 0\n"
     os.close(keyboard)
     os.close(terminal)
+
+
+def test_ranks_do_not_buffer_their_output(tmp_path):
+    script = write(tmp_path, "import os; print('last words'); os._exit(0)")
+    output, _ = python(*RUN, "--nproc", "1", script, environment={"PYTHONUNBUFFERED": ""})
+    assert output == "last words\n"

@@ -220,3 +220,47 @@ def test_ctrl_c_interrupts_shutdown():
     run_processes(2, body)
     os.close(reader)
     os.close(writer)
+
+
+class InterruptedOnArrival:
+    def __reduce__(self):
+        return signal.default_int_handler, (int(signal.SIGINT), None)
+
+
+def interrupted_on_arrival(latch):
+    latch.wait()
+    return InterruptedOnArrival()
+
+
+@job()
+def test_ctrl_c_while_the_waiter_unpickles_is_still_ctrl_c():
+    latch, main = Latch(), threading.get_ident()
+    future = rpc.rpc_async("w1", interrupted_on_arrival, (latch,))
+
+    def is_waiting():
+        frame, code = sys._current_frames()[main], type(future).wait.__code__
+        return frame.f_code is code and frame.f_lineno > code.co_firstlineno
+
+    def open_once_waiting():
+        eventually(is_waiting)
+        latch.open()
+
+    thread = threading.Thread(target=open_once_waiting)
+    thread.start()
+    with pytest.raises(KeyboardInterrupt):
+        future.wait()
+    thread.join()
+
+
+@job()
+@pytest.mark.parametrize("owner", ["w0", "w1"])
+def test_proxies_keep_the_timeout_of_remote(owner):
+    latch = Latch()
+    rref = rpc.remote(owner, stall, (latch,), timeout=SHORT)
+    uses = [rref.rpc_async().upper().wait, rref.remote().upper().to_here, rref.rpc_sync().upper]
+    for use in uses:
+        with pytest.raises(gradwire.CallTimeout, match="stall"):
+            use()
+    latch.open()
+    with pytest.raises(gradwire.CallTimeout, match="stall"):
+        rref.rpc_sync().upper()

@@ -35,7 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         run.error("name the script to run")
     if not os.path.exists(words[0]):
         run.error(f"cannot find the script {words[0]!r}")
-    command = [sys.executable, "--", *words]
+    # As under torchrun itself, a rank that is killed because another failed loses no output.
+    is_rank = arguments.nproc is not None or "TORCHELASTIC_RUN_ID" in os.environ
+    command = [sys.executable, *(["-u"] if is_rank else []), "--", *words]
     if arguments.nproc is not None:
         command = [sys.executable, "-m", "gradwire.cli._torchrun", str(arguments.nproc), *command]
     return supervise(command, {**os.environ, "PYTHONPATH": _python_path()})

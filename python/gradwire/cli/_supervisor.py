@@ -56,13 +56,7 @@ class _Child:
 
 def _interrupt(child: _Child, received: signal.struct_siginfo, awaited: Iterable[int]) -> None:
     """Gives the processes time to end, which a second Ctrl-C cuts short, and kills the rest."""
-    if received.si_signo != signal.SIGINT:
-        os.kill(child.pid, received.si_signo)
-    elif received.si_pid != 0:  # do as the terminal does, which signals the whole process group
-        for pid in _descendants():
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                if os.getpgid(pid) == os.getpgrp():
-                    os.kill(pid, received.si_signo)
+    _relay(child, received)
     deadline = time.monotonic() + _GRACE
     while child.reap():
         if child.status is not None:
@@ -71,6 +65,20 @@ def _interrupt(child: _Child, received: signal.struct_siginfo, awaited: Iterable
         if following is None or following.si_signo == signal.SIGINT:
             break
     _kill_all(child)
+
+
+def _relay(child: _Child, received: signal.struct_siginfo) -> None:
+    # torchrun gives each rank a process group, and signals all of it.
+    from_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and received.si_pid == os.getppid()
+    if from_torchrun and os.getpgrp() == os.getpid():
+        return
+    if received.si_signo != signal.SIGINT:
+        os.kill(child.pid, received.si_signo)
+    elif received.si_pid != 0:  # do as the terminal does, which signals the whole process group
+        for pid in _descendants():
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                if os.getpgid(pid) == os.getpgrp():
+                    os.kill(pid, received.si_signo)
 
 
 def _kill_all(child: _Child) -> None:

@@ -96,9 +96,11 @@ TEST_F(Calling, NestingDeeperThanThePoolDoesNotStarveIt) {
 TEST_F(Calling, CallsFromManyThreadsEachGetTheirOwnResult) {
   std::atomic<int> right = 0;
   std::vector<std::jthread> threads;
+  threads.reserve(4);
   for (int thread = 0; thread < 4; ++thread) {
     threads.emplace_back([&, thread] {
       std::vector<Future<int>> sums;
+      sums.reserve(500);
       for (int i = 0; i < 500; ++i) sums.push_back(a.call_async<int>(1, "add", 1000 * thread, i));
       for (int i = 0; i < 500; ++i) right += sums[i].get() == 1000 * thread + i ? 1 : 0;
     });
@@ -113,6 +115,7 @@ TEST_F(Calling, RequestsThatASlowWorkerCannotTakeWaitWithTheirArgumentsAsSent) {
   const auto second = a.call_async("b", "hold");
   const at::Tensor tensor = at::zeros({15'000}, at::kInt);
   std::vector<Future<int>> results;
+  results.reserve(400);
   for (int i = 0; i < 400; ++i) results.push_back(a.call_async<int>("b", "last", tensor.fill_(i)));
   EXPECT_GT(team.count(0, "held_back"), 0);
   release.set();

@@ -18,7 +18,12 @@ from gradwire.compat.rpc.api import (
     rpc_sync,
     shutdown,
 )
-from gradwire.compat.rpc.backend_registry import BackendType
+from gradwire.compat.rpc.backend_registry import (
+    BackendType,
+    backend_registered,
+    construct_rpc_backend_options,
+    register_backend,
+)
 from gradwire.compat.rpc.options import RpcBackendOptions, TensorPipeRpcBackendOptions
 
 __all__ = [
@@ -33,15 +38,18 @@ __all__ = [
     "_is_current_rpc_agent_set",
     "_set_rpc_timeout",
     "api",
+    "backend_registered",
     "backend_registry",
     "barrier",
     "constants",
+    "construct_rpc_backend_options",
     "functions",
     "get_rpc_timeout",
     "get_worker_info",
     "init_rpc",
     "is_available",
     "options",
+    "register_backend",
     "remote",
     "rpc_async",
     "rpc_sync",
