@@ -2,15 +2,16 @@
 
 import argparse
 import os
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from gradwire import rpc
 from pair import CALLEE, CALLER, Setting, run_pair
 from table import print_table
-from workloads import KIB, MIB, backward_through, echo, remote_then_fetch
+from workloads import KIB, MIB, Action, backward_through, echo, remote_then_fetch
 
-CASES = {
+CASES: dict[str, tuple[Callable[[], Action], int]] = {
     "calls": (partial(echo, KIB), 1_000_000),
     "contexts with a backward pass": (partial(backward_through, 1), 100_000),
     "references": (remote_then_fetch, 100_000),
