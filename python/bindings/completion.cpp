@@ -2,6 +2,7 @@
 
 #include "errors.h"
 #include "hooks.h"
+#include "host.h"
 #include "waits.h"
 
 namespace gradwire::python {
@@ -38,8 +39,8 @@ void Completion::hand_to_pool(Duty& duty) {
   if (!duty.holder.compare_exchange_strong(expected, Duty::kPool)) return;
   const std::shared_ptr<Runtime> runtime = duty.completion->runtime_;
   const Scope scope = duty.completion->call_->scope;
-  runtime->calls.post(scope, [self = std::move(duty.completion)]() mutable {
-    const WithGil gil;
+  GilQueue& queue = static_cast<PythonHost&>(runtime->env().host).gil_queue;
+  queue.post(runtime->calls, scope, [self = std::move(duty.completion)]() mutable {
     std::exchange(self, nullptr)->complete();
   });
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/host.h"
+#include "gil_queue.h"
 
 namespace gradwire::python {
 
@@ -15,6 +16,8 @@ class PythonHost final : public Host {
 
   /// Signals are handled only by this thread, so only it takes the GIL to look for them.
   static void set_main_thread(unsigned long ident);
+
+  GilQueue gil_queue;
 };
 
 }  // namespace gradwire::python

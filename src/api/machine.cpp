@@ -2,6 +2,7 @@
 
 #include "base/thread_pool.h"
 #include "gradwire/options.h"
+#include "transport/cpu_quota.h"
 #include "transport/socket_network.h"
 
 namespace gradwire {
@@ -18,7 +19,7 @@ class RealMachine final : public Machine, private Scheduler {
  public:
   RealMachine(const Options& options, const std::string& address, const Key& key, Host& host)
       : network_(network_settings(options, address), key),
-        spinner_(network_),
+        spinner_(network_, is_under_cpu_quota()),
         pool_(options.num_worker_threads, spinner_, host) {}
 
   Scheduler& scheduler() override { return *this; }

@@ -8,8 +8,13 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Duration kSpinTime = 200us;
+constexpr int kLongSpinsPerGain = 3;
 constexpr uint32_t kStepsPerYield = 32;
+
+// A yield takes under a microsecond unless another thread runs. Once others have had this much of
+// the core they evidently want it, and the spin is cut short.
+constexpr Duration kYieldThatSwitched = 5us;
+constexpr Duration kMostGivenAway = 200us;
 
 // A yield this long means that the core went to a thread that computes. A spinner then hears of
 // its message a time slice late, whereas a sleeper is woken at once.
@@ -26,11 +31,24 @@ void relax() {
 
 }  // namespace
 
-Spinner::Spinner(Poller& poller)
-    : poller_(poller),
-      max_turns_(std::max(2, static_cast<int>(std::thread::hardware_concurrency() / 4))) {}
+void Pace::note_wait(Duration length) {
+  if (length <= kShortSpin) return;
+  const int left = long_spins_left_.load(std::memory_order_relaxed);
+  long_spins_left_.store(length <= kLongSpin ? kLongSpinsPerGain : std::max(left - 1, 0),
+                         std::memory_order_relaxed);
+}
 
-Spinner::Turn::Turn(Spinner& spinner) : spinner_(spinner) {
+Duration Pace::spin_time() const {
+  return long_spins_left_.load(std::memory_order_relaxed) > 0 ? kLongSpin : kShortSpin;
+}
+
+Spinner::Spinner(Poller& poller, bool under_quota)
+    : poller_(poller),
+      max_turns_(std::max(2, static_cast<int>(std::thread::hardware_concurrency() / 4))),
+      longest_spin_(under_quota ? Pace::kShortSpin : Pace::kLongSpin) {}
+
+Spinner::Turn::Turn(Spinner& spinner, TimePoint start, Duration limit)
+    : spinner_(spinner), start_(start), limit_(std::min(limit, spinner.longest_spin_)) {
   admitted_ = ++spinner_.turns_ <= spinner_.max_turns_ &&
               start_ >= spinner_.crowded_until_.load(std::memory_order_relaxed);
   if (admitted_) spinner_.poller_.begin_polling();
@@ -47,9 +65,11 @@ bool Spinner::Turn::step() {
   if (++steps_ % kStepsPerYield != 0) return true;
 
   const TimePoint before = Clock::now();
-  if (before - start_ > kSpinTime) return false;
+  if (before - start_ > limit_) return false;
   std::this_thread::yield();
   const TimePoint after = Clock::now();
+  if (after - before > kYieldThatSwitched) given_away_ += after - before;
+  if (given_away_ > kMostGivenAway) limit_ = std::min(limit_, Pace::kShortSpin);
   if (after - before > kLongYield) {
     const Duration rest = std::min<Duration>(kRestPerLongYield * (after - before), 50ms);
     spinner_.crowded_until_.store(after + rest, std::memory_order_relaxed);

@@ -20,15 +20,32 @@ class Poller {
   virtual bool poll() = 0;
 };
 
-/// Polls for a short while before a thread goes to sleep, unless the cores are needed elsewhere.
+/// Learns whether one kind of wait is worth a long spin. Thread-safe.
+///
+/// Waking a thread on a core that went idle costs about 100 µs, which matters to a wait of a
+/// millisecond and not to one of ten. So spins are long only while such waits keep coming.
+class Pace {
+ public:
+  static constexpr Duration kShortSpin = std::chrono::microseconds(200);
+  static constexpr Duration kLongSpin = std::chrono::milliseconds(4);
+
+  void note_wait(Duration length);
+  Duration spin_time() const;
+
+ private:
+  std::atomic<int> long_spins_left_ = 0;
+};
+
+/// Polls for a while before a thread goes to sleep, unless the cores are needed elsewhere.
 class Spinner {
  public:
-  explicit Spinner(Poller& poller);
+  /// Under a CPU quota even an idle core costs the job, so there every spin is short.
+  Spinner(Poller& poller, bool under_quota);
 
-  /// Whether `done` became true while spinning.
+  /// Whether `done` became true within about `limit` from `start`.
   template <class Done>
-  bool spin_until(const Done& done) {
-    Turn turn(*this);
+  bool spin_until(const Done& done, TimePoint start, Duration limit) {
+    Turn turn(*this, start, limit);
     while (!done()) {
       if (!turn.step()) return false;
     }
@@ -38,7 +55,7 @@ class Spinner {
  private:
   class Turn {
    public:
-    explicit Turn(Spinner& spinner);
+    Turn(Spinner& spinner, TimePoint start, Duration limit);
     Turn(const Turn&) = delete;
     Turn& operator=(const Turn&) = delete;
     ~Turn();
@@ -48,13 +65,16 @@ class Spinner {
 
    private:
     Spinner& spinner_;
-    const TimePoint start_ = Clock::now();
+    const TimePoint start_;
+    Duration limit_;
+    Duration given_away_{};
     bool admitted_ = false;
     uint32_t steps_ = 0;
   };
 
   Poller& poller_;
   const int max_turns_;
+  const Duration longest_spin_;
   std::atomic<int> turns_ = 0;
   std::atomic<TimePoint> crowded_until_{};
 };

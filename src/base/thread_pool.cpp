@@ -63,11 +63,15 @@ void ThreadPool::post(Lane lane, Job job) {
 bool ThreadPool::wait(Event& event, TimePoint deadline) {
   if (event.is_set()) return true;
   const Waiting waiting;
-  if (spinner_.spin_until([&] { return event.is_set(); })) return true;
-  while (!event.sleep_until(std::min(deadline, Clock::now() + kInterruptCheckInterval))) {
-    if (Clock::now() >= deadline) return false;
-    host_.check_interrupt();
+  const TimePoint start = Clock::now();
+  const Duration spin_time = std::min(pace_of_waits_.spin_time(), deadline - start);
+  if (!spinner_.spin_until([&] { return event.is_set(); }, start, spin_time)) {
+    while (!event.sleep_until(std::min(deadline, Clock::now() + kInterruptCheckInterval))) {
+      if (Clock::now() >= deadline) return false;
+      host_.check_interrupt();
+    }
   }
+  pace_of_waits_.note_wait(Clock::now() - start);
   return true;
 }
 
@@ -167,8 +171,9 @@ Duration ThreadPool::run_next(Thread& self, Lock& lock) {
   Job job = std::move(queue.front());
   queue.pop_front();
   --searching_;
-  count_running(self.lane, +1);
   const TimePoint start = last_start_ = Clock::now();
+  if (running_ == 0) pace_of_jobs_.note_wait(start - last_end_);
+  count_running(self.lane, +1);
   ensure_searcher();
   lock.unlock();
 
@@ -176,11 +181,12 @@ Duration ThreadPool::run_next(Thread& self, Lock& lock) {
   run(std::move(job));
   current = {};
 
-  const Duration took = Clock::now() - start;
+  const TimePoint end = Clock::now();
   lock.lock();
+  last_end_ = end;
   count_running(self.lane, -1);
   ++searching_;
-  return took;
+  return end - start;
 }
 
 void ThreadPool::run(Job job) {
@@ -194,8 +200,10 @@ void ThreadPool::run(Job job) {
 bool ThreadPool::spin(Lock& lock) {
   spinning_ = true;
   const uint64_t seen = news_;
+  const TimePoint start = last_end_;
   lock.unlock();
-  const bool found = spinner_.spin_until([&] { return news_ != seen; });
+  const bool found =
+      spinner_.spin_until([&] { return news_ != seen; }, start, pace_of_jobs_.spin_time());
   lock.lock();
   spinning_ = false;
   return found;

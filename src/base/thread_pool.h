@@ -62,6 +62,8 @@ class ThreadPool {
   std::weak_ptr<void> owner_;
   /// Changes when there may be something new to run.
   std::atomic<uint64_t> news_ = 0;
+  Pace pace_of_waits_;
+  Pace pace_of_jobs_;
 
   std::mutex mutex_;  // guards everything below
   std::deque<Job> prompt_;
@@ -75,6 +77,7 @@ class ThreadPool {
   int running_ = 0;
   int slots_taken_ = 0;
   TimePoint last_start_;
+  TimePoint last_end_;
   bool spinning_ = false;
   bool stopping_ = false;
   bool stopped_ = false;

@@ -34,7 +34,7 @@ class Pool : public testing::Test {
   Event done;
   std::atomic<int> started = 0;
   NoMessages poller;
-  Spinner spinner{poller};
+  Spinner spinner{poller, false};
   Host host;
   ThreadPool pool{kSlots, spinner, host};
 };

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <deque>
+#include <mutex>
+
+#include "rpc/calls.h"
+
+namespace gradwire::python {
+
+/// Runs jobs on pool threads, with the GIL. Thread-safe.
+///
+/// Given one job each, the pool would take threads that wait for the GIL for slow ones and add more,
+/// which then pass it round. Here one thread waits for all jobs, so a job that blocks still holds up
+/// no other.
+class GilQueue {
+ public:
+  /// Like Calls::post. The queue must live as long as the pool of `calls`.
+  void post(Calls& calls, Scope scope, Job job);
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+  struct Entry {
+    Scope scope;
+    Job job;
+  };
+
+  void summon_if_needed(Calls& calls, Lock lock);
+  void drain(Calls& calls);
+
+  std::mutex mutex_;  // guards everything below
+  std::deque<Entry> entries_;
+  bool summoned_ = false;  // a thread is on its way to the GIL
+};
+
+}  // namespace gradwire::python
