@@ -9,7 +9,7 @@ define pass_as_text
 override $(1) := $$(value $(1))
 export $(1)
 endef
-$(foreach name,PYTHON VENV BUILD JOBS TEXT ARGS,$(eval $(call pass_as_text,$(name))))
+$(foreach name,PYTHON VENV BUILD JOBS TEXT WHAT ARGS,$(eval $(call pass_as_text,$(name))))
 
 VENV_PYTHON := "$$VENV/bin/python"
 
@@ -21,6 +21,7 @@ help:
 	@echo 'make test     build everything and run the C++ and Python tests'
 	@echo 'make sanitize run the C++ tests under TSan, then under ASan and UBSan'
 	@echo 'make bench    compare with torch.distributed.rpc; ARGS=--help lists the options'
+	@echo '              and WHAT=name runs another of benchmarks/'
 	@echo 'make build    build everything; `make package` builds only the Python package'
 	@echo 'make lint     run clang-format, clang-tidy, ruff and mypy'
 	@echo 'make format   rewrite the sources in the project style'
@@ -49,9 +50,8 @@ test: build
 sanitize: setup
 	@scripts/sanitize.sh
 
-# xargs splits ARGS into words as a shell would, quotes included, but runs nothing in it.
 bench: package
-	@printf '%s' "$$ARGS" | xargs $(VENV_PYTHON) benchmarks/compare.py
+	@scripts/bench.sh
 
 lint: setup
 	@scripts/lint.sh

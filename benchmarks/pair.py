@@ -13,7 +13,7 @@ import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 
@@ -37,30 +37,41 @@ def torch_has_rpc() -> bool:
     return hasattr(torch._C, "_rpc_init")
 
 
-def run_pair(setting: Setting, job: Callable[[], T]) -> T:
-    """Joins two processes and returns the result of `job` on CALLER. CALLEE only serves."""
+def backends() -> list[str]:
+    return ["torch", "gradwire"] if torch_has_rpc() else ["gradwire"]
+
+
+def name_of(rank: int) -> str:
+    return (CALLER, CALLEE)[rank] if rank < 2 else f"worker{rank}"
+
+
+def run_group(setting: Setting, size: int, job: Callable[[int], T]) -> list[T]:
+    """Joins `size` processes and returns the result of `job(rank)` on each."""
     url = free_loopback_url()
 
-    def work(rank: int, folder: Path) -> T | None:
+    def work(rank: int, folder: Path) -> T:
         options = _options(setting, url, folder)
         from gradwire import rpc
 
-        rpc.init_rpc((CALLER, CALLEE)[rank], rank=rank, world_size=2, rpc_backend_options=options)
-        result = job() if rank == 0 else None
+        rpc.init_rpc(name_of(rank), rank=rank, world_size=size, rpc_backend_options=options)
+        result = job(rank)
         rpc.shutdown()
         return result
 
-    return _result_of_rank_zero(setting, work, world_size=2)
+    return _results(setting, work, size)
+
+
+def run_pair(setting: Setting, job: Callable[[], T]) -> T:
+    """Joins two processes and returns the result of `job` on CALLER. CALLEE only serves."""
+    return cast(T, run_group(setting, 2, lambda rank: job() if rank == 0 else None)[0])
 
 
 def run_alone(setting: Setting, job: Callable[[], T]) -> T:
     """Returns the result of `job` in a process that has joined nothing."""
-    return _result_of_rank_zero(setting, lambda rank, folder: job(), world_size=1)
+    return _results(setting, lambda rank, folder: job(), world_size=1)[0]
 
 
-def _result_of_rank_zero(
-    setting: Setting, work: Callable[[int, Path], T | None], world_size: int
-) -> T:
+def _results(setting: Setting, work: Callable[[int, Path], T], world_size: int) -> list[T]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
 
@@ -71,8 +82,7 @@ def _result_of_rank_zero(
             (folder / f"result{rank}").write_bytes(pickle.dumps(work(rank, folder)))
 
         launch(worker, world_size)
-        result: T = pickle.loads((folder / "result0").read_bytes())
-        return result
+        return [pickle.loads((folder / f"result{rank}").read_bytes()) for rank in range(world_size)]
 
 
 def _bind_gradwire_names_to_torch() -> None:

@@ -9,7 +9,8 @@ from pathlib import Path
 from gradwire import rpc
 from pair import CALLEE, CALLER, Setting, run_pair
 from table import print_table
-from workloads import KIB, MIB, Action, backward_through, echo, remote_then_fetch
+from timing import Action
+from workloads import KIB, MIB, backward_through, echo, remote_then_fetch
 
 CASES: dict[str, tuple[Callable[[], Action], int]] = {
     "calls": (partial(echo, KIB), 1_000_000),

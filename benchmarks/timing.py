@@ -6,17 +6,19 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+Action = Callable[[], object]
+
 WARM_UP_SECONDS, WARM_UP_RUNS = 0.15, 3
 MEASURED_SECONDS, MEASURED_RUNS = 0.55, 7
 
 
-def measure(action: Callable[[], object]) -> list[float]:
+def measure(action: Action) -> list[float]:
     """Warms `action` up, then returns the seconds that each of many runs took."""
     _repeat(action, WARM_UP_SECONDS, WARM_UP_RUNS)
     return _repeat(action, MEASURED_SECONDS, MEASURED_RUNS)
 
 
-def _repeat(action: Callable[[], object], min_seconds: float, min_runs: int) -> list[float]:
+def _repeat(action: Action, min_seconds: float, min_runs: int) -> list[float]:
     times: list[float] = []
     deadline = time.perf_counter() + min_seconds
     while (start := time.perf_counter()) < deadline or len(times) < min_runs:

@@ -12,9 +12,9 @@ from gradwire import autograd, rpc
 from gradwire.optim import DistributedOptimizer
 from model import LanguageModel, SplitLanguageModel, train_step, word_loss
 from pair import CALLEE
+from timing import Action
 
 T = TypeVar("T")
-Action = Callable[[], object]
 
 KIB, MIB = 1 << 10, 1 << 20
 IN_FLIGHT = 500
