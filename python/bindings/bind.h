@@ -14,6 +14,7 @@ void bind_membership(py::module_& module, WorkerClass& worker);
 void bind_calls(py::module_& module, WorkerClass& worker);
 void bind_references(py::module_& module, WorkerClass& worker);
 void bind_autograd(py::module_& module, WorkerClass& worker);
+void bind_optim(py::module_& module, WorkerClass& worker);
 
 /// Tells the backward pass how to find the parameters of a DistributedDataParallel module.
 void teach_backward_about_ddp(Runtime& runtime);

@@ -46,15 +46,6 @@ py::dict gradients_of(Runtime& runtime, int64_t context) {
   return gradients;
 }
 
-void step(Runtime& runtime, int64_t context, const py::iterable& parameters, py::handle routine) {
-  const std::vector<at::Tensor> tensors = to_tensors(parameters);
-  const WithoutGil released;
-  runtime.stepper.step(context, tensors, [&] {
-    const WithGil gil;
-    call(routine);
-  });
-}
-
 /// DDP passes its outputs through this Python node if some parameters may go unused.
 std::vector<at::Tensor> find_replicated(Node& node) {
   if (std::string_view(typeid(node).name()).find("PyNode") == std::string_view::npos ||
@@ -79,8 +70,7 @@ void bind_autograd(py::module_& module, WorkerClass& worker) {
       .def("leave_context", [](Runtime& self, int64_t id) { self.contexts.leave(id); })
       .def("attach_context", [](Runtime& self, int64_t id) { return self.contexts.attach(id); })
       .def("backward", backward)
-      .def("gradients", gradients_of)
-      .def("step", step);
+      .def("gradients", gradients_of);
 }
 
 }  // namespace gradwire::python

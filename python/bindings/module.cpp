@@ -36,6 +36,7 @@ void define_module(py::module_& module) {
   bind_calls(module, worker);
   bind_references(module, worker);
   bind_autograd(module, worker);
+  bind_optim(module, worker);
 }
 
 }  // namespace

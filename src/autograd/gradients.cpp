@@ -31,7 +31,9 @@ at::Tensor Gradients::of(const at::Tensor& leaf) {
 
 std::vector<std::pair<at::Tensor, at::Tensor>> Gradients::all() {
   const std::lock_guard lock(mutex_);
-  return entries_;
+  auto entries = entries_;
+  std::erase_if(entries, [](const auto& entry) { return !entry.second.defined(); });  // cleared
+  return entries;
 }
 
 GradientsInPlace::GradientsInPlace(Gradients& gradients, std::vector<at::Tensor> leaves)

@@ -1,7 +1,5 @@
 #include "optim/step.h"
 
-#include <optional>
-
 #include "autograd/context_state.h"
 
 namespace gradwire {
@@ -10,9 +8,17 @@ void Stepper::step(GlobalId context, const std::vector<at::Tensor>& parameters,
                    const std::function<void()>& step) {
   const std::shared_ptr<ContextState> state = context != 0 ? contexts_.get(context) : nullptr;
   const std::lock_guard lock(mutex_);
-  std::optional<GradientsInPlace> gradients;
-  if (state) gradients.emplace(state->gradients, parameters);
+  if (!state) return step();
+
+  const GradientsInPlace in_place(state->gradients, parameters);
+  std::vector<at::Tensor> before;
+  before.reserve(parameters.size());
+  for (const at::Tensor& parameter : parameters) before.push_back(parameter.mutable_grad());
   step();
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const at::Tensor& after = parameters[i].mutable_grad();
+    if (!after.is_same(before[i])) state->gradients.replace(parameters[i], after);
+  }
 }
 
 }  // namespace gradwire

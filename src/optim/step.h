@@ -17,8 +17,9 @@ class Stepper {
   explicit Stepper(Contexts& contexts) : contexts_(contexts) {}
 
   /// Runs `step` while each parameter's `.grad` is its gradient in `context`, or none; with a
-  /// `context` of 0, on `.grad` as it is. Steps on one worker never overlap, since optimizers of
-  /// different trainers share parameters. The GIL must not be held.
+  /// `context` of 0, on `.grad` as it is. What it makes of those gradients stays in the context.
+  /// Steps on one worker never overlap, since optimizers of different trainers share parameters.
+  /// The GIL must not be held.
   void step(GlobalId context, const std::vector<at::Tensor>& parameters,
             const std::function<void()>& step);
 

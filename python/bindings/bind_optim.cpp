@@ -1,0 +1,61 @@
+#include <vector>
+
+#include "bind.h"
+#include "optim/clipping.h"
+#include "values.h"
+
+namespace gradwire::python {
+namespace {
+
+std::vector<at::Tensor> to_tensors(const py::iterable& values) {
+  std::vector<at::Tensor> tensors;
+  for (const py::handle value : values) tensors.push_back(to_tensor(value));
+  return tensors;
+}
+
+py::object step(Runtime& runtime, int64_t context, const py::iterable& parameters,
+                py::handle routine) {
+  const std::vector<at::Tensor> tensors = to_tensors(parameters);
+  py::object result;
+  {
+    const WithoutGil released;
+    runtime.stepper.step(context, tensors, [&] {
+      const WithGil gil;
+      result = call(routine);
+    });
+  }
+  return result;
+}
+
+py::object norms_of(const py::iterable& parameters, double norm_type) {
+  const std::vector<at::Tensor> tensors = to_tensors(parameters);
+  at::Tensor norms;
+  {
+    const WithoutGil released;
+    norms = gradient_norms(tensors, norm_type);
+  }
+  return from_tensor(norms);
+}
+
+void scale(const py::iterable& parameters, double factor) {
+  const std::vector<at::Tensor> tensors = to_tensors(parameters);
+  const WithoutGil released;
+  scale_gradients(tensors, factor);
+}
+
+}  // namespace
+
+void bind_optim(py::module_& module, WorkerClass& worker) {
+  worker.def("step", step);
+  module.def("gradient_norms", norms_of)
+      .def("scale_gradients", scale)
+      .def("total_norm",
+           [](py::handle norms, double norm_type) {
+             return from_tensor(total_norm(to_tensor(norms), norm_type));
+           })
+      .def("clipping_factor", [](py::handle total, double max_norm) {
+        return clipping_factor(to_tensor(total), max_norm);
+      });
+}
+
+}  // namespace gradwire::python

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <vector>
+
+/// Clipping by the norm over all owners, in the order in which it is done. The functions that take
+/// parameters run on each owner, inside Stepper::step, and know only `.grad`.
+namespace gradwire {
+
+/// The norm of each parameter's gradient, or -1 where there is none, as one vector on the CPU.
+at::Tensor gradient_norms(const std::vector<at::Tensor>& parameters, double norm_type);
+
+/// The norm of all those gradients together. Given their norms in the order of the parameters, it
+/// has the same bits as in one process, wherever they live.
+at::Tensor total_norm(const at::Tensor& norms, double norm_type);
+
+/// What to multiply the gradients by: exactly 1 if they are small enough.
+double clipping_factor(const at::Tensor& total, double max_norm);
+
+void scale_gradients(const std::vector<at::Tensor>& parameters, double factor);
+
+}  // namespace gradwire
