@@ -15,6 +15,7 @@ void bind_calls(py::module_& module, WorkerClass& worker);
 void bind_references(py::module_& module, WorkerClass& worker);
 void bind_autograd(py::module_& module, WorkerClass& worker);
 void bind_optim(py::module_& module, WorkerClass& worker);
+void bind_observing(py::module_& module, WorkerClass& worker);
 
 /// Tells the backward pass how to find the parameters of a DistributedDataParallel module.
 void teach_backward_about_ddp(Runtime& runtime);

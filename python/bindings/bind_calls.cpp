@@ -1,6 +1,9 @@
+#include <optional>
+
 #include "bind.h"
 #include "completion.h"
 #include "errors.h"
+#include "rpc/profiler_range.h"
 #include "runner.h"
 #include "values.h"
 #include "waits.h"
@@ -8,22 +11,29 @@
 namespace gradwire::python {
 namespace {
 
+/// What torch's profiler shows of a call. It begins once the function's name is known.
+struct Profiled {
+  ProfilerRange::Verb verb;
+  std::optional<ProfilerRange> range = std::nullopt;
+};
+
 /// Calls `send(reference, callee, request, arguments, timeout)`. `to` may be a reference, which
 /// stands for its owner and says that the call needs its value.
 template <class Send>
 auto send_call(Runtime& runtime, py::handle to, py::handle function, py::handle args,
-               py::handle kwargs, py::handle seconds, const Send& send) {
+               py::handle kwargs, py::handle seconds, Profiled& profiled, const Send& send) {
   const std::shared_ptr<Reference> reference = reference_in(to);
   const PeerId callee = reference ? reference->owner() : find_member(runtime, to).id;
   const std::optional<Duration> timeout = to_timeout(seconds);
   EncodedCall call = encode_call(function, args, kwargs);
+  profiled.range.emplace(profiled.verb, call.request, runtime.peers, callee);
   const WithoutGilIfLarge maybe_released(call.arguments);
   return send(reference, callee, std::move(call.request), call.arguments, timeout);
 }
 
 std::shared_ptr<Call> start(Runtime& runtime, py::handle to, py::handle function, py::handle args,
-                            py::handle kwargs, py::handle timeout) {
-  return send_call(runtime, to, function, args, kwargs, timeout,
+                            py::handle kwargs, py::handle timeout, Profiled& profiled) {
+  return send_call(runtime, to, function, args, kwargs, timeout, profiled,
                    [&](const auto& reference, PeerId callee, Request request, const auto&... rest) {
                      return reference
                                 ? runtime.references.use(reference, std::move(request), rest...)
@@ -33,19 +43,22 @@ std::shared_ptr<Call> start(Runtime& runtime, py::handle to, py::handle function
 
 py::object call_sync(Runtime& runtime, py::handle to, py::handle function, py::handle args,
                      py::handle kwargs, py::handle timeout) {
-  return await_result(runtime, *start(runtime, to, function, args, kwargs, timeout));
+  Profiled profiled{ProfilerRange::Verb::kSync};
+  return await_result(runtime, *start(runtime, to, function, args, kwargs, timeout, profiled));
 }
 
 std::shared_ptr<Completion> call_async(Runtime& runtime, py::handle to, py::handle function,
                                        py::handle args, py::handle kwargs, py::handle timeout,
                                        py::handle future) {
+  Profiled profiled{ProfilerRange::Verb::kAsync};
   return Completion::of(runtime.shared_from_this(), future,
-                        start(runtime, to, function, args, kwargs, timeout));
+                        start(runtime, to, function, args, kwargs, timeout, profiled));
 }
 
 std::shared_ptr<Reference> call_remote(Runtime& runtime, py::handle to, py::handle function,
                                        py::handle args, py::handle kwargs, py::handle timeout) {
-  return send_call(runtime, to, function, args, kwargs, timeout,
+  Profiled profiled{ProfilerRange::Verb::kRemote};
+  return send_call(runtime, to, function, args, kwargs, timeout, profiled,
                    [&](const auto& reference, PeerId callee, Request request, const auto&... rest) {
                      return runtime.references.create(callee, std::move(request), rest...,
                                                       reference.get());

@@ -1,5 +1,6 @@
 #include "bind.h"
 #include "completion.h"
+#include "rpc/profiler_range.h"
 #include "values.h"
 #include "waits.h"
 
@@ -12,6 +13,9 @@ py::object to_here(const std::shared_ptr<Reference>& reference, py::handle secon
   if (reference->is_owner()) {
     return await_local_value(*reference, timeout.value_or(runtime->calls.default_timeout()));
   }
+  runtime->env().refuse_if_inherited();
+  const ProfilerRange range(ProfilerRange::Verb::kSync, {.service = Request::Service::kFetch},
+                            runtime->peers, reference->owner());
   return await_result(*runtime, *runtime->references.fetch(reference, timeout));
 }
 

@@ -1,8 +1,11 @@
 #include "completion.h"
 
+#include <optional>
+
 #include "errors.h"
 #include "hooks.h"
 #include "host.h"
+#include "rpc/call_wait.h"
 #include "waits.h"
 
 namespace gradwire::python {
@@ -47,6 +50,9 @@ void Completion::hand_to_pool(Duty& duty) {
 
 void Completion::wait() {
   if (events_->completed.is_set()) return;
+  std::optional<CallWait> shown;
+  if (call_ && !runtime_->env().process.inherited())
+    shown.emplace(runtime_->env(), runtime_->peers, *call_);
   if (call_ && !has_callbacks_) {
     Duty::Holder expected = Duty::kNobody;
     if (duty_->holder.compare_exchange_strong(expected, Duty::kWaiter)) wait_on_duty();
@@ -80,7 +86,8 @@ void Completion::give_up_duty() {
 void Completion::complete() {
   if (std::exchange(claimed_, true) || future_.is_done()) return;
   if (call_->failure()) {
-    future_.set_error(std::make_exception_ptr(StoredFailure(*call_->failure())));
+    future_.set_error(
+        std::make_exception_ptr(StoredFailure(*call_->failure(), {call_, &call_->unheard})));
     return;
   }
   py::object result = py::none();
@@ -101,7 +108,10 @@ void Completion::complete() {
 void Completion::fail(py::handle exception) const {
   Failure failure = describe(call(hooks().as_runtime_error, exception));
   if (future_.is_done()) return;
-  future_.set_error(std::make_exception_ptr(StoredFailure(std::move(failure))));
+  auto unheard = std::make_shared<Unheard>();
+  unheard->hold(runtime_->env(), call_ ? "the result of a call" : "a future's callback",
+                failure.message);
+  future_.set_error(std::make_exception_ptr(StoredFailure(std::move(failure), std::move(unheard))));
 }
 
 bool Completion::cancel_if_unsent() {

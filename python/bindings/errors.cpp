@@ -25,7 +25,7 @@ void translate(const std::exception_ptr& error) {
   } catch (const Error& caught) {
     set(Failure::Kind::kLocal, caught.what(), "");
   } catch (const StoredFailure& caught) {
-    set_error(to_exception(caught.failure));
+    set_error(to_exception(caught.read()));
   } catch (python_error& caught) {
     caught.restore();
   } catch (const py::builtin_exception& caught) {
@@ -87,7 +87,7 @@ void register_error_translation() {
         try {
           if (error) std::rethrow_exception(error);
         } catch (const StoredFailure& stored) {
-          set_error(to_exception(stored.failure));
+          set_error(to_exception(stored.read()));
         }
       });
   py::register_local_exception_translator(

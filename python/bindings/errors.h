@@ -1,9 +1,11 @@
 #pragma once
 
 #include <exception>
+#include <memory>
 #include <string_view>
 
 #include "base/failure.h"
+#include "base/unheard.h"
 #include "gil.h"
 
 /// Errors between C++ and Python. Everything here needs the GIL.
@@ -25,10 +27,20 @@ std::exception_ptr to_exception_ptr(py::handle exception);
 /// hold the waiter's frames, and they the future, in a cycle that Python's collector cannot see.
 class StoredFailure : public std::runtime_error {
  public:
-  explicit StoredFailure(Failure failure)
-      : std::runtime_error(failure.message), failure(std::move(failure)) {}
+  StoredFailure(Failure failure, std::shared_ptr<Unheard> unheard)
+      : std::runtime_error(failure.message),
+        failure_(std::move(failure)),
+        unheard_(std::move(unheard)) {}
 
-  Failure failure;
+  /// For raising it to the user.
+  const Failure& read() const {
+    unheard_->hear();
+    return failure_;
+  }
+
+ private:
+  Failure failure_;
+  std::shared_ptr<Unheard> unheard_;
 };
 
 void register_error_translation();

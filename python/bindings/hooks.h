@@ -18,6 +18,7 @@ struct Hooks {
   py::handle wrap_handle;
   py::handle replicated_parameters;
   py::handle warn;
+  py::handle inform;
 };
 
 inline Hooks& hooks() {

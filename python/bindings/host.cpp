@@ -10,6 +10,19 @@ namespace {
 
 std::atomic<unsigned long> main_thread = 0;
 
+/// False if Python cannot log: a handler raised, or the interpreter is exiting.
+bool log_with(py::handle hook, const std::string& message) {
+  if (Py_IsInitialized() == 0) return false;
+  const WithGil gil;
+  const py::error_scope pending;  // this may run in a destructor, while an exception is on its way
+  try {
+    call(hook, to_text(message));
+    return true;
+  } catch (const py::error_already_set&) {
+    return false;
+  }
+}
+
 }  // namespace
 
 void PythonHost::set_main_thread(unsigned long ident) {
@@ -40,12 +53,11 @@ void PythonHost::raise(const Failure& failure) {
 }
 
 void PythonHost::warn(const std::string& message) {
-  const WithGil gil;
-  try {
-    call(hooks().warn, to_text(message));
-  } catch (const py::error_already_set&) {
-    Host::warn(message);
-  }
+  if (!log_with(hooks().warn, message)) Host::warn(message);
+}
+
+void PythonHost::inform(const std::string& message) {
+  log_with(hooks().inform, message);
 }
 
 }  // namespace gradwire::python

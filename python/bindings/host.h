@@ -13,6 +13,7 @@ class PythonHost final : public Host {
   [[noreturn]] void raise(const Failure& failure) override;
   Duration patience_with_running_functions() override { return std::chrono::seconds(1); }
   void warn(const std::string& message) override;
+  void inform(const std::string& message) override;
 
   /// Signals are handled only by this thread, so only it takes the GIL to look for them.
   static void set_main_thread(unsigned long ident);

@@ -17,7 +17,8 @@ void install_hooks(const py::object& source) {
              .rref_type = kept("RRef"),
              .wrap_handle = kept("wrap_handle"),
              .replicated_parameters = kept("replicated_parameters"),
-             .warn = kept("warn")};
+             .warn = kept("warn"),
+             .inform = kept("inform")};
 }
 
 void define_module(py::module_& module) {
@@ -37,6 +38,7 @@ void define_module(py::module_& module) {
   bind_references(module, worker);
   bind_autograd(module, worker);
   bind_optim(module, worker);
+  bind_observing(module, worker);
 }
 
 }  // namespace

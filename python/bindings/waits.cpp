@@ -1,5 +1,6 @@
 #include "waits.h"
 
+#include "rpc/call_wait.h"
 #include "values.h"
 
 namespace gradwire::python {
@@ -29,12 +30,16 @@ void wait_for(Runtime& runtime, Event& event) {
 }
 
 py::object result_of(Runtime& runtime, Call& call) {
-  if (call.failure()) runtime.env().host.raise(*call.failure());
+  if (call.failure()) {
+    call.unheard.hear();
+    runtime.env().host.raise(*call.failure());
+  }
   return decode(runtime.courier.open(std::move(call.value())));
 }
 
 py::object await_result(Runtime& runtime, Call& call) {
   try {
+    const Span span(runtime.env().timeline, CallWait::mark(call));
     wait_for(runtime, call.done());
   } catch (...) {
     runtime.calls.cancel_if_unsent(call);

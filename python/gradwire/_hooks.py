@@ -16,6 +16,7 @@ __all__ = [
     "describe_error",
     "dumps",
     "finish_later",
+    "inform",
     "loads",
     "missing_function",
     "rebuild_error",
@@ -52,3 +53,7 @@ def replicated_parameters(sink: Any) -> list[torch.Tensor]:
 
 def warn(message: str) -> None:
     logging.getLogger("gradwire").warning("%s", message)
+
+
+def inform(message: str) -> None:
+    logging.getLogger("gradwire").info("%s", message)

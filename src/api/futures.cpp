@@ -5,6 +5,8 @@
 
 #include "api/values.h"
 #include "base/text.h"
+#include "base/unheard.h"
+#include "rpc/call_wait.h"
 
 namespace gradwire {
 namespace {
@@ -29,9 +31,16 @@ class Outcome {
     return result_;
   }
 
+  const std::exception_ptr& error() const { return error_; }
+
  private:
   Box result_;
   std::exception_ptr error_;
+};
+
+/// What a callback from `then` returns or throws.
+struct Continuation : Eventual<Outcome> {
+  Unheard unheard;
 };
 
 /// A future over an Eventual, which a subclass knows how to read.
@@ -64,8 +73,15 @@ class CallFuture final : public Waitable<Call> {
   using Waitable::Waitable;
 
   Box get() override {
-    wait();
-    if (source().failure()) source().failure()->raise();
+    runtime().env().refuse_if_inherited();
+    if (!ready()) {
+      const CallWait shown(runtime().env(), runtime().peers, source());
+      wait();
+    }
+    if (source().failure()) {
+      source().unheard.hear();
+      source().failure()->raise();
+    }
     std::call_once(opened_, [this] {
       reply_ = Outcome([this] {
         return Box::of(from_payload(runtime().courier.open(std::move(source().value()))));
@@ -84,12 +100,13 @@ class CallFuture final : public Waitable<Call> {
   Outcome reply_;
 };
 
-class CallbackFuture final : public Waitable<Eventual<Outcome>> {
+class CallbackFuture final : public Waitable<Continuation> {
  public:
   using Waitable::Waitable;
 
   Box get() override {
     wait();
+    source().unheard.hear();
     return source().value().get();
   }
 
@@ -99,10 +116,16 @@ class CallbackFuture final : public Waitable<Eventual<Outcome>> {
 template <class Source>
 std::shared_ptr<FutureState> Waitable<Source>::then(std::function<Box()> callback) {
   const Scope scope = Scope::current().context != 0 ? Scope::current() : scope_;
-  auto next = std::make_shared<Eventual<Outcome>>();
+  auto next = std::make_shared<Continuation>();
   // Moved on whole, so that the user's objects are never dropped on the I/O thread.
-  const auto job = std::make_shared<Job>(
-      [next, callback = std::move(callback)] { next->succeed(Outcome(callback)); });
+  const auto job = std::make_shared<Job>([&env = runtime_->env(), next,
+                                          callback = std::move(callback)] {
+    Outcome outcome(callback);
+    if (outcome.error()) {
+      next->unheard.hold(env, "a future's callback", env.host.describe(outcome.error()).message);
+    }
+    next->succeed(std::move(outcome));
+  });
   source_->when_done([runtime = runtime_.get(), scope, job] {
     runtime->calls.post(scope, std::exchange(*job, nullptr));
   });

@@ -56,7 +56,7 @@ Runtime::Runtime(std::unique_ptr<Machine> machine, std::shared_ptr<Host> host, R
       calls(env_, peers, courier, activity, options.rpc_timeout),
       contexts(env_, peers),
       references(env_, peers, courier, calls, activity),
-      stepper(contexts),
+      stepper(env_, contexts),
       backward_(std::make_unique<Backward>(env_, peers, courier, calls, contexts, activity)),
       admission_(peers),
       shutdown_(peers, activity),

@@ -18,6 +18,7 @@
 namespace gradwire {
 
 class Backward;
+class Observer;
 
 /// All the layers of one worker, under the C++ API and the Python one alike.
 ///
@@ -60,6 +61,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
 
   const Environment& env() const { return env_; }
   Backward& backward() { return *backward_; }
+  Observer& observer() { return *observer_; }
 
   Activity activity;
   Peers peers;
@@ -75,6 +77,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   void close_store();
 
   const std::unique_ptr<Backward> backward_;  // behind a pointer, since its headers are slow
+  const std::shared_ptr<Observer> observer_;
   Admission admission_;
   Shutdown shutdown_;
   Departure departure_;

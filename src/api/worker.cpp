@@ -4,6 +4,7 @@
 #include "api/futures.h"
 #include "api/optimizer_functions.h"
 #include "api/values.h"
+#include "rpc/profiler_range.h"
 
 namespace gradwire {
 namespace {
@@ -64,16 +65,22 @@ std::shared_ptr<detail::FutureState> Worker::start_call(const Target& to,
                                                         const std::string& function,
                                                         Value::List arguments) {
   Runtime& runtime = runtime_of(*this);
+  const PeerId callee = resolve(runtime, to);
+  Request request{.function = function};
+  const ProfilerRange range(ProfilerRange::Verb::kAsync, request, runtime.peers, callee);
   return future_of(state_->runtime,
-                   runtime.calls.start(resolve(runtime, to), {.function = function},
+                   runtime.calls.start(callee, std::move(request),
                                        to_payload({std::move(arguments)}), to.timeout));
 }
 
 std::shared_ptr<Reference> Worker::start_remote(const Target& to, const std::string& function,
                                                 Value::List arguments) {
   Runtime& runtime = runtime_of(*this);
-  return runtime.references.create(resolve(runtime, to), {.function = function},
-                                   to_payload({std::move(arguments)}), to.timeout);
+  const PeerId callee = resolve(runtime, to);
+  Request request{.function = function};
+  const ProfilerRange range(ProfilerRange::Verb::kRemote, request, runtime.peers, callee);
+  return runtime.references.create(callee, std::move(request), to_payload({std::move(arguments)}),
+                                   to.timeout);
 }
 
 std::shared_ptr<Reference> Worker::own(detail::Box value) {

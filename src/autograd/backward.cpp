@@ -72,12 +72,14 @@ class Backward::LinkedRun {
         pass_(std::move(pass)),
         token_(std::move(token)) {
     backward.set_pass_of_task(task_, pass_);
+    backward.env_.timeline.begin({Mark::Kind::kLinkedBackward, 0, pass_->id});
   }
   LinkedRun(const LinkedRun&) = delete;
   LinkedRun& operator=(const LinkedRun&) = delete;
 
   ~LinkedRun() {
     backward_->set_pass_of_task(task_, nullptr);
+    backward_->env_.timeline.end({Mark::Kind::kLinkedBackward, 0, pass_->id});
     if (ended_) return;
     backward_->table_.fail(*pass_, {.message = "the backward pass failed on its root"});
     try {
@@ -120,6 +122,7 @@ Backward::Backward(const Environment& env, Peers& peers, Courier& courier, Calls
 void Backward::run(GlobalId context, const std::vector<at::Tensor>& roots,
                    std::vector<at::Tensor> gradients, bool retain_graph, bool create_graph) {
   contexts_.get(context);
+  const Span span(env_.timeline, {Mark::Kind::kBackward, peers_.self().id});
   const edge_list edges = edges_of(roots, gradients);
   Plan plan = plan_for(context, retain_graph || create_graph, create_graph);
   plan.into_context = true;
@@ -163,6 +166,7 @@ std::shared_ptr<Pass> Backward::start_linked(Recv& first) {
 }
 
 void Backward::serve(const std::shared_ptr<Pass>& pass, const Frontier& seeds) {
+  const Span span(env_.timeline, {Mark::Kind::kBackward, creator_of(pass->id), pass->id});
   try {
     edge_list starts;
     for (const SendName& seed : seeds) {

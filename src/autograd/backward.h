@@ -29,6 +29,7 @@ class Backward final : private NodeActions {
            std::vector<at::Tensor> gradients, bool retain_graph, bool create_graph);
 
   size_t passes() { return table_.size(); }
+  std::vector<std::shared_ptr<Pass>> all_passes() { return table_.all(); }
 
  private:
   class LinkedRun;

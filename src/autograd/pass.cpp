@@ -93,6 +93,7 @@ void Pass::wait(Lock& lock) {
   changed_.reset();
   out_of_patience_ = true;  // stays so if the wait is interrupted
   lock.unlock();
+  const Span span(env_.timeline, {Mark::Kind::kWait});
   const bool in_time =
       env_.scheduler.wait(changed_, deadline_after(env_.scheduler.now(), patience));
   lock.lock();

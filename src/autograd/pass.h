@@ -32,9 +32,10 @@ class Pass {
     using Error::Error;
   };
 
-  Pass(const Environment& env, GlobalId id) : id(id), env_(env) {}
+  Pass(const Environment& env, GlobalId id) : id(id), since(env.scheduler.now()), env_(env) {}
 
   const GlobalId id;
+  const TimePoint since;
   /// The rest of these are set before the pass runs, by the thread that starts it.
   Plan plan;
   /// Whether the user's own engine call runs this part, so that each Send waits for itself.

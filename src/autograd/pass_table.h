@@ -36,10 +36,10 @@ class PassTable {
   at::Tensor open_gradient(Parcel parcel) const;
 
   size_t size();
+  std::vector<std::shared_ptr<Pass>> all();
 
  private:
   std::shared_ptr<Pass> find(GlobalId id);
-  std::vector<std::shared_ptr<Pass>> all();
   void forget(const Pass& pass);
   void abort_peers(Pass& pass);
   void on_start(PeerId root, Reader& in);

@@ -4,8 +4,10 @@
 #include <utility>
 
 #include "base/host.h"
+#include "base/log.h"
 #include "base/process.h"
 #include "base/scheduler.h"
+#include "base/timeline.h"
 
 namespace gradwire {
 
@@ -16,6 +18,8 @@ struct Environment {
   /// Owns all the layers, and the two above.
   std::weak_ptr<void> owner = {};
   ProcessMark process = {};
+  mutable Timeline timeline = {};
+  mutable Log log = {scheduler, host};
 
   /// For handles that may outlive their worker: keeps every layer in memory, though not running.
   template <class Layer>

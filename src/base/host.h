@@ -31,7 +31,9 @@ class Host {
   /// end, as C++ needs, where they may use the worker and whatever they captured.
   virtual Duration patience_with_running_functions() { return Duration::zero(); }
 
+  /// Environment::log calls these two on behalf of any thread. They must not throw.
   virtual void warn(const std::string& message);
+  virtual void inform(const std::string& /*message*/) {}
 };
 
 }  // namespace gradwire

@@ -36,9 +36,14 @@ enum class Kind : uint8_t {
   kGradient,
   kPassDone,
   kAbortPass,
+  // observe
+  kAskStatus,
+  kStatus,
+  kPollTrace,
+  kTraceEvents,
 };
 
-inline constexpr Kind kLastKind = Kind::kAbortPass;
+inline constexpr Kind kLastKind = Kind::kTraceEvents;
 
 /// Begins the head of a frame.
 inline Writer message(Kind kind) {

@@ -138,6 +138,8 @@ void Peers::index(const Member& member) {
 void Peers::admit(PeerId id) {
   Lock lock(mutex_);
   index(peer(id, lock).member);
+  lock.unlock();
+  if (on_admitted_) on_admitted_(id);
 }
 
 void Peers::note_leaving(PeerId id) {
@@ -178,9 +180,12 @@ std::shared_ptr<Link> Peers::link_to(PeerId id) {
 }
 
 void Peers::send(PeerId to, FrameView frame) {
+  const size_t size = size_of(frame);
+  const Span span(env_.timeline, {Mark::Kind::kSend, to, 0, frame.head, size});
   if (to == self_.id) {
     if (!is_lost(to)) on_frame(to, copy(frame));
   } else if (const std::shared_ptr<Link> link = link_to(to)) {
+    traffic_.with(to).sent.add(size);
     link->send(frame);
   }
 }
@@ -204,6 +209,27 @@ std::string Peers::link_kind(PeerId id) {
   return target.links.empty() ? "" : std::string(target.links.front()->kind());
 }
 
+std::vector<Peers::LinkState> Peers::links() {
+  std::vector<LinkState> links;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [id, each] : peers_) {
+    const Traffic::Flows& traffic = traffic_.with(id);
+    const bool used = traffic.sent.messages > 0 || traffic.received.messages > 0;
+    if (id == self_.id || (each.links.empty() && !used)) continue;
+    links.push_back({&each.member,
+                     std::string(each.links.empty() ? "closed" : each.links.front()->kind()),
+                     &traffic});
+  }
+  std::ranges::sort(links, {}, [](const LinkState& link) { return link.peer->id; });
+  return links;
+}
+
+std::optional<std::string> Peers::end_reason(PeerId id) {
+  const std::lock_guard lock(mutex_);
+  const auto found = peers_.find(id);
+  return found == peers_.end() ? std::nullopt : found->second.end_reason;
+}
+
 bool Peers::on_accept(PeerId id, std::string_view greeting, std::shared_ptr<Link> link) {
   Member member;
   try {
@@ -222,6 +248,9 @@ bool Peers::on_accept(PeerId id, std::string_view greeting, std::shared_ptr<Link
 }
 
 void Peers::on_frame(PeerId from, Frame frame) {
+  const size_t size = size_of(frame);
+  traffic_.with(from).received.add(size);
+  const Span span(env_.timeline, {Mark::Kind::kReceive, from, 0, frame.head, size});
   Reader in(frame.head);
   const Handler& handler = handlers_[static_cast<size_t>(in.get_enum(kLastKind))];
   if (!handler) throw ProtocolError("a kind that this worker does not serve");

@@ -13,6 +13,7 @@
 #include "base/environment.h"
 #include "cluster/kind.h"
 #include "cluster/member.h"
+#include "cluster/traffic.h"
 #include "transport/link.h"
 
 namespace gradwire {
@@ -29,9 +30,11 @@ class Peers final : private Network::Listener {
 
   Peers(const Environment& env, Network& network, Roster roster, Duration failure_timeout);
 
-  /// These two are for the time before `start`.
+  /// These three are for the time before `start`.
   void handle(Kind kind, Handler handler);
   void on_lost(std::function<void(PeerId)> routine);
+  /// Runs after `admit`, under the rules of Network::Listener.
+  void on_admitted(std::function<void(PeerId)> routine) { on_admitted_ = std::move(routine); }
 
   void start();
   /// Closes all links, then runs the `on_lost` routines for every member, this one too.
@@ -68,6 +71,17 @@ class Peers final : private Network::Listener {
   /// "shm", "tcp" or "tls"; empty without a link.
   std::string link_kind(PeerId id);
 
+  struct LinkState {
+    const Member* peer;
+    /// As Link::kind, or "closed".
+    std::string kind;
+    const Traffic::Flows* traffic;
+  };
+  /// One for each peer that this worker has, or once had, a link to. By id.
+  std::vector<LinkState> links();
+  /// Why a peer is lost, or about to be.
+  std::optional<std::string> end_reason(PeerId id);
+
  private:
   struct Peer {
     Member member;
@@ -98,6 +112,8 @@ class Peers final : private Network::Listener {
   const Duration failure_timeout_;
   std::array<Handler, static_cast<size_t>(kLastKind) + 1> handlers_;
   std::vector<std::function<void(PeerId)>> lost_routines_;
+  std::function<void(PeerId)> on_admitted_;
+  Traffic traffic_;
 
   std::mutex reread_mutex_;
   std::function<std::vector<Member>()> reread_;

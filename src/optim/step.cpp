@@ -8,6 +8,7 @@ void Stepper::step(GlobalId context, const std::vector<at::Tensor>& parameters,
                    const std::function<void()>& step) {
   const std::shared_ptr<ContextState> state = context != 0 ? contexts_.get(context) : nullptr;
   const std::lock_guard lock(mutex_);
+  const Span span(env_.timeline, {Mark::Kind::kStep});
   if (!state) return step();
 
   const GradientsInPlace in_place(state->gradients, parameters);

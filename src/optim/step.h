@@ -14,7 +14,7 @@ namespace gradwire {
 /// language. Thread-safe.
 class Stepper {
  public:
-  explicit Stepper(Contexts& contexts) : contexts_(contexts) {}
+  Stepper(const Environment& env, Contexts& contexts) : env_(env), contexts_(contexts) {}
 
   /// Runs `step` while each parameter's `.grad` is its gradient in `context`, or none; with a
   /// `context` of 0, on `.grad` as it is. What it makes of those gradients stays in the context.
@@ -24,6 +24,7 @@ class Stepper {
             const std::function<void()>& step);
 
  private:
+  const Environment& env_;
   Contexts& contexts_;
   std::recursive_mutex mutex_;
 };

@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "base/limits.h"
+#include "base/printable.h"
 #include "base/text.h"
+#include "rpc/profiler_range.h"
 
 namespace gradwire {
 
@@ -21,12 +23,15 @@ Calls::Calls(const Environment& env, Peers& peers, const Courier& courier, Activ
   peers.handle(Kind::kReply, [this](PeerId from, Reader& in, Frame& frame) {
     const auto number = in.get<uint64_t>();
     Parcel reply = courier_.receive(from, in, frame);
-    settle(from, number, [&](Call& call) { call.succeed(std::move(reply)); });
+    settle(from, number, [&](Call& call) {
+      env_.timeline.end({Mark::Kind::kCall, from, number});
+      call.succeed(std::move(reply));
+    });
   });
   peers.handle(Kind::kFailure, [this](PeerId from, Reader& in, Frame&) {
     const auto number = in.get<uint64_t>();
     Failure failure = Failure::read(in);
-    settle(from, number, [&](Call& call) { call.fail(std::move(failure)); });
+    settle(from, number, [&](Call& call) { fail(call, std::move(failure)); });
   });
   peers.on_lost([this](PeerId lost) { on_lost(lost); });
 }
@@ -53,11 +58,13 @@ std::shared_ptr<Call> Calls::start(PeerId to, Request request, const Payload& ar
   Writer head = message(Kind::kRequest);
   call->request.write(head.put(call->number));
   const Outgoing outgoing = courier_.pack(std::move(head), to, call->scope, arguments);
+  env_.timeline.begin({Mark::Kind::kCall, to, call->number, call->request.name()});
   bool enrolled = false;
   try {
     enrolled = enrol(call, settled);
     if (enrolled) flow_.send(to, call->number, outgoing);
   } catch (...) {
+    env_.timeline.end({Mark::Kind::kCall, to, call->number, "it could not be sent"});
     if (enrolled) {
       take(to, call->number);
     } else {
@@ -72,7 +79,7 @@ std::shared_ptr<Call> Calls::start(PeerId to, Request request, const Payload& ar
       loss.message = concat("Lost worker '", loss.worker, "' before ", call->request.describe(),
                             ": this worker has shut down");
     }
-    call->fail(std::move(loss));
+    fail(*call, std::move(loss));
     if (settled) settled();
   }
   return call;
@@ -80,7 +87,8 @@ std::shared_ptr<Call> Calls::start(PeerId to, Request request, const Payload& ar
 
 /// False if the callee is gone.
 bool Calls::enrol(const std::shared_ptr<Call>& call, Job& settled) {
-  const TimePoint deadline = deadline_after(env_.scheduler.now(), call->timeout);
+  const TimePoint now = env_.scheduler.now();
+  const TimePoint deadline = deadline_after(now, call->timeout);
   const std::lock_guard lock(mutex_);
   // A worker that is leaving still serves itself, since its functions may need that to finish.
   const bool to_self = call->callee == peers_.self().id;
@@ -90,7 +98,7 @@ bool Calls::enrol(const std::shared_ptr<Call>& call, Job& settled) {
                        " calls in flight, which is the limit. Wait for some of them first"));
   }
   const auto entry = deadlines_.emplace_hint(deadlines_.end(), deadline, call->number);
-  pending_.emplace(call->number, Pending{call, entry, std::move(settled), activity_.begin()});
+  pending_.emplace(call->number, Pending{call, entry, std::move(settled), activity_.begin(), now});
   arm_timer();
   return true;
 }
@@ -114,16 +122,41 @@ void Calls::settle(PeerId callee, uint64_t number, const End& end) {
   if (pending->settled) pending->settled();
 }
 
+/// False if the call had ended before.
+bool Calls::fail(Call& call, Failure failure) {
+  env_.timeline.end({Mark::Kind::kCall, call.callee, call.number, failure.message});
+  if (!call.fail(std::move(failure))) return false;
+  call.unheard.hold(env_,
+                    concat(printable(call.request.describe()), " on worker '",
+                           peers_.member(call.callee).name, "'"),
+                    call.failure()->message);
+  return true;
+}
+
 void Calls::abandon(const std::shared_ptr<Call>& call, Failure failure) {
-  if (call->fail(std::move(failure))) cancel_if_unsent(*call);
+  if (fail(*call, std::move(failure)) && !cancel_if_unsent(*call)) let_go_of(*call);
+}
+
+/// Leaves a stand-in to wait for the callee's answer, which may never come, so that the failure of
+/// `call` is logged as soon as its users have dropped it unread.
+void Calls::let_go_of(const Call& call) {
+  auto stand_in =
+      std::make_shared<Call>(call.number, call.callee, call.request, call.scope, call.timeout);
+  stand_in->fail({});
+  const std::lock_guard lock(mutex_);
+  if (const auto found = pending_.find(call.number); found != pending_.end()) {
+    found->second.call.swap(stand_in);
+  }
 }
 
 bool Calls::cancel_if_unsent(const Call& call) {
   // Others may hold the reference already, so its creation must go ahead.
   if (call.request.service == Request::Service::kCreate) return false;
   if (!flow_.drop(call.callee, call.number)) return false;
-  settle(call.callee, call.number, [](Call& dropped) {
-    dropped.fail({.message = dropped.request.describe() + " was cancelled before it was sent"});
+  settle(call.callee, call.number, [this](Call& dropped) {
+    if (dropped.done().is_set()) return;
+    dropped.unheard.hear();  // its user asked for this
+    fail(dropped, {.message = dropped.request.describe() + " was cancelled before it was sent"});
   });
   return true;
 }
@@ -168,10 +201,16 @@ void Calls::on_request(PeerId from, Reader& in, Frame& frame) {
   auto invocation =
       std::make_shared<Invocation>(env_, peers_, courier_, from, number, std::move(request),
                                    courier_.receive(from, in, frame), activity_.begin());
+  serving_.add(*invocation, env_.scheduler.now());
   env_.scheduler.post(Lane::kHandler, [this, size, invocation = std::move(invocation)] {
     flow_.started(invocation->caller(), size);
     if (peers_.is_lost(peers_.self().id)) return;  // a worker that has stopped starts nothing
     const ScopeGuard scope(invocation->scope());
+    invocation->place.note_started();
+    const Span span(env_.timeline, {Mark::Kind::kRun, invocation->caller(), invocation->number(),
+                                    invocation->request().name()});
+    const ProfilerRange range(ProfilerRange::Verb::kServe, invocation->request(), peers_,
+                              invocation->caller());
     try {
       services_[static_cast<size_t>(invocation->request().service)](invocation);
     } catch (const std::exception&) {
@@ -191,7 +230,7 @@ void Calls::on_lost(PeerId lost) {
   std::ranges::sort(numbers);
   for (const uint64_t number : numbers) {
     settle(lost, number,
-           [&](Call& call) { call.fail(peers_.loss(lost, call.request.describe())); });
+           [&](Call& call) { fail(call, peers_.loss(lost, call.request.describe())); });
   }
 }
 
@@ -208,6 +247,29 @@ bool Calls::has_calls_to(PeerId callee) {
   const std::lock_guard lock(mutex_);
   return std::ranges::any_of(
       pending_, [&](const auto& entry) { return entry.second.call->callee == callee; });
+}
+
+std::vector<CallState> Calls::oldest_made(size_t most) {
+  std::vector<CallState> calls;
+  {
+    const std::lock_guard lock(mutex_);
+    std::vector<uint64_t> numbers;
+    numbers.reserve(pending_.size());
+    for (const auto& entry : pending_) numbers.push_back(entry.first);
+    const auto last = numbers.begin() + static_cast<ptrdiff_t>(std::min(most, numbers.size()));
+    std::partial_sort(numbers.begin(), last, numbers.end());
+    numbers.erase(last, numbers.end());
+    for (const uint64_t number : numbers) {
+      const Pending& pending = pending_.at(number);
+      Call& call = *pending.call;
+      calls.push_back({call.callee, number, std::string(call.request.name()), pending.since,
+                       CallState::Stage::kSent, call.done().is_set()});
+    }
+  }
+  for (CallState& call : calls) {
+    if (flow_.is_held_back(call.peer, call.number)) call.stage = CallState::Stage::kHeldBack;
+  }
+  return calls;
 }
 
 size_t Calls::in_flight() {

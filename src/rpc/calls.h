@@ -7,7 +7,9 @@
 #include <memory>
 #include <mutex>
 #include <unordered_map>
+#include <vector>
 
+#include "base/unheard.h"
 #include "rpc/flow_control.h"
 #include "rpc/invocation.h"
 
@@ -28,6 +30,8 @@ class Call : public Eventual<Parcel> {
   const Request request;
   const Scope scope;
   const Duration timeout;
+  /// Whoever raises this call's failure, or passes it on, tells this.
+  Unheard unheard;
 };
 
 /// Makes requests and serves them. A request is sent at most once. Thread-safe.
@@ -71,6 +75,9 @@ class Calls {
 
   bool has_calls_to(PeerId callee);
   size_t in_flight();
+  /// The `most` oldest of the calls that this worker has made, and of those that it serves.
+  std::vector<CallState> oldest_made(size_t most);
+  std::vector<CallState> oldest_served(size_t most) { return serving_.oldest(most); }
   size_t held_back() { return flow_.held_back(); }
 
  private:
@@ -80,12 +87,15 @@ class Calls {
     Deadlines::iterator deadline;
     Job settled;
     Activity::Token token;
+    TimePoint since;
   };
 
   bool enrol(const std::shared_ptr<Call>& call, Job& settled);
   std::optional<Pending> take(PeerId callee, uint64_t number);
   template <class End>
   void settle(PeerId callee, uint64_t number, const End& end);
+  bool fail(Call& call, Failure failure);
+  void let_go_of(const Call& call);
   void arm_timer();
   void expire();
   void on_request(PeerId from, Reader& in, Frame& frame);
@@ -96,6 +106,7 @@ class Calls {
   const Courier& courier_;
   Activity& activity_;
   FlowControl flow_;
+  Serving serving_;
   std::array<Service, Request::kServices> services_;
   std::array<std::weak_ptr<Runner>, 2> runners_;
   std::atomic<Duration> default_timeout_;

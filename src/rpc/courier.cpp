@@ -67,18 +67,6 @@ struct Layout {
 
 }  // namespace
 
-size_t size_of(FrameView frame) {
-  size_t size = frame.head.size();
-  for (const std::string_view blob : frame.blobs) size += blob.size();
-  return size;
-}
-
-size_t size_of(const Frame& frame) {
-  size_t size = frame.head.size();
-  for (const Blob& blob : frame.blobs) size += blob.size();
-  return size;
-}
-
 Outgoing Courier::pack(Writer head, PeerId to, Scope scope, const Payload& payload) const {
   Outgoing outgoing;
   outgoing.payload_offset = head.view().size();

@@ -47,9 +47,6 @@ struct Parcel {
   Payload payload;
 };
 
-size_t size_of(FrameView frame);
-size_t size_of(const Frame& frame);
-
 /// Puts payloads into frames and takes them out, with their attachments. Thread-safe.
 class Courier {
  public:

@@ -1,5 +1,7 @@
 #include "rpc/flow_control.h"
 
+#include <algorithm>
+
 #include "base/limits.h"
 #include "base/text.h"
 
@@ -62,6 +64,7 @@ void FlowControl::send(PeerId to, uint64_t call, const Outgoing& request) {
   }
   lock.lock();
   if (peers_.is_lost(to)) return;
+  env_.timeline.begin({Mark::Kind::kHeldBack, to, call});
   accounts_[to].held_bytes += size;
   accounts_[to].windows[lane].held.emplace(call, std::move(held));
   start_draining(to, lane, lock);  // credit may have come during the copy
@@ -75,6 +78,7 @@ bool FlowControl::drop(PeerId to, uint64_t call) {
     const auto entry = window.held.extract(call);
     if (!entry) continue;
     account->second.held_bytes -= size_of(entry.mapped().frame);
+    env_.timeline.end({Mark::Kind::kHeldBack, to, call});
     lock.unlock();
     courier_.withdraw(to, entry.mapped().frame.head, entry.mapped().payload_offset);
     return true;
@@ -124,12 +128,21 @@ void FlowControl::drain(PeerId to, size_t lane) {
     account->second.held_bytes -= size_of(frame);
     window.used += size_of(frame) + kOverhead;
     lock.unlock();
+    env_.timeline.end({Mark::Kind::kHeldBack, to, next.key()});
 
     std::vector<std::string_view> blobs;
     blobs.reserve(frame.blobs.size());
     for (const Blob& blob : frame.blobs) blobs.push_back(blob.view());
     peers_.send(to, {frame.head, blobs});
   }
+}
+
+bool FlowControl::is_held_back(PeerId to, uint64_t call) {
+  const std::lock_guard lock(mutex_);
+  const auto account = accounts_.find(to);
+  if (account == accounts_.end()) return false;
+  return std::ranges::any_of(account->second.windows,
+                             [&](const Window& window) { return window.held.contains(call); });
 }
 
 size_t FlowControl::held_back() {

@@ -29,6 +29,7 @@ class FlowControl {
   void started(PeerId from, size_t size);
 
   size_t held_back();
+  bool is_held_back(PeerId to, uint64_t call);
 
  private:
   struct Held {

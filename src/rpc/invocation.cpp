@@ -25,7 +25,10 @@ Invocation::Invocation(const Environment& env, Peers& peers, const Courier& cour
 Invocation::~Invocation() {
   if (env_->process.inherited()) {
     [[maybe_unused]] const Activity* parents = token_.release();
-  } else if (!ended_) {
+    return;
+  }
+  place.leave();
+  if (!ended_) {
     fail_here(Failure{.message = "the function's future was dropped before it had a result"});
   }
 }

@@ -9,6 +9,7 @@
 #include "cluster/peers.h"
 #include "rpc/courier.h"
 #include "rpc/request.h"
+#include "rpc/serving.h"
 
 namespace gradwire {
 
@@ -34,6 +35,8 @@ class Invocation {
   ~Invocation();
 
   PeerId caller() const { return caller_; }
+  uint64_t number() const { return call_; }
+  bool has_ended() const { return ended_; }
   const Request& request() const { return request_; }
   Scope scope() const { return scope_; }
 
@@ -53,6 +56,8 @@ class Invocation {
   void fail_here(Failure description);
   void fail_here(const std::exception_ptr& error) { fail_here(env_->host.describe(error)); }
   void fail(const Failure& failure);
+
+  Serving::Place place;
 
  private:
   const std::shared_ptr<const Environment> env_;

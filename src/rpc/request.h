@@ -39,6 +39,11 @@ struct Request {
             std::string(in.get_text()), in.get<GlobalId>()};
   }
 
+  /// For traces and tables.
+  std::string_view name() const {
+    return service == Service::kFetch ? std::string_view("to_here") : function;
+  }
+
   /// For error messages.
   std::string describe() const {
     return service == Service::kFetch ? "to_here()" : "the call of '" + function + "'";

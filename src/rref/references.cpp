@@ -127,6 +127,7 @@ std::shared_ptr<Call> References::fetch(const std::shared_ptr<Reference>& refere
 void References::fail_with_creation(const Reference& needed, const std::shared_ptr<Call>& call) {
   Call* creation = needed.creation().get();
   if (creation == nullptr) return;
+  creation->unheard.hear();  // `call` reports it
   creation->when_done([this, creation, weak = std::weak_ptr(call)] {
     const std::shared_ptr<Call> waiting = weak.lock();
     if (waiting && creation->failure()) calls_.abandon(waiting, *creation->failure());
@@ -166,6 +167,7 @@ std::shared_ptr<Object> References::await_value(const Reference& reference, Dura
       !env_.scheduler.wait(awaited, deadline_after(env_.scheduler.now(), timeout))) {
     env_.host.raise(calls_.timed_out(reference.owner(), timeout, "the value of a reference"));
   }
+  if (creation) creation->unheard.hear();
   if (creation && creation->done().is_set() && creation->failure()) {
     env_.host.raise(*creation->failure());
   }
@@ -196,6 +198,7 @@ void References::attach(PeerId to, Scope /*scope*/, const Payload& payload, Writ
       throw Error("cannot send a reference that belongs to another worker or to an earlier job");
     }
     section.put(reference->id()).put(reference->owner());
+    if (reference->creation()) reference->creation()->unheard.hear();  // the receiver will see it
   }
   Transfer pending{payload.references, activity_.begin()};
   const std::lock_guard lock(mutex_);

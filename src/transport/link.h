@@ -26,6 +26,18 @@ struct Frame {
   std::vector<Blob> blobs;
 };
 
+inline size_t size_of(FrameView frame) {
+  size_t size = frame.head.size();
+  for (const std::string_view blob : frame.blobs) size += blob.size();
+  return size;
+}
+
+inline size_t size_of(const Frame& frame) {
+  size_t size = frame.head.size();
+  for (const Blob& blob : frame.blobs) size += blob.size();
+  return size;
+}
+
 /// Carries frames between two workers. Thread-safe.
 ///
 /// A frame arrives after every frame *without blobs* that was sent before it. Frames with blobs

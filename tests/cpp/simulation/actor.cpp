@@ -12,6 +12,13 @@ constexpr size_t kMostHoldings = 6;
 /// Enough to make a message travel as a blob.
 constexpr size_t kBlobPadding = 17'000;
 
+/// Actors drop many failed calls on purpose.
+struct QuietHost final : Host {
+  void warn(const std::string& message) override {
+    if (!message.starts_with("Nobody waited")) Host::warn(message);
+  }
+};
+
 uint64_t new_ticket(Ledger& ledger) {
   ledger.calls.emplace_back();
   return ledger.calls.size() - 1;
@@ -49,7 +56,7 @@ Actor::Actor(World& world, Ledger& ledger, Node& node, Roster roster)
       ledger_(ledger),
       node_(node),
       id_(roster.self),
-      runtime_(Runtime::create(node.machine(), std::make_shared<Host>(), std::move(roster),
+      runtime_(Runtime::create(node.machine(), std::make_shared<QuietHost>(), std::move(roster),
                                {.rpc_timeout = 0s, .failure_timeout = kFailureTimeout})) {}
 
 void Actor::start() {

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace gradwire {
+
+/// `text` as one line of valid UTF-8. Each byte of a control character, and each that is not UTF-8,
+/// becomes `\xNN`.
+std::string printable(std::string_view text);
+
+}  // namespace gradwire

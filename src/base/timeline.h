@@ -1,0 +1,86 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <string_view>
+
+#include "base/ids.h"
+
+namespace gradwire {
+
+/// The beginning or the end of a piece of work.
+struct Mark {
+  enum class Kind : uint8_t {
+    // These stay on one thread, and are marked with a Span.
+    /// A frame goes to `peer`, or is taken in from it. `text` is its head.
+    kSend,
+    kReceive,
+    /// The handler of `peer`'s call `id` runs the function `text`.
+    kRun,
+    /// A thread waits for its call `id`; if that is 0, for other workers in a backward pass.
+    kWait,
+    kBackward,
+    kStep,
+
+    // These may end on any thread, and `id` says which one ends.
+    /// A call to `peer`. `text` is the function at its beginning, and the error at its end.
+    kCall,
+    kHeldBack,
+    /// A backward pass that the user's own engine call leads.
+    kLinkedBackward,
+  };
+
+  Kind kind = Kind::kSend;
+  PeerId peer = 0;
+  uint64_t id = 0;
+  std::string_view text = {};
+  uint64_t bytes = 0;
+};
+
+/// Where the layers say what they are doing. While nobody listens, that costs them one branch.
+/// Any thread may use it, under any lock.
+class Timeline {
+ public:
+  class Listener {
+   public:
+    virtual ~Listener() = default;
+
+    /// False if it has no use for this, and so expects no end.
+    virtual bool begin(const Mark& mark) noexcept = 0;
+    virtual void end(const Mark& mark) noexcept = 0;
+  };
+
+  /// Null stops the listening. A listener must live as long as the worker all the same.
+  void set_listener(Listener* listener) { listener_.store(listener, std::memory_order_release); }
+  Listener* listener() const { return listener_.load(std::memory_order_acquire); }
+
+  void begin(const Mark& mark) const {
+    if (Listener* present = listener()) present->begin(mark);
+  }
+  void end(const Mark& mark) const {
+    if (Listener* present = listener()) present->end(mark);
+  }
+
+ private:
+  std::atomic<Listener*> listener_ = nullptr;
+};
+
+/// Marks the work of its own scope.
+class Span {
+ public:
+  Span(const Timeline& timeline, const Mark& mark)
+      : listener_(timeline.listener()), kind_(mark.kind) {
+    if (listener_ != nullptr && !listener_->begin(mark)) listener_ = nullptr;
+  }
+  Span(const Span&) = delete;
+  Span& operator=(const Span&) = delete;
+  ~Span() {
+    if (listener_ != nullptr) listener_->end({kind_});
+  }
+
+ private:
+  Timeline::Listener* listener_;
+  const Mark::Kind kind_;
+};
+
+}  // namespace gradwire

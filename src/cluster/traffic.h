@@ -1,0 +1,55 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "base/ids.h"
+
+namespace gradwire {
+
+/// Counts the frames to and from each peer. Thread-safe, and takes no lock.
+class Traffic {
+ public:
+  struct Flow {
+    void add(size_t size) {
+      messages.fetch_add(1, std::memory_order_relaxed);
+      bytes.fetch_add(size, std::memory_order_relaxed);
+    }
+
+    std::atomic<uint64_t> messages = 0;
+    std::atomic<uint64_t> bytes = 0;
+  };
+  struct Flows {
+    // Apart, since different threads count them.
+    alignas(64) Flow sent;
+    alignas(64) Flow received;
+  };
+
+  Traffic() = default;
+  Traffic(const Traffic&) = delete;
+  Traffic& operator=(const Traffic&) = delete;
+  ~Traffic() {
+    for (const auto& page : pages_) delete page.load();
+  }
+
+  Flows& with(PeerId peer) {
+    std::atomic<Page*>& slot = pages_.at(peer / kPageSize);
+    Page* page = slot.load(std::memory_order_acquire);
+    if (page == nullptr) {
+      auto fresh = std::make_unique<Page>();
+      if (slot.compare_exchange_strong(page, fresh.get())) page = fresh.release();
+    }
+    return (*page)[peer % kPageSize];
+  }
+
+ private:
+  static constexpr size_t kPageSize = 512;
+  using Page = std::array<Flows, kPageSize>;
+
+  std::array<std::atomic<Page*>, kMaxPeers / kPageSize> pages_{};
+};
+
+}  // namespace gradwire

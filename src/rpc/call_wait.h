@@ -1,0 +1,24 @@
+#pragma once
+
+#include "rpc/calls.h"
+#include "rpc/profiler_range.h"
+
+namespace gradwire {
+
+/// Shows in traces and in torch's profiler that this thread waits for the future of a call.
+class CallWait {
+ public:
+  CallWait(const Environment& env, Peers& peers, const Call& call)
+      : span_(env.timeline, mark(call)),
+        range_(ProfilerRange::Verb::kWait, call.request, peers, call.callee) {}
+
+  static Mark mark(const Call& call) {
+    return {Mark::Kind::kWait, call.callee, call.number, call.request.name()};
+  }
+
+ private:
+  const Span span_;
+  const ProfilerRange range_;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "cluster/peers.h"
+#include "rpc/request.h"
+
+namespace at {
+struct RecordFunction;
+}
+
+namespace gradwire {
+
+/// Shows its own scope in torch's profiler, if that is recording this thread, under a name like
+/// those of PyTorch's RPC: `rpc_sync#function(caller -> callee)`.
+class ProfilerRange {
+ public:
+  enum class Verb : uint8_t { kSync, kAsync, kRemote, kWait, kServe };
+
+  /// `other` is the caller for kServe, and else the callee.
+  ProfilerRange(Verb verb, const Request& request, Peers& peers, PeerId other);
+  ProfilerRange(const ProfilerRange&) = delete;
+  ProfilerRange& operator=(const ProfilerRange&) = delete;
+  ~ProfilerRange();
+
+ private:
+  std::unique_ptr<at::RecordFunction> record_;
+};
+
+}  // namespace gradwire
