@@ -1,37 +1,66 @@
 """A module that lives on another worker."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import copy
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn, TypeVar
 
 import torch
-from torch.utils._pytree import tree_map_only
 
-from gradwire._calls import remote, rpc_async, rpc_sync
+from gradwire._calls import remote
+from gradwire._errands import outside_context
 from gradwire._future import Future
-from gradwire._rref import RRef
+from gradwire._nn import checkpoints, placement
+from gradwire._nn.modes import current_modes
+from gradwire._nn.tree import Handle, find_parameters, loading_metadata, teach_parents
+from gradwire._rref import DEFAULT_TIMEOUT, RRef
 from gradwire._worker import worker
 
-__all__ = ["RemoteModule"]
+__all__ = ["RemoteModule", "named_parameter_rrefs", "parameter_rrefs"]
 
 M = TypeVar("M", bound="RemoteModule")
 
-_SENDABLE = ("cpu", "meta")
+_REPR_TIMEOUT = 5
 _NOT_PICKLABLE = (
     "Cannot pickle RemoteModule in python pickler. RemoteModule can only be pickled when using RPC"
 )
 
 
-class RemoteModule(torch.nn.Module):
-    """Builds `module_cls(*args, **kwargs)` on a worker, and runs its forward there.
+class _Latest(threading.local):
+    """The module that this thread last asked each worker to build."""
+
+    def __init__(self) -> None:
+        self.builds = weakref.WeakValueDictionary[str, RRef[torch.nn.Module]]()
+
+
+_latest = _Latest()
+
+
+def parameter_rrefs(module: torch.nn.Module) -> list[RRef[torch.nn.Parameter]]:
+    """References to what `parameters()` would give if the whole tree were local, in that order."""
+    return [rref for _, rref in named_parameter_rrefs(module)]
+
+
+def named_parameter_rrefs(module: torch.nn.Module) -> list[tuple[str, RRef[torch.nn.Parameter]]]:
+    """The same for `named_parameters()`."""
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"expected an nn.Module, not a {type(module).__name__}")
+    return list(find_parameters(module).values())
+
+
+class RemoteModule(Handle):
+    """Builds `module_cls(*args, **kwargs)` on a worker, and stands for it in a module tree here.
 
     `remote_device` is "NAME", "NAME/DEVICE" or "rank:N/DEVICE"; the device defaults to the CPU.
     The constructor does not wait, so an error in building the module is raised by its first use.
     Sent in a call, it arrives as another handle on the same module.
+
+    `parameters()`, `buffers()` and `modules()` give only what is local; see `parameter_rrefs`.
     """
 
     on: str | int
     device: str
-    module_rref: RRef[torch.nn.Module]
 
     def __init__(
         self,
@@ -41,9 +70,13 @@ class RemoteModule(torch.nn.Module):
         kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
+        teach_parents()
         self.on, self.device = _parse(remote_device)
         recipe = (module_cls, tuple(args or ()), dict(kwargs or {}), self.device)
-        self.module_rref = remote(self.on, _build, recipe)
+        name = worker().find(self.on)[0]
+        with outside_context():
+            self.module_rref = remote(name, placement.build, (*recipe, _latest.builds.get(name)))
+        _latest.builds[name] = self.module_rref
 
     @staticmethod
     def init_from_module_rref(
@@ -55,64 +88,96 @@ class RemoteModule(torch.nn.Module):
         return _assemble(RemoteModule, *_parse(remote_device), module_rref, True)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.device in _SENDABLE:
-            return self.module_rref.rpc_sync().__call__(*args, **kwargs)
-        return rpc_sync(self._owner(), _forward, (self.module_rref, self.device, args, kwargs))
+        """Calls the module on its owner, in this thread's grad, inference and autocast modes."""
+        rref = self.module_rref
+        call = (rref, self.device, current_modes(), args, kwargs)
+        return worker().call(rref, placement.forward, call, None, DEFAULT_TIMEOUT)
 
     def forward_async(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        if self.device in _SENDABLE:
-            future: Future[Any] = self.module_rref.rpc_async().__call__(*args, **kwargs)
-            return future
-        return rpc_async(self._owner(), _forward, (self.module_rref, self.device, args, kwargs))
+        """Like `forward`, and like it without the hooks of this handle, but returns at once."""
+        rref = self.module_rref
+        call = (rref, self.device, current_modes(), args, kwargs)
+        return rref._call_async(rref, placement.forward, call, None, DEFAULT_TIMEOUT)
 
     def get_module_rref(self) -> RRef[torch.nn.Module]:
         return self.module_rref
 
     def remote_parameters(self, recurse: bool = True) -> list[RRef[torch.nn.Parameter]]:
         """References to the module's parameters, as `DistributedOptimizer` takes them."""
-        return list(rpc_sync(self._owner(), _parameter_rrefs, (self.module_rref, recurse)))
+        return [rref for _, rref in find_parameters(self, recurse=recurse).values()]
 
     def train(self: M, mode: bool = True) -> M:
-        rpc_sync(self._owner(), _train, (self.module_rref, mode))
+        self._on_owner(_train, mode)
         return super().train(mode)
 
+    def apply(self: M, fn: Callable[[torch.nn.Module], None]) -> M:
+        """Runs a copy of `fn` over the module on its owner, and then `fn` on this handle."""
+        self._on_owner(_apply, fn)
+        return super().apply(fn)
+
     def extra_repr(self) -> str:
-        return f"{self._owner()}/{self.device}"
+        try:
+            place, module = (
+                self.module_rref.owner_name(),
+                self._on_owner(_repr, timeout=_REPR_TIMEOUT),
+            )
+        except Exception as error:  # a debugger or a log must be able to show a broken model
+            return f"{self.on}/{self.device}: <{type(error).__name__}>"
+        return f"{place}/{self.device}: {module}"
 
-    # Inherited, these would skip the remote tensors without a word.
+    def _apply(self: M, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> M:
+        self.device = self._on_owner(placement.convert, self.device, fn, recurse)
+        super()._apply(fn, recurse)
+        return self
 
-    def parameters(self, recurse: bool = True) -> Iterator[torch.nn.Parameter]:
-        if recurse:  # DDP asks each module of a tree for its own parameters
-            _refuse("parameters", "Please use ``remote_parameters`` instead.")
-        return super().parameters(recurse)
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        state, metadata = self._on_owner(checkpoints.save, prefix)
+        destination.update(state)
+        if hasattr(destination, "_metadata"):
+            destination._metadata.update(metadata)
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
-        _refuse("state_dict")
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        # This runs the handle's hooks, and loads what a subclass keeps here. The rest is remote.
+        rest: list[str] = []
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, True, missing_keys, rest, error_msgs
+        )
+        state = checkpoints.travelling({key: state_dict[key] for key in rest if key in state_dict})
+        metadata = loading_metadata.get()
+        if metadata is not None:
+            metadata = {k: v for k, v in metadata.items() if f"{k}.".startswith(prefix)}
+        assign = local_metadata.get("assign_to_params_buffers", False)
+        missing, unexpected, errors, self.device = self._on_owner(
+            checkpoints.load, self.device, prefix, state, metadata, assign
+        )
+        error_msgs += errors
+        if strict:
+            missing_keys += missing
+            unexpected_keys += [key for key in rest if key not in state] + unexpected
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
-        _refuse("load_state_dict")
-
-    def _apply(self, *args: Any, **kwargs: Any) -> NoReturn:
-        _refuse("to")
-
-    def apply(self, fn: object) -> NoReturn:
-        _refuse("apply")
-
-    def requires_grad_(self, requires_grad: bool = True) -> NoReturn:
-        _refuse("requires_grad_")
-
-    def zero_grad(self, set_to_none: bool = True) -> NoReturn:
-        _refuse("zero_grad")
-
-    def __deepcopy__(self, memo: object) -> NoReturn:
-        raise RuntimeError("cannot copy a RemoteModule: both copies would share one module")
+    def __deepcopy__(self: M, memo: dict[Any, Any]) -> M:
+        """Copies the module on its owner. One memo there keeps weights tied between handles."""
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        key = (RemoteModule, self.module_rref.owner_name())
+        if key not in memo:
+            memo[key] = remote(self.module_rref.owner(), dict)
+        twin.module_rref = self._on_owner(placement.duplicate, memo[key])
+        return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
         rref = _ModuleRRef.like(self.module_rref)
         return _assemble, (type(self), self.on, self.device, rref, self.training)
-
-    def _owner(self) -> str:
-        return self.module_rref.owner_name()
 
 
 class _ModuleRRef(RRef[torch.nn.Module]):
@@ -131,6 +196,7 @@ class _ModuleRRef(RRef[torch.nn.Module]):
 def _assemble(
     kind: type[M], on: str | int, device: str, rref: RRef[torch.nn.Module], training: bool
 ) -> M:
+    teach_parents()
     module = kind.__new__(kind)
     torch.nn.Module.__init__(module)
     module.on, module.device, module.module_rref, module.training = on, device, rref, training
@@ -152,38 +218,13 @@ def _parse(remote_device: str) -> tuple[str | int, str]:
     return on, str(torch.device(device or "cpu"))
 
 
-def _refuse(
-    method: str, advice: str = "Use it on the owner, through get_module_rref()."
-) -> NoReturn:
-    raise ValueError(f"Method ``{method}`` not supported for RemoteModule. {advice}")
-
-
-def _build(
-    factory: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any], device: str
-) -> torch.nn.Module:
-    module = factory(*args, **kwargs)
-    if not isinstance(module, torch.nn.Module):
-        raise ValueError(
-            "Expect `module_cls(*args, **kwargs)` returns an instance of <class nn.Module>, "
-            f"but got {type(module)}"
-        )
-    # A module made of RemoteModules has no tensors here to move, and would refuse.
-    tensors = (*module.parameters(), *module.buffers())
-    return module.to(device) if any(t.device != torch.device(device) for t in tensors) else module
-
-
-def _forward(
-    rref: RRef[torch.nn.Module], device: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    module = rref.local_value()
-    # Tensors on an accelerator cannot travel.
-    args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), (args, kwargs))
-    return tree_map_only(torch.Tensor, torch.Tensor.cpu, module(*args, **kwargs))
-
-
-def _parameter_rrefs(rref: RRef[torch.nn.Module], recurse: bool) -> list[RRef[torch.nn.Parameter]]:
-    return [RRef(parameter) for parameter in rref.local_value().parameters(recurse)]
-
-
 def _train(rref: RRef[torch.nn.Module], mode: bool) -> None:
     rref.local_value().train(mode)
+
+
+def _apply(rref: RRef[torch.nn.Module], fn: Callable[[torch.nn.Module], None]) -> None:
+    rref.local_value().apply(fn)
+
+
+def _repr(rref: RRef[torch.nn.Module]) -> str:
+    return repr(rref.local_value())

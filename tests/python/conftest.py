@@ -3,6 +3,7 @@
 import os
 import secrets
 
+import pytest
 import torch
 
 os.environ.update(
@@ -14,3 +15,9 @@ os.environ.update(
 for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
     os.environ.pop(name, None)
 torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def optimizers_imported():
+    """Making the first optimizer imports much of torch, which forked workers then need not do."""
+    torch.optim.SGD([torch.zeros(1)])

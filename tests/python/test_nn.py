@@ -1,4 +1,4 @@
-import copy
+import contextlib
 import pickle
 
 import pytest
@@ -10,14 +10,30 @@ from gradwire.nn import RemoteModule
 from gradwire.optim import DistributedOptimizer
 from jobs import job
 
+pytestmark = pytest.mark.usefixtures("optimizers_imported")
+
 
 def seeded_linear(seed):
     torch.manual_seed(seed)
     return nn.Linear(3, 3)
 
 
+def is_leaf(rref):
+    return rref.local_value().is_leaf
+
+
 def chain_on_w2():
     return nn.Sequential(seeded_linear(0), RemoteModule("w2", seeded_linear, (1,)))
+
+
+class Modes(nn.Linear):
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(3, 3)
+
+    def forward(self, batch):
+        modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        return (*modes, torch.is_autocast_cache_enabled()), super().forward(batch)
 
 
 class Whereabouts(nn.Module):
@@ -31,7 +47,7 @@ def test_forward_runs_on_the_named_worker(place):
     module = RemoteModule(place, Whereabouts)
     expected = ("w1", True, (1,), {"timeout": 2})
     assert module(1, timeout=2) == module.forward_async(1, timeout=2).wait() == expected
-    assert repr(module) == "RemoteModule(w1/cpu)"
+    assert repr(module) == "RemoteModule(w1/cpu: Whereabouts())"
 
 
 @job()
@@ -78,25 +94,94 @@ def test_a_handle_sent_in_a_call_uses_the_same_module():
     assert module()[1] is twin()[1] is False
 
 
+@pytest.mark.parametrize("recorded", [False, True])
+@pytest.mark.parametrize(
+    "mode",
+    [
+        contextlib.nullcontext,
+        torch.no_grad,
+        torch.inference_mode,
+        lambda: torch.autocast("cpu"),
+        lambda: torch.autocast("cpu", torch.float16, cache_enabled=False),
+    ],
+)
+@job(workers=3, num_worker_threads=1)
+def test_the_callers_modes_apply_to_forward_and_end_with_it(mode, recorded):
+    local, batch = Modes(), torch.ones(2, 3)
+    direct = RemoteModule("w1", Modes)
+    nested = RemoteModule("w2", RemoteModule, ("w1", Modes))
+    with autograd.context() if recorded else contextlib.nullcontext(), mode():
+        modes, expected = local(batch)
+        for seen, result in (direct(batch), nested(batch), direct.forward_async(batch).wait()):
+            assert seen == modes
+            assert result.requires_grad == expected.requires_grad
+            torch.testing.assert_close(result, expected, rtol=0, atol=0)
+    assert direct(batch)[0] == local(batch)[0]
+
+
 @job()
-def test_what_would_skip_the_remote_tensors_is_refused():
-    module = RemoteModule("w1", nn.Linear, (3, 3))
-    parent = nn.Sequential(module)
-    for attempt in (
-        module.parameters,
-        module.zero_grad,
-        module.requires_grad_,
-        parent.double,
-        parent.state_dict,
-        lambda: parent.load_state_dict({}),
-        lambda: parent.apply(print),
-    ):
-        with pytest.raises(ValueError, match="not supported for RemoteModule"):
-            attempt()
+def test_autocast_trains_with_each_steps_weights():
+    local, remote = seeded_linear(0), RemoteModule("w1", seeded_linear, (0,))
+    optimizers = [
+        torch.optim.SGD(local.parameters(), lr=0.1),
+        DistributedOptimizer(torch.optim.SGD, remote.remote_parameters(), lr=0.1),
+    ]
+    for batch in torch.randn(3, 4, 3):
+        for module, optimizer in zip((local, remote), optimizers, strict=True):
+            optimizer.zero_grad()
+            with autograd.context():
+                with torch.autocast("cpu"):
+                    loss = module(batch).square().sum()
+                loss.backward()
+            optimizer.step()
+    torch.testing.assert_close(remote.state_dict(), local.state_dict(), rtol=0, atol=0)
+
+
+@job()
+def test_hooks_of_the_handle_run_on_the_caller():
+    local, remote = seeded_linear(0), RemoteModule("w1", seeded_linear, (0,))
+    results = []
+    for module in (local, remote):
+        module.register_forward_pre_hook(lambda _, args: (args[0] + 1,))
+        module.register_forward_hook(lambda _, args, output: output * args[0])
+        module.register_full_backward_hook(lambda _, *gradients: results.append(gradients))
+        with autograd.context():
+            nn.Sequential(module)(torch.ones(3, requires_grad=True)).sum().backward()
+    expected, actual = results
+    torch.testing.assert_close(actual, expected)
+
+
+@job()
+def test_a_seeded_worker_builds_modules_in_the_order_asked():
+    def first():
+        rpc.rpc_sync("w0", int)  # lets the other one overtake it
+        return nn.Linear(3, 3)
+
+    torch.manual_seed(5)
+    expected = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)).state_dict()
+    rpc.rpc_sync("w1", lambda: torch.manual_seed(5) and None)
+    split = nn.Sequential(RemoteModule("w1", first), RemoteModule("w1", nn.Linear, (3, 3)))
+    torch.testing.assert_close(split.state_dict(), expected, rtol=0, atol=0)
+
+
+@job()
+def test_a_failed_build_harms_neither_the_next_one_nor_repr():
+    broken, sound = RemoteModule("w1", dict), RemoteModule("w1", nn.Identity)
+    assert sound(7) == 7
+    assert repr(broken) == "RemoteModule(w1/cpu: <ValueError>)"
+
+
+@job()
+def test_a_module_that_is_sent_inside_a_context_has_parameters_of_its_own():
+    with autograd.context():
+        remote = RemoteModule("w1", nn.Sequential, (seeded_linear(0),))
+    assert all(rpc.rpc_sync("w1", is_leaf, (rref,)) for rref in remote.remote_parameters())
+
+
+@job()
+def test_a_handle_cannot_be_pickled():
     with pytest.raises(RuntimeError, match="Cannot pickle RemoteModule"):
-        pickle.dumps(parent)
-    with pytest.raises(RuntimeError, match="cannot copy a RemoteModule"):
-        copy.deepcopy(parent)
+        pickle.dumps(nn.Sequential(RemoteModule("w1", nn.Linear, (3, 3))))
 
 
 @job()

@@ -11,16 +11,22 @@ from gradwire import autograd, rpc
 from gradwire.optim import DistributedOptimizer
 from jobs import job
 
-
-@pytest.fixture(scope="module", autouse=True)
-def imported_before_forking():
-    """Making the first optimizer imports much of torch."""
-    torch.optim.SGD([torch.zeros(1)])
+pytestmark = pytest.mark.usefixtures("optimizers_imported")
 
 
 class Broken(torch.optim.SGD):
     def step(self):
         raise ArithmeticError("cannot step")
+
+
+class Meeting(torch.optim.SGD):
+    def step(self):
+        rpc.barrier()
+        super().step()
+
+
+def grad_of(rref):
+    return rpc.rpc_sync(rref.owner(), lambda: rref.local_value().grad)
 
 
 def parameters_of(module):
@@ -132,10 +138,85 @@ def test_errors_of_the_optimizer_reach_the_trainer(owner):
     assert rref.to_here().tolist() == [0, 0]
 
 
+@job(workers=3)
+def test_a_plain_step_applies_grad_and_zero_grad_reaches_every_owner():
+    local, far, other = nn.Parameter(torch.ones(2)), ones("w1"), ones("w2")
+    optimizer = DistributedOptimizer(torch.optim.SGD, [local, far, other], lr=1)
+    assert isinstance(optimizer, torch.optim.Optimizer)
+    with autograd.context():
+        for _ in range(2):
+            (local + far.to_here() + other.to_here()).sum().backward()
+        optimizer.step()
+    assert [local.tolist(), far.to_here().tolist(), other.to_here().tolist()] == [[-1, -1]] * 3
+    optimizer.zero_grad(set_to_none=False)
+    assert [local.grad.tolist(), grad_of(far).tolist(), grad_of(other).tolist()] == [[0, 0]] * 3
+    optimizer.zero_grad()
+    assert [local.grad, grad_of(far), grad_of(other)] == [None] * 3
+
+
+@job()
+def test_zero_grad_in_a_context_clears_its_gradients():
+    local, far = nn.Parameter(torch.ones(2)), ones("w1")
+    optimizer = DistributedOptimizer(torch.optim.SGD, [local, far], lr=1)
+    with autograd.context() as context:
+        for _ in range(3):
+            autograd.backward(context, [(local + far.to_here()).sum()])
+            optimizer.step(context)
+            optimizer.zero_grad()
+        assert autograd.get_gradients(context) == {}
+        optimizer.step(context)
+    assert local.tolist() == far.to_here().tolist() == [-2, -2]
+
+
+@job()
+def test_a_closure_and_the_hooks_run_once_on_the_trainer():
+    far, events = ones("w1"), []
+    optimizer = DistributedOptimizer(torch.optim.SGD, [far], lr=1)
+    optimizer.register_step_pre_hook(lambda *_: events.append("before"))
+    optimizer.register_step_post_hook(lambda *_: events.append("after"))
+
+    def closure():
+        events.append("closure")
+        optimizer.zero_grad()
+        with autograd.context():
+            (loss := far.to_here().sum()).backward()
+        return loss
+
+    with torch.no_grad():
+        assert [optimizer.step(closure), optimizer.step(closure=closure)] == [2, 0]
+    assert events == ["before", "closure", "after"] * 2
+
+
+@job(workers=3)
+def test_owners_step_at_the_same_time():
+    rrefs = [ones(owner) for owner in ("w0", "w1", "w2")]
+    step_on_sum(DistributedOptimizer(Meeting, rrefs, lr=1), rrefs)
+    assert [rref.to_here().tolist() for rref in rrefs] == [[0, 0]] * 3
+
+
+@job(workers=3)
+def test_an_optimizer_sent_in_a_call_shares_the_state():
+    rref = ones("w1")
+    optimizer = DistributedOptimizer(torch.optim.SGD, [rref], lr=1, momentum=1)
+    for trainer in ("w0", "w1", "w2"):
+        rpc.rpc_sync(trainer, step_on_sum, (optimizer, [rref]))
+    assert rref.to_here().tolist() == [1 - 1 - 2 - 3] * 2
+    with pytest.raises(RuntimeError, match="cannot copy"):
+        copy.deepcopy(optimizer)
+
+
 @job()
 def test_bad_input_is_refused_with_its_cause():
-    with pytest.raises(TypeError, match="RRef to a parameter, not a Parameter"):
-        DistributedOptimizer(torch.optim.SGD, nn.Linear(1, 1).parameters())
+    with pytest.raises(TypeError, match="a parameter or an RRef to one, not a Linear"):
+        DistributedOptimizer(torch.optim.SGD, [nn.Linear(1, 1)])
+    with pytest.raises(TypeError, match="not just one"):
+        DistributedOptimizer(torch.optim.SGD, ones("w1"))
+    with pytest.raises(TypeError, match="a set has another order"):
+        DistributedOptimizer(torch.optim.SGD, {ones("w1")})
+    with pytest.raises(TypeError, match="an optimizer class, not a list"):
+        DistributedOptimizer([ones("w1")], torch.optim.SGD)
+    with pytest.raises(ValueError, match="non-leaf"):
+        DistributedOptimizer(torch.optim.SGD, [torch.ones(1, requires_grad=True) * 2])
     with pytest.raises(ValueError, match="empty"):
         DistributedOptimizer(torch.optim.SGD, [])
     with pytest.raises(TypeError, match="only optimize Tensors.*lock"):

@@ -17,11 +17,7 @@ sys.path.append(str(EXAMPLE))
 
 from model import LanguageModel, SplitLanguageModel, train_step, word_loss  # noqa: E402
 
-
-@pytest.fixture(scope="module", autouse=True)
-def imported_before_forking():
-    """Making the first optimizer imports much of torch."""
-    torch.optim.SGD([torch.zeros(1)])
+pytestmark = pytest.mark.usefixtures("optimizers_imported")
 
 
 def run_example(*arguments):

@@ -1,0 +1,120 @@
+"""Builds, runs and moves a module on its owner's device."""
+
+import contextlib
+import copy
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.utils._pytree import tree_iter, tree_map_only
+
+from gradwire._nn.modes import Modes, entered
+from gradwire._nn.tree import Handle
+from gradwire._rref import RRef
+
+_Convert = Callable[[torch.Tensor], torch.Tensor]
+
+# Every function here takes the device that the caller's handle knows of. That is out of date if
+# another handle has moved the module since.
+_moved = weakref.WeakKeyDictionary[Module, str]()
+
+
+def build(
+    factory: Callable[..., object],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    device: str,
+    previous: RRef[Module] | None,
+) -> Module:
+    # One after the other, so that a seeded worker gives each the same weights in every run.
+    if previous is not None:
+        with contextlib.suppress(Exception):  # its own users get the error
+            previous.local_value()
+    module = factory(*args, **kwargs)
+    if not isinstance(module, Module):
+        raise ValueError(
+            "Expect `module_cls(*args, **kwargs)` returns an instance of <class nn.Module>, "
+            f"but got {type(module)}"
+        )
+    _place(module, torch.empty(0, device=device).device)
+    return module
+
+
+def forward(
+    rref: RRef[Module],
+    device: str,
+    modes: Modes | None,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    if modes is not None:
+        with entered(modes):
+            return forward(rref, device, None, args, kwargs)
+    module = rref._handle.local_value()
+    device = _moved.get(module, device)
+    if device == "cpu" or device == "meta":
+        return module(*args, **kwargs)
+    inputs = (each for each in tree_iter((args, kwargs)) if isinstance(each, torch.Tensor))
+    home = next((tensor.device for tensor in inputs), torch.device("cpu"))
+    args, kwargs = _sent_to(device, (args, kwargs))
+    return _sent_to(home, module(*args, **kwargs))
+
+
+def convert(rref: RRef[Module], device: str, function: _Convert, recurse: bool) -> str:
+    """What `to` and its kin come down to. Returns the module's device afterwards."""
+    module = rref.local_value()
+    if recurse:
+        module._apply(function)  # an override may lack the argument
+    else:
+        module._apply(function, recurse=False)
+    _moved[module] = str(function(torch.empty(0, device=_moved.get(module, device))).device)
+    return _moved[module]
+
+
+def settle(module: Module, device: str) -> str:
+    """After a state dict's tensors, which travel on the CPU, have taken the place of its own."""
+    device = _moved.get(module, device)
+    if device != "meta":
+        _place(module, torch.empty(0, device=device).device)
+    elif not all(tensor.is_meta for tensor in _tensors_of(module)):
+        device = _moved[module] = "cpu"
+    return device
+
+
+def duplicate(rref: RRef[Module], memo: RRef[dict[int, Any]]) -> RRef[Module]:
+    module = rref.local_value()
+    twin = copy.deepcopy(module, memo.local_value())
+    if module in _moved:
+        _moved[twin] = _moved[module]
+    return RRef(twin)
+
+
+def _place(module: Module, device: torch.device) -> None:
+    """Unlike `to`, this leaves the RemoteModules inside where they are."""
+    if all(tensor.device == device for tensor in _tensors_of(module)):
+        return
+    if not any(isinstance(each, Handle) for each in module.modules()):
+        module.to(device)
+        return
+    Module._apply(module, lambda tensor: tensor.to(device), recurse=False)
+    for child in module.children():
+        _place(child, device)
+
+
+def _tensors_of(module: Module) -> "itertools.chain[torch.Tensor]":
+    return itertools.chain(module.parameters(), module.buffers())
+
+
+def _sent_to(device: str | torch.device, value: object) -> Any:
+    """A tensor that appears twice stays one, which attention's fast path asks about."""
+    moved: dict[int, torch.Tensor] = {}
+
+    def once(tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) not in moved:
+            moved[id(tensor)] = tensor.to(device)
+        return moved[id(tensor)]
+
+    return tree_map_only(torch.Tensor, once, value)
