@@ -192,8 +192,9 @@ void Peers::send(PeerId to, FrameView frame) {
 
 Frame Peers::copy(FrameView frame) {
   Frame copied{std::string(frame.head), {}};
-  for (const std::string_view blob : frame.blobs) {
-    std::ranges::copy(blob, copied.blobs.emplace_back(network_.allocate(blob.size())).data());
+  for (size_t i = 0; i < frame.blobs.size(); ++i) {
+    const Blob& blob = copied.blobs.emplace_back(network_.allocate(frame.blobs[i].size()));
+    copy_blob(frame.blobs[i], frame.source(i), blob.data());
   }
   return copied;
 }

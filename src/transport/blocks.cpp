@@ -4,7 +4,6 @@
 
 #include <array>
 #include <bit>
-#include <cstring>
 
 #include "base/bytes.h"
 #include "transport/page_pool.h"
@@ -59,11 +58,11 @@ Descriptor duplicate(int descriptor) {
 
 }  // namespace
 
-uint64_t BlockLender::lend(std::string_view bytes) {
+uint64_t BlockLender::lend(std::string_view bytes, BlobSource* source) {
   const size_t size = kHeaderBytes + size_class(bytes.size());
   Lease lease = reuse(size);
   if (lease.id == 0) lease = create(size);
-  if (lease.id != 0) std::memcpy(lease.memory + kHeaderBytes, bytes.data(), bytes.size());
+  if (lease.id != 0) copy_blob(bytes, source, lease.memory + kHeaderBytes);
   return lease.id;
 }
 

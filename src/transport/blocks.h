@@ -8,7 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "transport/blob.h"
+#include "transport/blob_source.h"
 #include "transport/mapping.h"
 
 /// Long-lived shared blocks for large blobs. The sender copies into one, and the receiver's tensor
@@ -22,7 +22,7 @@ class BlockLender {
   explicit BlockLender(int socket) : socket_(socket) {}
 
   /// The id of a block that now holds `bytes`, or 0 if none is to be had.
-  uint64_t lend(std::string_view bytes);
+  uint64_t lend(std::string_view bytes, BlobSource* source = nullptr);
 
   /// Retires the blocks that have been idle since the call before.
   void trim();

@@ -15,6 +15,13 @@ std::string_view bytes_of(const Record& record) {
   return {reinterpret_cast<const char*>(&record), sizeof record};
 }
 
+void split(std::string_view bytes, FrameWriter::Chunks& into) {
+  for (size_t start = 0; start < bytes.size(); start += kChunkBytes) {
+    into.push_back(
+        std::make_shared<FrameWriter::Chunk>(FrameWriter::Chunk{bytes.substr(start, kChunkBytes)}));
+  }
+}
+
 }  // namespace
 
 FrameWriter::Chunks FrameWriter::add(FrameView frame, std::span<const uint64_t> places) {
@@ -30,16 +37,32 @@ FrameWriter::Chunks FrameWriter::add(FrameView frame, std::span<const uint64_t> 
     const std::string_view blob = frame.blobs[i];
     if (places[i] == BlobEntry::kInline) records_.append(blob);
     if (places[i] != BlobEntry::kChunked) continue;
-    for (size_t start = 0; start < blob.size(); start += kChunkBytes) {
-      added.push_back(std::make_shared<Chunk>(Chunk{blob.substr(start, kChunkBytes)}));
-      chunks_.push_back(added.back());
+    if (frame.sources.empty()) {
+      split(blob, added);
+    } else {
+      added.push_back(std::make_shared<Chunk>(Chunk{.bytes = {}, .awaited = blob.size()}));
     }
   }
+  if (!added.empty()) chunks_.insert(chunks_.end(), added.begin(), added.end());
+  return added;
+}
+
+FrameWriter::Chunks FrameWriter::fill(const std::shared_ptr<Chunk>& place, std::string_view bytes) {
+  Chunks added;
+  if (place->finished) return added;
+  split(bytes, added);
+  auto position = std::ranges::find(chunks_, place);
+  place->awaited -= bytes.size();
+  if (place->awaited == 0) position = chunks_.erase(position);
+  chunks_.insert(position, added.begin(), added.end());
   return added;
 }
 
 FrameWriter::Progress FrameWriter::write_some(Stream& stream) {
   if (chunk_written_ == 0 && !write_records(stream)) return Progress::kBlocked;
+  if (!chunks_.empty() && chunks_.front()->awaited > 0) {
+    return stream.flush() ? Progress::kStarved : Progress::kBlocked;
+  }
   if (!chunks_.empty() && !write_chunk(stream)) return Progress::kBlocked;
   if (!chunks_.empty() || !records_.empty()) return Progress::kMore;
   return stream.flush() ? Progress::kDone : Progress::kBlocked;

@@ -21,13 +21,20 @@ class FrameWriter {
     std::string_view bytes;
     Blob copy = {};
     bool finished = false;
+    /// If not 0, this only holds the place of so many bytes that `fill` has yet to bring.
+    size_t awaited = 0;
   };
   using Chunks = std::vector<std::shared_ptr<Chunk>>;
 
-  enum class Progress : uint8_t { kDone, kMore, kBlocked };
+  /// kBlocked waits for room in the stream, and kStarved for `fill`.
+  enum class Progress : uint8_t { kDone, kMore, kBlocked, kStarved };
 
-  /// `places` holds BlobEntry::place for each blob. Returns the frame's chunks.
+  /// `places` holds BlobEntry::place for each blob. Returns the frame's chunks; for a frame with
+  /// sources, one for each chunked blob, which awaits it. No inline blob may have a source.
   Chunks add(FrameView frame, std::span<const uint64_t> places);
+
+  /// Queues the next bytes that `place` awaits, and returns their chunks.
+  Chunks fill(const std::shared_ptr<Chunk>& place, std::string_view bytes);
 
   /// Writes the small frames and at most one chunk, so that the caller can let others in.
   Progress write_some(Stream& stream);

@@ -9,6 +9,7 @@
 
 #include "base/ids.h"
 #include "transport/blob.h"
+#include "transport/blob_source.h"
 
 namespace gradwire {
 
@@ -19,6 +20,11 @@ inline constexpr uint32_t kProtocolVersion = 1;
 struct FrameView {
   std::string_view head;
   std::span<const std::string_view> blobs = {};
+  /// Empty, or one for each blob. A blob that has a source is not in host memory: its view gives
+  /// only its size.
+  std::span<BlobSource* const> sources = {};
+
+  BlobSource* source(size_t blob) const { return sources.empty() ? nullptr : sources[blob]; }
 };
 
 struct Frame {
@@ -47,7 +53,7 @@ class Link {
   virtual ~Link() = default;
 
   /// Has written or copied all of `frame` when it returns, and never waits for the peer.
-  /// Does nothing on a closed link. Never calls the listener.
+  /// Does nothing on a closed link, and closes it if a source fails. Never calls the listener.
   virtual void send(FrameView frame) = 0;
 
   /// Delivers what has already arrived, then reports `reason` to the listener, later and once.

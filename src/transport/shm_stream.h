@@ -51,7 +51,9 @@ class ShmStream final : public Stream {
   std::string_view kind() const override { return "shm"; }
   int socket() const override { return socket_.get(); }
   bool rings_doorbell() const override { return true; }
-  uint64_t lend(std::string_view bytes) override { return lender_.lend(bytes); }
+  uint64_t lend(std::string_view bytes, BlobSource* source) override {
+    return lender_.lend(bytes, source);
+  }
   Blob borrow(uint64_t ticket, size_t size) override { return borrower_.borrow(ticket, size); }
   void trim() override { lender_.trim(); }
 

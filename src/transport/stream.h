@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "base/bytes.h"
-#include "transport/blob.h"
+#include "transport/blob_source.h"
 
 namespace gradwire {
 
@@ -35,7 +35,7 @@ class Stream {
 
   /// Copies `bytes` to where the peer can `borrow` them in place, and returns a positive ticket;
   /// 0 if they must go through the stream. Any thread may call it.
-  virtual uint64_t lend(std::string_view /*bytes*/) { return 0; }
+  virtual uint64_t lend(std::string_view /*bytes*/, BlobSource* /*source*/) { return 0; }
   virtual Blob borrow(uint64_t /*ticket*/, size_t /*size*/) {
     throw ProtocolError("this link has no shared memory");
   }

@@ -21,31 +21,75 @@ constexpr int kChunkBudget = 4;
 }  // namespace
 
 void StreamLink::send(FrameView frame) {
-  std::vector<uint64_t> places(frame.blobs.size(), BlobEntry::kInline);
-  for (size_t i = 0; i < places.size(); ++i) {
-    const std::string_view blob = frame.blobs[i];
-    if (blob.size() < kSmallestLent) continue;
-    const std::shared_ptr<Stream> lender = stream();
-    const uint64_t ticket = lender ? lender->lend(blob) : 0;
-    if (ticket != 0) {
-      places[i] = ticket;
-    } else if (blob.size() >= kSmallestChunked) {
-      places[i] = BlobEntry::kChunked;
-    }
-  }
-
+  if (!frame.sources.empty()) return send_from_sources(frame);
+  const std::vector<uint64_t> places = place_blobs(frame);
   Lock lock = lock_ahead_of_chunks();
   if (!writable_) return;
   FrameWriter::Chunks chunks = writer_.add(frame, places);
   try {
     finish_with(chunks, lock);
   } catch (const std::exception& error) {
-    // Half a frame is queued and points into the caller's memory.
-    if (!lock.owns_lock()) lock.lock();
-    writable_ = false;
-    writer_.clear();
-    close(std::string("a message to it could not be queued: ") + error.what());
+    give_up_writing(lock, error);
   }
+}
+
+/// Writes each piece of a large blob while its source fetches the next.
+void StreamLink::send_from_sources(FrameView frame) {
+  Lock lock(write_mutex_, std::defer_lock);
+  try {
+    const std::vector<uint64_t> places = place_blobs(frame);
+    std::vector<std::string_view> blobs(frame.blobs.begin(), frame.blobs.end());
+    std::vector<Blob> fetched;
+    for (size_t i = 0; i < places.size(); ++i) {
+      if (places[i] != BlobEntry::kInline || frame.sources[i] == nullptr) continue;
+      const Blob& copy = fetched.emplace_back(Blob::allocate(blobs[i].size()));
+      copy_blob(blobs[i], frame.sources[i], copy.data());
+      blobs[i] = copy.view();
+    }
+    lock = lock_ahead_of_chunks();
+    if (!writable_) return;
+    const FrameWriter::Chunks awaited = writer_.add({frame.head, blobs, frame.sources}, places);
+    FrameWriter::Chunks chunks;
+    finish_with(chunks, lock);
+    lock.unlock();
+    for (size_t i = 0, next = 0; i < places.size(); ++i) {
+      if (places[i] != BlobEntry::kChunked) continue;
+      const auto write = [&, &place = awaited[next++]](std::string_view piece) {
+        lock.lock();
+        chunks = writer_.fill(place, piece);
+        finish_with(chunks, lock);
+        lock.unlock();
+      };
+      frame.sources[i] != nullptr ? frame.sources[i]->read(write) : write(blobs[i]);
+    }
+  } catch (const std::exception& error) {
+    give_up_writing(lock, error);
+  }
+}
+
+/// Lends the blobs that the stream can take that way. Returns BlobEntry::place for each.
+std::vector<uint64_t> StreamLink::place_blobs(FrameView frame) {
+  std::vector<uint64_t> places(frame.blobs.size(), BlobEntry::kInline);
+  for (size_t i = 0; i < places.size(); ++i) {
+    const std::string_view blob = frame.blobs[i];
+    if (blob.size() < kSmallestLent) continue;
+    const std::shared_ptr<Stream> lender = stream();
+    const uint64_t ticket = lender ? lender->lend(blob, frame.source(i)) : 0;
+    if (ticket != 0) {
+      places[i] = ticket;
+    } else if (blob.size() >= kSmallestChunked) {
+      places[i] = BlobEntry::kChunked;
+    }
+  }
+  return places;
+}
+
+/// Half a frame may be queued, and point into the caller's memory.
+void StreamLink::give_up_writing(Lock& lock, const std::exception& error) {
+  if (!lock.owns_lock()) lock.lock();
+  writable_ = false;
+  writer_.clear();
+  close(std::string("a message to it could not be queued: ") + error.what());
 }
 
 /// Writes from the front while the stream has room, and copies from the back while it has none.
@@ -53,7 +97,7 @@ void StreamLink::send(FrameView frame) {
 void StreamLink::finish_with(FrameWriter::Chunks& chunks, Lock& lock) {
   Progress progress = write_some();
   while (!chunks.empty() && !chunks.back()->finished) {
-    if (progress == Progress::kBlocked) {
+    if (progress == Progress::kBlocked || progress == Progress::kStarved) {
       FrameWriter::Chunk& last = *chunks.back();
       const std::string_view bytes = last.bytes;
       lock.unlock();

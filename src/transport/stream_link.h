@@ -51,6 +51,9 @@ class StreamLink final : public Link, public std::enable_shared_from_this<Stream
   using Lock = std::unique_lock<std::mutex>;
 
   std::shared_ptr<Stream> stream() const;
+  void send_from_sources(FrameView frame);
+  std::vector<uint64_t> place_blobs(FrameView frame);
+  void give_up_writing(Lock& lock, const std::exception& error);
   Lock lock_ahead_of_chunks();
   void finish_with(FrameWriter::Chunks& chunks, Lock& lock);
   FrameWriter::Progress write_some();

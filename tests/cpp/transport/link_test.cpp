@@ -123,6 +123,80 @@ TEST_P(Links, KeepEachThreadsFramesWithoutBlobsInOrder) {
   }
 }
 
+/// Stands for a device: its bytes are only to be had a piece at a time, in one buffer.
+class PiecewiseSource final : public BlobSource {
+ public:
+  explicit PiecewiseSource(std::string bytes) : bytes_(std::move(bytes)) {}
+
+  void read(const Take& take) override {
+    constexpr size_t kPiece = 700 * kKiB;
+    std::string buffer;
+    for (size_t start = 0; start < bytes_.size(); start += kPiece) {
+      if (start > 0 && between_pieces) between_pieces();
+      take(buffer.assign(bytes_, start, kPiece));
+      std::ranges::fill(buffer, 0);
+    }
+  }
+  Blob snapshot() override { throw std::logic_error("this link cannot read a device"); }
+  DeviceId device() const override { return 1 << 8; }
+  DeviceId destination() const override { return kHostMemory; }
+
+  /// As long as the bytes, and not them.
+  std::string_view view() { return decoy_.assign(bytes_.size(), '?'); }
+
+  std::function<void()> between_pieces;
+
+ private:
+  const std::string bytes_;
+  std::string decoy_;
+};
+
+void send_from(PiecewiseSource& source, Link& link, std::string_view host_blob = "") {
+  const std::array<std::string_view, 3> blobs{host_blob, source.view(), host_blob};
+  const std::array<BlobSource*, 3> sources{nullptr, &source, nullptr};
+  link.send({"sourced", blobs, sources});
+}
+
+TEST_P(Links, CarryBlobsFromASourceAmongOthers) {
+  for (const size_t size : {size_t{1}, 40 * kKiB, 128 * kKiB, 1400 * kKiB, 9 * kMiB}) {
+    PiecewiseSource source(pattern(size, 1));
+    const std::string other = pattern(size, 2);
+    send_from(source, *link, other);
+    const Frame frame = receiver.next();
+    EXPECT_TRUE(frame.blobs.at(0).view() == other && frame.blobs.at(1).view() == pattern(size, 1) &&
+                frame.blobs.at(2).view() == other)
+        << size;
+  }
+}
+
+TEST_P(Links, KeepSendingWhileASourceIsSlow) {
+  send(*link, "up");
+  receiver.next();
+  PiecewiseSource source(pattern(kMiB, 1));
+  source.between_pieces = [&] {
+    send(*link, "small");
+    EXPECT_EQ(receiver.next().head, "small");
+    // The first piece is on its way before the second is fetched.
+    EXPECT_TRUE(link->kind() == "shm" ||
+                eventually([&] { return receiver.accepted->bytes_received() >= 700 * kKiB; }));
+    send(*link, "large", {pattern(kMiB, 2)});
+  };
+  send_from(source, *link);
+  for (int count = 0; count < 2; ++count) {
+    const Frame frame = receiver.next();
+    EXPECT_TRUE(frame.head == "large" ? frame.blobs.at(0).view() == pattern(kMiB, 2)
+                                      : frame.blobs.at(1).view() == pattern(kMiB, 1));
+  }
+}
+
+TEST_P(Links, CloseWhenASourceFails) {
+  PiecewiseSource source(pattern(kMiB));
+  source.between_pieces = [] { throw std::runtime_error("the device is broken"); };
+  send_from(source, *link);
+  ASSERT_TRUE(happens(sender.closed));
+  EXPECT_TRUE(sender.close_reason.ends_with("the device is broken")) << sender.close_reason;
+}
+
 TEST_P(Links, CarryEverySizeAroundEachThreshold) {
   for (const size_t threshold : {size_t{1}, 16 * kKiB, 32 * kKiB, 64 * kKiB, 128 * kKiB, 512 * kKiB,
                                  kMiB, 2 * kMiB, 4 * kMiB}) {
