@@ -49,10 +49,11 @@ void Completion::hand_to_pool(Duty& duty) {
 }
 
 void Completion::wait() {
-  if (events_->completed.is_set()) return;
   std::optional<CallWait> shown;
-  if (call_ && !runtime_->env().process.inherited())
+  if (call_ && !runtime_->env().process.inherited()) {
     shown.emplace(runtime_->env(), runtime_->peers, *call_);
+  }
+  if (events_->completed.is_set()) return;
   if (call_ && !has_callbacks_) {
     Duty::Holder expected = Duty::kNobody;
     if (duty_->holder.compare_exchange_strong(expected, Duty::kWaiter)) wait_on_duty();

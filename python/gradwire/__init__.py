@@ -1,7 +1,6 @@
 """Trains one PyTorch model across processes and machines."""
 
 import importlib
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 from gradwire._exceptions import CallTimeout, WorkerLost
@@ -9,13 +8,26 @@ from gradwire.compat import install
 
 if TYPE_CHECKING:
     from gradwire import autograd, nn, optim, rpc
+    from gradwire._observing import status, trace
 
 __version__ = "0.1.0"
-__all__ = ["CallTimeout", "WorkerLost", "autograd", "install", "nn", "optim", "rpc"]
+__all__ = [
+    "CallTimeout",
+    "WorkerLost",
+    "autograd",
+    "install",
+    "nn",
+    "optim",
+    "rpc",
+    "status",
+    "trace",
+]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> object:
     # The submodules import torch, which the command line should not have to wait for.
+    if name in ("status", "trace"):
+        return getattr(importlib.import_module("gradwire._observing"), name)
     if name in __all__:
         return importlib.import_module(f"gradwire.{name}")
     raise AttributeError(f"module 'gradwire' has no attribute {name!r}")

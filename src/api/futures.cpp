@@ -74,10 +74,8 @@ class CallFuture final : public Waitable<Call> {
 
   Box get() override {
     runtime().env().refuse_if_inherited();
-    if (!ready()) {
-      const CallWait shown(runtime().env(), runtime().peers, source());
-      wait();
-    }
+    const CallWait shown(runtime().env(), runtime().peers, source());
+    wait();
     if (source().failure()) {
       source().unheard.hear();
       source().failure()->raise();

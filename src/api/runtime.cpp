@@ -3,6 +3,7 @@
 #include "autograd/backward.h"
 #include "base/text.h"
 #include "cluster/rendezvous.h"
+#include "observe/observer.h"
 
 namespace gradwire {
 namespace {
@@ -58,6 +59,8 @@ Runtime::Runtime(std::unique_ptr<Machine> machine, std::shared_ptr<Host> host, R
       references(env_, peers, courier, calls, activity),
       stepper(env_, contexts),
       backward_(std::make_unique<Backward>(env_, peers, courier, calls, contexts, activity)),
+      observer_(std::make_shared<Observer>(
+          env_, peers, StatusService::Sources{calls, references, contexts, *backward_})),
       admission_(peers),
       shutdown_(peers, activity),
       departure_(env_, peers, activity, [this](PeerId peer) { return calls.has_calls_to(peer); }) {}
@@ -101,6 +104,7 @@ void Runtime::shut_down(Duration timeout) {
       const PeerId awaited = peers.is_dynamic() ? departure_.awaited() : shutdown_.awaited();
       env_.host.raise(calls.timed_out(awaited, timeout, "its part of shutdown()"));
     }
+    observer_->collector.end_all();
   } catch (...) {
     stop();
     throw;
@@ -111,6 +115,7 @@ void Runtime::shut_down(Duration timeout) {
 void Runtime::stop() {
   if (env_.process.inherited() || stopping_.exchange(true)) return;
   close_store();
+  observer_->recorder.hand_over();
   peers.stop();
   machine_->stop(host_->patience_with_running_functions());
 }

@@ -1,0 +1,233 @@
+#include "observe/trace_slices.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "base/limits.h"
+#include "base/text.h"
+#include "observe/journeys.h"
+
+namespace gradwire {
+namespace {
+
+using Journey = Journeys::Journey;
+using Slice = TraceJson::Slice;
+
+/// A smaller message is on its way for too short a time to be worth a slice beside its arrow.
+constexpr uint64_t kSmallestTransfer = 32 * limits::kKiB;
+
+std::string join(std::string_view verb, std::string_view object) {
+  return std::string(verb).append(" ").append(object);
+}
+
+/// The slices of one worker.
+class WorkerSlices {
+ public:
+  WorkerSlices(const Recording& recording, const Journeys& journeys, PeerId self, TraceJson& json)
+      : recording_(recording), journeys_(journeys), self_(self), json_(json) {}
+
+  void write() {
+    const Track& track = recording_.tracks.at(self_);
+    json_.begin_process(track.name, track.rank);
+    Duration last = {};
+    journeys_.for_each_event(self_, [&](const TraceEvent& event, Duration time) {
+      last = std::max(last, time);
+      event.nests() ? on_thread_event(event, time) : on_free_event(event, time);
+    });
+    if (track.dropped == 0) last = std::max(last, journeys_.since_start(self_, track.heard_until));
+    cut_at(last);
+
+    if (const Duration error = journeys_.clock_error(self_); error > Duration::zero()) {
+      const auto microseconds = std::chrono::ceil<std::chrono::microseconds>(error).count();
+      json_.instant(concat("clock matched to within ", microseconds, " µs"), {});
+    }
+    if (track.dropped > 0) json_.instant(concat("full: ", track.dropped, " events dropped"), last);
+    if (!track.cut_off.empty()) json_.instant(track.cut_off, last);
+  }
+
+ private:
+  struct Open {
+    Mark mark;
+    Duration begin;
+  };
+  struct Thread {
+    uint64_t number = 0;
+    std::vector<Open> open = {};
+  };
+
+  void on_thread_event(const TraceEvent& event, Duration time) {
+    Thread& thread = threads_[event.thread];
+    if (event.begins) {
+      if (thread.number == 0) thread.number = json_.add_thread(concat("thread ", event.thread));
+      thread.open.push_back({event.mark, time});
+    } else if (!thread.open.empty()) {
+      close_innermost(thread, time, true);
+    }
+  }
+
+  void on_free_event(const TraceEvent& event, Duration time) {
+    const std::pair key{event.mark.kind, event.mark.id};
+    if (event.begins) {
+      free_[key] = {event.mark, time};
+    } else if (const auto open = free_.extract(key)) {
+      Slice slice = free_slice(open.mapped(), time);
+      if (!event.mark.text.empty()) slice.details.add("error", event.mark.text);
+      json_.beside_threads(slice);
+    }
+  }
+
+  void cut_at(Duration end) {
+    for (auto& [id, thread] : threads_) {
+      while (!thread.open.empty()) close_innermost(thread, end, false);
+    }
+    for (const auto& [key, open] : free_) {
+      Slice slice = free_slice(open, end);
+      slice.details.add("unfinished", 1);
+      json_.beside_threads(slice);
+    }
+  }
+
+  void close_innermost(Thread& thread, Duration end, bool finished) {
+    const Open open = thread.open.back();
+    thread.open.pop_back();
+    const Mark& mark = open.mark;
+    Slice slice{.begin = open.begin, .end = end};
+    switch (mark.kind) {
+      case Mark::Kind::kSend:
+      case Mark::Kind::kReceive:
+        describe_frame(mark, slice);
+        finished = true;  // a reply can end the trace before its sender has noted its own end
+        break;
+      case Mark::Kind::kRun:
+        finished = describe_run(mark, slice) || finished;
+        break;
+      case Mark::Kind::kWait:
+        slice.category = "wait";
+        slice.name = join("wait for", mark.id != 0 ? mark.text : "other workers");
+        if (mark.id != 0) slice.details.add("callee", name_of(mark.peer));
+        break;
+      case Mark::Kind::kBackward:
+        slice.category = "backward";
+        slice.name = "backward";
+        slice.details.add("root", name_of(mark.peer));
+        slice.arrow_in = journeys_.find(mark.peer, self_, {Kind::kStartPass, mark.id}).arrow();
+        break;
+      default:
+        slice.category = "optimizer";
+        slice.name = "optimizer step";
+    }
+    if (!finished) slice.details.add("unfinished", 1);
+    json_.on_thread(thread.number, slice);
+  }
+
+  void describe_frame(const Mark& mark, Slice& slice) {
+    const bool sends = mark.kind == Mark::Kind::kSend;
+    const PeerId from = sends ? self_ : mark.peer;
+    const PeerId to = sends ? mark.peer : self_;
+    const MessageName name = MessageName::from_prefix(mark.text);
+    const Journey& journey = journeys_.find(from, to, name);
+    const std::string subject = subject_of(from, to, name);
+    slice.category = "message";
+    slice.name = join(sends ? "send" : "receive", subject);
+    slice.details.add(sends ? "to" : "from", name_of(mark.peer)).add("bytes", mark.bytes);
+    if (sends) {
+      slice.arrow_out = journey.arrow();
+      return;
+    }
+    if (name.kind != Kind::kRequest && name.kind != Kind::kStartPass) {
+      slice.arrow_in = journey.arrow();
+    }
+    if (journey.sent && mark.bytes >= kSmallestTransfer) {
+      json_.beside_threads({"transfer", join("transfer from", name_of(from)),
+                            std::min(*journey.sent, slice.begin), slice.begin,
+                            Details().add("of", subject).add("bytes", mark.bytes)});
+    }
+    if (name.kind == Kind::kRequest) write_queueing(from, journey, slice.begin);
+  }
+
+  void write_queueing(PeerId caller, const Journey& request, Duration arrival) {
+    const Track& track = recording_.tracks.at(self_);
+    if (!request.landed && track.dropped > 0) return;  // its start may be among those
+    Slice slice{"queue", "queued", arrival,
+                request.landed.value_or(journeys_.since_start(self_, track.heard_until))};
+    slice.details.add("function", request.function).add("caller", name_of(caller));
+    if (!request.landed) slice.details.add("unfinished", 1);
+    json_.beside_threads(slice);
+  }
+
+  /// Tells whether it was answered.
+  bool describe_run(const Mark& mark, Slice& slice) {
+    slice.category = "function";
+    slice.name = mark.text;
+    slice.details.add("caller", name_of(mark.peer));
+    slice.arrow_in = journeys_.find(mark.peer, self_, {Kind::kRequest, mark.id}).arrow();
+    std::optional<Duration> answered =
+        journeys_.find(self_, mark.peer, {Kind::kReply, mark.id}).sent;
+    if (!answered) answered = journeys_.find(self_, mark.peer, {Kind::kFailure, mark.id}).sent;
+    if (answered && *answered > slice.end) {
+      json_.beside_threads(
+          {"deferred", join("deferred", mark.text), slice.end, *answered, slice.details});
+    }
+    return answered.has_value();
+  }
+
+  Slice free_slice(const Open& open, Duration end) const {
+    const Mark& mark = open.mark;
+    if (mark.kind == Mark::Kind::kLinkedBackward) {
+      return {"backward", "backward", open.begin, end, Details().add("root", name_of(self_))};
+    }
+    Details details;
+    details.add("callee", name_of(mark.peer));
+    if (mark.kind == Mark::Kind::kCall) {
+      return {"call", join("call", mark.text), open.begin, end, std::move(details)};
+    }
+    details.add("function", function_of(self_, mark.peer, mark.id));
+    return {"queue", "held back", open.begin, end, std::move(details)};
+  }
+
+  std::string subject_of(PeerId from, PeerId to, MessageName name) const {
+    switch (name.kind) {
+      case Kind::kRequest:
+        return std::string(function_of(from, to, name.id));
+      case Kind::kReply:
+        return join("result of", function_of(to, from, name.id));
+      case Kind::kFailure:
+        return join("error of", function_of(to, from, name.id));
+      case Kind::kStartPass:
+        return "start of backward";
+      default:
+        return "gradient";
+    }
+  }
+
+  std::string_view function_of(PeerId caller, PeerId callee, uint64_t call) const {
+    const std::string_view name = journeys_.find(caller, callee, {Kind::kRequest, call}).function;
+    return name.empty() ? "an earlier call" : name;
+  }
+
+  std::string_view name_of(PeerId worker) const {
+    const auto found = recording_.tracks.find(worker);
+    return found != recording_.tracks.end() ? std::string_view(found->second.name) : "(not traced)";
+  }
+
+  const Recording& recording_;
+  const Journeys& journeys_;
+  const PeerId self_;
+  TraceJson& json_;
+  std::map<uint32_t, Thread> threads_;
+  std::map<std::pair<Mark::Kind, uint64_t>, Open> free_;
+};
+
+}  // namespace
+
+void write_trace(const Recording& recording, TraceJson& json) {
+  const Journeys journeys(recording);
+  for (const auto& [worker, track] : recording.tracks) {
+    WorkerSlices(recording, journeys, worker, json).write();
+  }
+  json.finish();
+}
+
+}  // namespace gradwire

@@ -1,0 +1,124 @@
+"""A failure that nobody reads is logged once, and one that somebody reads is not."""
+
+import asyncio
+import gc
+import logging
+
+import pytest
+import torch
+from observed import ODD_NAME, ODD_NAME_SHOWN, Logged, die, named, run_with_losses
+
+from gradwire import rpc
+from jobs import eventually, free_port, job, run_processes
+from latches import Latch
+
+
+def fail(text="on purpose"):
+    raise ValueError(text)
+
+
+def logged_by(action):
+    """All that a worker logs for `action`: its shutdown waits for the calls and for the log."""
+    options = rpc.Options(init_method=f"tcp://127.0.0.1:{free_port()}")
+
+    def check(expected):
+        def body(rank):
+            logged = Logged()
+            rpc.init_rpc(f"w{rank}", rank=rank, world_size=2, rpc_backend_options=options)
+            if rank == 0:
+                action()
+            rpc.shutdown()
+            gc.collect()
+            wanted = expected if rank == 0 else []
+            assert len(logged.messages) == len(wanted), logged.messages
+            for message, parts in zip(logged.messages, wanted, strict=True):
+                assert all(part in message for part in parts), message
+
+        run_processes(2, body)
+
+    return check
+
+
+CALL = (f"Nobody waited for the call of '{__name__}:fail' on worker 'w1'", "ValueError", "purpose")
+UNREAD = {
+    "future": (lambda: rpc.rpc_async("w1", fail), CALL),
+    "reference": (lambda: rpc.remote("w1", fail), CALL),
+    "callback that does not look": (lambda: rpc.rpc_async("w1", fail).then(id), CALL),
+    "callback that passes it on": (
+        lambda: rpc.rpc_async("w1", fail).then(lambda done: done.wait()),
+        ("Nobody waited for a future's callback", "purpose"),
+    ),
+    "method of a failed reference": (
+        lambda: rpc.remote("w1", fail).rpc_async().upper(),
+        ("Nobody waited for the call of 'upper'", "purpose"),
+    ),
+    "odd name": (lambda: rpc.rpc_async("w1", named(ODD_NAME, fail)), (ODD_NAME_SHOWN,)),
+}
+
+
+@pytest.mark.parametrize("case", UNREAD)
+def test_an_unread_failure_is_logged_once(case):
+    action, parts = UNREAD[case]
+    logged_by(action)([parts])
+
+
+def test_a_failure_that_is_read_in_any_way_is_not_logged():
+    def value_later():
+        future = rpc.rpc_async("w1", fail)
+        eventually(future.done)
+        future.value()
+
+    async def awaiting():
+        await rpc.rpc_async("w1", fail)
+
+    def read_all():
+        for read in [
+            lambda: rpc.rpc_sync("w1", fail),
+            lambda: rpc.rpc_async("w1", fail).wait(),
+            value_later,
+            lambda: asyncio.run(awaiting()),
+            lambda: torch.futures.wait_all([rpc.rpc_async("w1", fail)]),
+            lambda: rpc.rpc_async("w1", fail).then(lambda done: done.wait()).wait(),
+            lambda: rpc.remote("w1", fail).to_here(),
+            lambda: rpc.remote("w0", fail).local_value(),
+            lambda: rpc.remote("w1", fail).rpc_sync().upper(),
+            lambda: rpc.rpc_sync("w1", rpc.RRef.to_here, (rpc.remote("w1", fail),)),
+        ]:
+            with pytest.raises(ValueError, match="on purpose"):
+                read()
+        rpc.rpc_async("w1", abs, (1,))
+
+    logged_by(read_all)([])
+
+
+@job()
+def test_a_failure_is_logged_only_once_its_future_is_dropped():
+    logged = Logged()
+    kept = rpc.rpc_async("w1", fail, ("kept",))
+    eventually(kept.done)
+    rpc.rpc_async("w1", fail, ("dropped",))
+    eventually(lambda: logged.messages)
+    assert ["dropped" in message for message in logged.messages] == [True]
+    del kept
+    eventually(lambda: len(logged.messages) == 2)
+
+
+@job()
+def test_a_timeout_is_logged_while_its_function_is_still_stuck():
+    logged, latch = Logged(), Latch()
+    rpc.rpc_async("w1", latch.wait, timeout=0.01)
+    eventually(lambda: logged.messages)
+    assert "RPC ran for more than set timeout" in logged.messages[0]
+    latch.open()
+
+
+def test_a_death_is_news_and_its_unread_call_a_warning():
+    def driver():
+        everything = Logged(logging.INFO)
+        rpc.rpc_async("w1", die)
+        eventually(lambda: len(everything.messages) == 2, lambda: everything.messages)
+        unread, news = sorted(everything.messages)
+        assert news.startswith("Worker 'w1' is gone: ")
+        assert "which failed: Lost worker 'w1'" in unread
+
+    run_with_losses(driver, workers=2, killed=[1])
