@@ -28,7 +28,7 @@ NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 
 def split(model: GPT2LMHeadModel, stages: tuple[str, ...]) -> None:
     """The first stage is this worker. It also keeps the embedding and the head, which are tied."""
-    model.gradient_checkpointing_enable({"use_reentrant": False})  # each block takes this along
+    model.activation_checkpointing_enable({"use_reentrant": False})  # each block takes this along
     blocks = model.transformer.h
     for index, block in enumerate(blocks):
         if stage := index * len(stages) // len(blocks):

@@ -1,17 +1,15 @@
 """A module that lives on another worker."""
 
 import copy
-import threading
-import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn, TypeVar
 
 import torch
 
 from gradwire._calls import remote
-from gradwire._errands import outside_context
 from gradwire._future import Future
 from gradwire._nn import checkpoints, placement
+from gradwire._nn.building import build_in_turn
 from gradwire._nn.modes import current_modes
 from gradwire._nn.tree import Handle, find_parameters, loading_metadata, teach_parents
 from gradwire._rref import DEFAULT_TIMEOUT, RRef
@@ -25,16 +23,6 @@ _REPR_TIMEOUT = 5
 _NOT_PICKLABLE = (
     "Cannot pickle RemoteModule in python pickler. RemoteModule can only be pickled when using RPC"
 )
-
-
-class _Latest(threading.local):
-    """The module that this thread last asked each worker to build."""
-
-    def __init__(self) -> None:
-        self.builds = weakref.WeakValueDictionary[str, RRef[torch.nn.Module]]()
-
-
-_latest = _Latest()
 
 
 def parameter_rrefs(module: torch.nn.Module) -> list[RRef[torch.nn.Parameter]]:
@@ -73,10 +61,7 @@ class RemoteModule(Handle):
         teach_parents()
         self.on, self.device = _parse(remote_device)
         recipe = (module_cls, tuple(args or ()), dict(kwargs or {}), self.device)
-        name = worker().find(self.on)[0]
-        with outside_context():
-            self.module_rref = remote(name, placement.build, (*recipe, _latest.builds.get(name)))
-        _latest.builds[name] = self.module_rref
+        self.module_rref = build_in_turn(worker().find(self.on)[0], *recipe)
 
     @staticmethod
     def init_from_module_rref(

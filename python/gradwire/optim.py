@@ -57,10 +57,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
         group = checked(param_group)
         if any(("param_names" in group) != ("param_names" in each) for each in self.param_groups):
             raise ValueError("either all parameter groups have names, or none")
+        param_group.update(group)  # as in torch, the user's dict becomes the group
         if self._constructed:
-            self._add_groups([self.defaults | group])
+            _complete(param_group, self.defaults)
+            self._add_groups([param_group])
         else:
-            self.param_groups.append(group)
+            self.param_groups.append(param_group)
 
     def step(  # type: ignore[override]
         self,
@@ -184,7 +186,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _add_groups(self, groups: list[Group]) -> None:
         with outside_context():
-            groups, hands = deal(groups, self.param_groups, self._owner_of)
+            untied, hands = deal(groups, self.param_groups, self._owner_of)
             # New owners go first, since nothing is left behind if one of them refuses.
             new = [hand for name, hand in hands.items() if name not in self._owners]
             results = run_errands(
@@ -207,7 +209,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
         for name, hand in hands.items():
             hand.note_taken()
             self._owners[name] = hand.owner
-        for group in groups:
+        for group, members in zip(groups, untied, strict=True):
+            group.update(members)
             _complete(group, self.defaults)
             self.param_groups.append(group)
             self._sent.add(group)

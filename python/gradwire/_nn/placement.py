@@ -1,6 +1,5 @@
-"""Builds, runs and moves a module on its owner's device."""
+"""Runs and moves a module on its owner's device."""
 
-import contextlib
 import copy
 import itertools
 import weakref
@@ -20,27 +19,6 @@ _Convert = Callable[[torch.Tensor], torch.Tensor]
 # Every function here takes the device that the caller's handle knows of. That is out of date if
 # another handle has moved the module since.
 _moved = weakref.WeakKeyDictionary[Module, str]()
-
-
-def build(
-    factory: Callable[..., object],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    device: str,
-    previous: RRef[Module] | None,
-) -> Module:
-    # One after the other, so that a seeded worker gives each the same weights in every run.
-    if previous is not None:
-        with contextlib.suppress(Exception):  # its own users get the error
-            previous.local_value()
-    module = factory(*args, **kwargs)
-    if not isinstance(module, Module):
-        raise ValueError(
-            "Expect `module_cls(*args, **kwargs)` returns an instance of <class nn.Module>, "
-            f"but got {type(module)}"
-        )
-    _place(module, torch.empty(0, device=device).device)
-    return module
 
 
 def forward(
@@ -78,7 +56,7 @@ def settle(module: Module, device: str) -> str:
     """After a state dict's tensors, which travel on the CPU, have taken the place of its own."""
     device = _moved.get(module, device)
     if device != "meta":
-        _place(module, torch.empty(0, device=device).device)
+        place(module, device)
     elif not all(tensor.is_meta for tensor in _tensors_of(module)):
         device = _moved[module] = "cpu"
     return device
@@ -92,16 +70,17 @@ def duplicate(rref: RRef[Module], memo: RRef[dict[int, Any]]) -> RRef[Module]:
     return RRef(twin)
 
 
-def _place(module: Module, device: torch.device) -> None:
+def place(module: Module, device: str) -> None:
     """Unlike `to`, this leaves the RemoteModules inside where they are."""
-    if all(tensor.device == device for tensor in _tensors_of(module)):
+    indexed = torch.empty(0, device=device).device
+    if all(tensor.device == indexed for tensor in _tensors_of(module)):
         return
     if not any(isinstance(each, Handle) for each in module.modules()):
         module.to(device)
         return
     Module._apply(module, lambda tensor: tensor.to(device), recurse=False)
     for child in module.children():
-        _place(child, device)
+        place(child, device)
 
 
 def _tensors_of(module: Module) -> "itertools.chain[torch.Tensor]":
