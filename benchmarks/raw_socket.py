@@ -7,6 +7,31 @@ from collections.abc import Iterator
 
 from timing import Action
 
+# Pieces of this size with this much unsent were faster than single calls on an untuned socket.
+PIECE, UNSENT = 1 << 19, 1 << 20
+
+
+class _End:
+    def __init__(self, connection: socket.socket, size: int) -> None:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT)
+        self._connection = connection
+        self._message = memoryview(bytearray(b"x") * size)
+
+    def send(self) -> None:
+        for start in range(0, len(self._message), PIECE):
+            self._connection.sendall(self._message[start : start + PIECE])
+
+    def receive(self) -> bool:
+        rest = self._message
+        while rest and (count := self._connection.recv_into(rest[:PIECE])):
+            rest = rest[count:]
+        return not rest
+
+    def echo(self) -> None:
+        self.send()
+        self.receive()
+
 
 @contextlib.contextmanager
 def raw_echo(size: int) -> Iterator[Action]:
@@ -15,21 +40,12 @@ def raw_echo(size: int) -> Iterator[Action]:
         server = multiprocessing.get_context("fork").Process(target=_serve, args=(listener, size))
         server.start()
         connection = socket.create_connection(listener.getsockname())
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    request, reply = bytearray(b"x") * size, bytearray(size)
-
-    def action() -> None:
-        connection.sendall(request)
-        connection.recv_into(reply, size, socket.MSG_WAITALL)
-
     with connection:
-        yield action
+        yield _End(connection, size).echo
     server.join()
 
 
 def _serve(listener: socket.socket, size: int) -> None:
-    connection, _ = listener.accept()
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    message = bytearray(size)
-    while connection.recv_into(message, size, socket.MSG_WAITALL) == size:
-        connection.sendall(message)
+    end = _End(listener.accept()[0], size)
+    while end.receive():
+        end.send()

@@ -45,6 +45,7 @@ void SocketNetwork::start(PeerId self, std::string greeting, Listener& listener)
   greeting_ = std::move(greeting);
   listener_ = &listener;
   loop_.post([this] {
+    sockets_.start(loop_);
     listen(std::move(tcp_listener_), Medium::kTcp);
     if (doorbell_) {
       listen(std::move(local_listener_), Medium::kLocal);
@@ -62,6 +63,7 @@ void SocketNetwork::stop() {
     tcp_listener_ = {};
     local_listener_ = {};
     doorbell_watch_.reset();
+    sockets_.stop();
     for (auto& [link, entry] : links_) link->detach();
     links_.clear();
   });
@@ -69,7 +71,6 @@ void SocketNetwork::stop() {
   pages_->close();
   const std::lock_guard lock(poll_mutex_);
   slots_ = {};
-  hot_link_.reset();
 }
 
 void SocketNetwork::listen(Descriptor socket, Medium medium) {
@@ -78,8 +79,8 @@ void SocketNetwork::listen(Descriptor socket, Medium medium) {
                            std::move(callbacks));
   };
   const auto accepted = [this](const Hello& hello, std::shared_ptr<Stream> stream) {
-    const auto link =
-        std::make_shared<StreamLink>(hello.sender, static_cast<Owner&>(*this), loop_, *pages_);
+    const auto link = std::make_shared<StreamLink>(hello.sender, static_cast<Owner&>(*this), loop_,
+                                                   sockets_, *pages_);
     if (!listener_->on_accept(hello.sender, hello.greeting, link)) return;
     links_[link.get()] = {link};
     attach(link, std::move(stream));
@@ -91,7 +92,8 @@ std::shared_ptr<Link> SocketNetwork::connect(PeerId peer, const std::string& add
   Reader in(address);
   const Address target{std::string(in.get_text()), in.get<uint16_t>(), std::string(in.get_text()),
                        in.get<bool>()};
-  auto link = std::make_shared<StreamLink>(peer, static_cast<Owner&>(*this), loop_, *pages_);
+  auto link =
+      std::make_shared<StreamLink>(peer, static_cast<Owner&>(*this), loop_, sockets_, *pages_);
   loop_.post([this, link, target] {
     links_[link.get()] = {link};
     dial(link, target, doorbell_ && target.shared_memory ? Medium::kLocal : Medium::kTcp);
@@ -157,24 +159,11 @@ void SocketNetwork::deliver(StreamLink& link, Frame frame) {
   ++delivering_;
   const std::unique_ptr<std::atomic<int>, void (*)(std::atomic<int>*)> count_down(
       &delivering_, [](std::atomic<int>* count) { --*count; });
-  if (stopped_) return;
-  if (!link.rings_doorbell() && hot_link_hint_.load(std::memory_order_relaxed) != &link) {
-    const std::lock_guard lock(poll_mutex_);
-    hot_link_ = link.shared_from_this();
-    hot_link_hint_ = &link;
-  }
-  listener_->on_frame(link.peer(), std::move(frame));
+  if (!stopped_) listener_->on_frame(link.peer(), std::move(frame));
 }
 
 void SocketNetwork::remove(StreamLink& link, const std::string& reason) {
   edit_slot(link.peer(), [&](Links& links) { std::erase(links, link.shared_from_this()); });
-  {
-    const std::lock_guard lock(poll_mutex_);
-    if (hot_link_.get() == &link) {
-      hot_link_.reset();
-      hot_link_hint_ = nullptr;
-    }
-  }
   links_.erase(&link);
   if (!stopped_) listener_->on_closed(link.peer(), link, reason);
 }
@@ -203,23 +192,18 @@ bool SocketNetwork::answer_doorbell() {
 
 void SocketNetwork::begin_polling() {
   if (doorbell_) doorbell_->add_listener();
+  sockets_.begin_polling();
 }
 
 void SocketNetwork::end_polling() {
   if (doorbell_) doorbell_->remove_listener();
+  sockets_.end_polling();
   answer_doorbell();
 }
 
 bool SocketNetwork::poll() {
-  if (answer_doorbell()) return true;
-  if (hot_link_hint_.load(std::memory_order_relaxed) == nullptr) return false;
-  std::shared_ptr<StreamLink> link;
-  {
-    const std::lock_guard lock(poll_mutex_);
-    link = hot_link_;
-  }
-  if (link) link->read();
-  return link != nullptr;
+  const bool rung = answer_doorbell();
+  return sockets_.poll() || rung;
 }
 
 void SocketNetwork::tidy() {

@@ -82,11 +82,9 @@ class SocketNetwork final : public Network, public Poller, private StreamLink::O
   std::atomic<bool> stopped_ = false;
   std::atomic<int> delivering_ = 0;
 
-  std::mutex poll_mutex_;  // guards the next two
+  std::mutex poll_mutex_;  // guards `slots_`
   std::array<std::shared_ptr<const Links>, Doorbell::kSlots> slots_;
-  /// The TCP link that was heard from last, which spinning threads read as well.
-  std::shared_ptr<StreamLink> hot_link_;
-  std::atomic<StreamLink*> hot_link_hint_ = nullptr;
+  SocketSet sockets_;
 
   // The I/O thread's.
   Descriptor tcp_listener_;

@@ -26,7 +26,8 @@ class Stream {
 
   virtual std::string_view kind() const = 0;
 
-  /// The socket underneath. When it is readable the I/O thread calls `notice_readable`, then reads.
+  /// The socket underneath. If the stream rings a doorbell and this is readable, the I/O thread
+  /// calls `notice_readable`, then reads.
   virtual int socket() const = 0;
   virtual void notice_readable() {}
 

@@ -1,7 +1,6 @@
 #include "transport/stream_link.h"
 
 #include <cstring>
-#include <thread>
 
 #include "base/limits.h"
 #include "transport/socket.h"
@@ -34,7 +33,7 @@ void StreamLink::send(FrameView frame) {
     }
   }
 
-  Lock lock = lock_ahead_of_chunks();
+  Lock lock(write_mutex_);
   if (!writable_) return;
   FrameWriter::Chunks chunks = writer_.add(frame, places);
   try {
@@ -63,7 +62,7 @@ void StreamLink::finish_with(FrameWriter::Chunks& chunks, Lock& lock) {
       if (!last.finished) last = {.bytes = copy.view(), .copy = std::move(copy)};
       chunks.pop_back();
     } else {
-      let_others_in(lock);
+      write_mutex_.let_others_in();
     }
     progress = write_some();
   }
@@ -72,22 +71,6 @@ void StreamLink::finish_with(FrameWriter::Chunks& chunks, Lock& lock) {
   if (write_some() == Progress::kMore) {
     loop_.post([self = shared_from_this()] { self->write_backlog(); });
   }
-}
-
-StreamLink::Lock StreamLink::lock_ahead_of_chunks() {
-  Lock lock(write_mutex_, std::try_to_lock);
-  if (lock) return lock;
-  ++senders_waiting_;
-  lock.lock();
-  --senders_waiting_;
-  return lock;
-}
-
-void StreamLink::let_others_in(Lock& lock) {
-  if (senders_waiting_ == 0) return;
-  lock.unlock();
-  std::this_thread::yield();
-  lock.lock();
 }
 
 /// Needs `write_mutex_`. Arranges to be called again if the stream has no room.
@@ -106,25 +89,34 @@ Progress StreamLink::write_some() {
   backlog_.store(progress != Progress::kDone, std::memory_order_release);
   if (progress == Progress::kBlocked && !written_stream_->rings_doorbell() &&
       !std::exchange(awaiting_room_, true)) {
-    loop_.post([self = shared_from_this()] {
-      if (!self->watch_) return;
-      self->watch_->when_writable([self] {
-        {
-          const std::lock_guard lock(self->write_mutex_);
-          self->awaiting_room_ = false;
-        }
-        self->write_backlog();
-      });
-    });
+    loop_.post([self = shared_from_this()] { self->await_room(); });
   }
   return progress;
 }
 
+void StreamLink::await_room() {
+  const std::shared_ptr<Stream> full = stream();
+  if (!full) return;
+  try {
+    watch_.emplace(loop_, full->socket());
+  } catch (const std::exception& error) {
+    return close(error.what());
+  }
+  watch_->when_writable([self = shared_from_this()] {
+    self->watch_.reset();
+    {
+      const std::lock_guard lock(self->write_mutex_);
+      self->awaiting_room_ = false;
+    }
+    self->write_backlog();
+  });
+}
+
 void StreamLink::write_backlog() {
-  Lock lock = lock_ahead_of_chunks();
+  Lock lock(write_mutex_);
   for (int chunks = 0; chunks < kChunkBudget; ++chunks) {
     if (write_some() != Progress::kMore) return;
-    let_others_in(lock);
+    write_mutex_.let_others_in();
   }
   loop_.post([self = shared_from_this()] { self->write_backlog(); });
 }
@@ -167,13 +159,17 @@ void StreamLink::read_some() {
 
 void StreamLink::attach(std::shared_ptr<Stream> stream) {
   if (closing_) return;
-  watch_.emplace(loop_, stream->socket());
-  rings_doorbell_ = stream->rings_doorbell();
+  if (stream->rings_doorbell()) {
+    watch_.emplace(loop_, stream->socket());
+    watch_readable();
+  } else {
+    sockets_.add(stream->socket(), [self = shared_from_this()] { self->read(); });
+  }
   {
-    const std::scoped_lock lock(write_mutex_, stream_mutex_);
+    const std::lock_guard writing(write_mutex_);
+    const std::lock_guard lock(stream_mutex_);
     stream_ = written_stream_ = std::move(stream);
   }
-  watch_readable();
   write_backlog();
   read();
 }
@@ -204,13 +200,16 @@ void StreamLink::detach() {
   watch_.reset();
   std::shared_ptr<Stream> old;
   {
-    const std::scoped_lock lock(write_mutex_, stream_mutex_);
+    const std::lock_guard writing(write_mutex_);
+    const std::lock_guard lock(stream_mutex_);
     old = std::exchange(stream_, nullptr);
     written_stream_.reset();
     writable_ = false;
     writer_.clear();
   }
-  if (old) hang_up(old->socket());
+  if (!old) return;
+  sockets_.remove(old->socket());
+  hang_up(old->socket());
 }
 
 void StreamLink::trim() {

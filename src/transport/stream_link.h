@@ -6,10 +6,12 @@
 #include <optional>
 #include <string>
 
+#include "base/fair_mutex.h"
 #include "transport/event_loop.h"
 #include "transport/frame_reader.h"
 #include "transport/frame_writer.h"
 #include "transport/link.h"
+#include "transport/socket_set.h"
 
 namespace gradwire {
 
@@ -25,16 +27,19 @@ class StreamLink final : public Link, public std::enable_shared_from_this<Stream
     virtual void remove(StreamLink& link, const std::string& reason) = 0;
   };
 
-  StreamLink(PeerId peer, Owner& owner, EventLoop& loop, PagePool& pages)
-      : peer_(peer), owner_(owner), loop_(loop), pages_(pages), reader_(std::in_place, pages) {}
+  StreamLink(PeerId peer, Owner& owner, EventLoop& loop, SocketSet& sockets, PagePool& pages)
+      : peer_(peer),
+        owner_(owner),
+        loop_(loop),
+        sockets_(sockets),
+        pages_(pages),
+        reader_(std::in_place, pages) {}
 
   void send(FrameView frame) override;
   void close(std::string reason) override;
   uint64_t bytes_received() const override { return bytes_received_.load(); }
   std::string_view kind() const override;
   PeerId peer() const { return peer_; }
-
-  bool rings_doorbell() const { return rings_doorbell_.load(std::memory_order_relaxed); }
 
   /// Delivers what has arrived. Thread-safe.
   void read();
@@ -48,13 +53,12 @@ class StreamLink final : public Link, public std::enable_shared_from_this<Stream
   void detach();
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
+  using Lock = std::unique_lock<FairMutex>;
 
   std::shared_ptr<Stream> stream() const;
-  Lock lock_ahead_of_chunks();
   void finish_with(FrameWriter::Chunks& chunks, Lock& lock);
   FrameWriter::Progress write_some();
-  void let_others_in(Lock& lock);
+  void await_room();
   void write_backlog();
   void read_some();
   void watch_readable();
@@ -63,20 +67,21 @@ class StreamLink final : public Link, public std::enable_shared_from_this<Stream
   const PeerId peer_;
   Owner& owner_;
   EventLoop& loop_;
+  SocketSet& sockets_;
   PagePool& pages_;
   std::atomic<uint64_t> bytes_received_ = 0;
-  std::atomic<bool> rings_doorbell_ = false;
   std::atomic<bool> closing_ = false;
   std::atomic<bool> backlog_ = false;
-  std::atomic<int> senders_waiting_ = 0;
 
-  std::optional<EventLoop::Watch> watch_;  // the I/O thread's
+  /// The I/O thread's. A socket in `sockets_` has one only while it lacks room, since a watch wakes
+  /// that thread for all that arrives.
+  std::optional<EventLoop::Watch> watch_;
 
   mutable std::mutex stream_mutex_;  // held briefly, so that reading never waits for writing
   std::shared_ptr<Stream> stream_;
   std::string close_reason_;
 
-  std::mutex write_mutex_;
+  FairMutex write_mutex_;
   FrameWriter writer_;
   std::shared_ptr<Stream> written_stream_;
   bool writable_ = true;

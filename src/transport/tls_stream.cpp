@@ -120,7 +120,8 @@ bool TlsStream::handshake() {
 }
 
 size_t TlsStream::read(std::span<char> into) {
-  const std::lock_guard lock(mutex_);
+  mutex_.lock_behind_others();
+  const std::lock_guard lock(mutex_, std::adopt_lock);
   size_t size = 0;
   ERR_clear_error();
   const int result = SSL_read_ex(ssl_.get(), into.data(), into.size(), &size);
@@ -129,7 +130,8 @@ size_t TlsStream::read(std::span<char> into) {
 }
 
 size_t TlsStream::write(std::string_view first, std::string_view second) {
-  const std::lock_guard lock(mutex_);
+  mutex_.lock_behind_others();
+  const std::lock_guard lock(mutex_, std::adopt_lock);
   if (!send_ciphertext()) return 0;
   size_t taken = 0;
   for (std::string_view part : {first, second}) {

@@ -4,9 +4,9 @@
 
 #include <exception>
 #include <memory>
-#include <mutex>
 #include <string>
 
+#include "base/fair_mutex.h"
 #include "transport/key.h"
 #include "transport/socket_stream.h"
 
@@ -53,7 +53,7 @@ class TlsStream final : public Stream {
 
   std::unique_ptr<SocketStream> socket_;
 
-  std::mutex mutex_;  // guards everything below: OpenSSL cannot read and write at once
+  FairMutex mutex_;  // guards everything below: OpenSSL cannot read and write at once
   std::unique_ptr<SSL, void (*)(SSL*)> ssl_;
   std::string ciphertext_;
   size_t ciphertext_sent_ = 0;

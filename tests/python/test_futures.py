@@ -161,6 +161,14 @@ def test_a_callback_can_make_calls_and_wait_for_other_callbacks():
 
 
 @job()
+def test_callbacks_that_block_hold_up_no_other_future():
+    latch, together = Latch(), threading.Barrier(8, timeout=LIMIT)
+    futures = [rpc.rpc_async("w1", latch.wait).then(lambda _: together.wait()) for _ in range(8)]
+    latch.open()
+    assert sorted(future.wait() for future in futures) == list(range(8))
+
+
+@job()
 def test_a_callback_that_fails_is_logged_and_the_others_run():
     latch, seen = Latch(), queue.Queue()
     logging.getLogger("gradwire").addHandler(logging.handlers.QueueHandler(seen))
