@@ -126,18 +126,24 @@ void StreamLink::service() {
   if (backlog_) write_backlog();
 }
 
+/// The reader may be the very thread that a frame is for, so a long stream must not hold it: past
+/// its budget it leaves the rest, and whatever others asked for meanwhile, to the I/O thread.
 void StreamLink::read() {
   if (read_requests_.fetch_add(1) != 0) return;
+  const uint64_t stop_at = bytes_received() + kReadBudget;
   for (uint32_t served = 1; served != 0; served = read_requests_.fetch_sub(served) - served) {
-    read_some();
+    read_some(stop_at);
+    if (bytes_received() < stop_at) continue;
+    read_requests_ = 0;
+    loop_.post([self = shared_from_this()] { self->read(); });
+    return;
   }
 }
 
-void StreamLink::read_some() {
+void StreamLink::read_some(uint64_t stop_at) {
   if (!reader_) return;
   bool ended = closing_;
   if (const std::shared_ptr<Stream> source = stream()) {
-    const uint64_t stop_at = reader_->bytes_read() + kReadBudget;
     try {
       while (auto frame = reader_->next(*source, stop_at)) owner_.deliver(*this, std::move(*frame));
     } catch (const std::exception& error) {
@@ -145,9 +151,6 @@ void StreamLink::read_some() {
       ended = true;
     }
     bytes_received_.store(reader_->bytes_read(), std::memory_order_relaxed);
-    if (!ended && reader_->bytes_read() >= stop_at) {
-      loop_.post([self = shared_from_this()] { self->read(); });
-    }
   }
   if (!ended) return;
   reader_.reset();

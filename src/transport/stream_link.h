@@ -60,7 +60,7 @@ class StreamLink final : public Link, public std::enable_shared_from_this<Stream
   FrameWriter::Progress write_some();
   void await_room();
   void write_backlog();
-  void read_some();
+  void read_some(uint64_t stop_at);
   void watch_readable();
   bool note_close(std::string reason);
 
