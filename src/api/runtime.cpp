@@ -87,10 +87,11 @@ void Runtime::start() {
 Event& Runtime::begin_shutdown() {
   env_.refuse_if_inherited();
   if (shutting_down_.exchange(true)) throw Error("this worker is shutting down already");
+  if (peers.is_dynamic()) return departure_.begin();
   // Now, before any other worker can finish: one that joins a new job at once must not find this
   // store still there.
   close_store();
-  return peers.is_dynamic() ? departure_.begin() : shutdown_.begin();
+  return shutdown_.begin();
 }
 
 void Runtime::shut_down(Duration timeout) {

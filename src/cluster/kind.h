@@ -19,6 +19,7 @@ enum class Kind : uint8_t {
   kProbe,
   kReport,
   kStop,
+  kMembers,  // only the kinds after this one may name a third worker
   // rpc
   kRequest,
   kReply,

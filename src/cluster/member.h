@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -30,8 +29,7 @@ struct Roster {
   PeerId self = 0;
   /// Indexed by id. In a dynamic group: everyone who ever joined, up to this worker.
   std::vector<Member> members;
-  /// Reads `members` anew, with those who joined since. Empty for a fixed group.
-  std::function<std::vector<Member>()> reread = nullptr;
+  bool dynamic = false;
 };
 
 }  // namespace gradwire

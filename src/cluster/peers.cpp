@@ -13,23 +13,26 @@ Duration tick_interval(Duration failure_timeout) {
   return std::min<Duration>(failure_timeout / 16, std::chrono::seconds(1));
 }
 
+bool may_name_others(std::string_view head) {
+  return static_cast<Kind>(head.front()) > Kind::kMembers;
+}
+
 }  // namespace
 
 Peers::Peers(const Environment& env, Network& network, Roster roster, Duration failure_timeout)
     : env_(env),
       network_(network),
       self_(roster.members.at(roster.self)),
-      dynamic_(roster.reread != nullptr),
-      failure_timeout_(failure_timeout),
-      reread_(std::move(roster.reread)) {
+      dynamic_(roster.dynamic),
+      failure_timeout_(failure_timeout) {
   for (Member& member : roster.members) {
-    const PeerId id = member.id;
-    const Peer& added = peers_[id] = {std::move(member)};
-    if (!dynamic_ || id == self_.id) index(added.member);
+    const Member& added = add(std::move(member)).member;
+    if (!dynamic_ || added.id == self_.id) index(added);
   }
   handle(Kind::kPing, [this](PeerId from, Reader&, Frame&) { send(from, message(Kind::kPong)); });
   handle(Kind::kPong, [](PeerId, Reader&, Frame&) {});
   handle(Kind::kGoodbye, [this](PeerId from, Reader&, Frame&) { end(from, "it has shut down"); });
+  if (dynamic_) handle(Kind::kMembers, [this](PeerId, Reader& in, Frame&) { on_members(in); });
 }
 
 void Peers::handle(Kind kind, Handler handler) {
@@ -72,8 +75,6 @@ void Peers::stop() {
   for (const PeerId id : ended) {
     for (const auto& routine : lost_routines_) routine(id);
   }
-  const std::lock_guard lock(reread_mutex_);
-  reread_ = nullptr;  // closes the store
 }
 
 const Member& Peers::find(std::string_view name) {
@@ -111,22 +112,34 @@ std::vector<const Member*> Peers::members() {
   return members;
 }
 
-/// May release the lock for a while.
-Peers::Peer& Peers::peer(PeerId id, Lock& lock) {
+Peers::Peer& Peers::peer(PeerId id, const Lock& /*lock*/) {
   if (const auto found = peers_.find(id); found != peers_.end()) return found->second;
-  // A third worker can speak of a newcomer a moment before the newcomer itself connects.
-  lock.unlock();
-  std::vector<Member> members;
-  {
-    const std::lock_guard reading(reread_mutex_);
-    if (reread_) members = reread_();
+  throw ProtocolError(concat("there is no member ", id));
+}
+
+/// Keeps what it knows of that id already. Needs `mutex_`.
+Peers::Peer& Peers::add(Member member) {
+  const PeerId id = member.id;
+  const auto [entry, added] = peers_.try_emplace(id, Peer{std::move(member)});
+  if (added && dynamic_) known_.push_back(&entry->second.member);
+  return entry->second;
+}
+
+/// A message may name a newcomer that has yet to reach its receiver, so it follows the records of
+/// all who joined after that. Needs `mutex_`, or another thread's message could overtake them.
+void Peers::introduce(Peer& target) {
+  Writer head = message(Kind::kMembers);
+  const size_t empty = head.view().size();
+  for (; target.introduced < known_.size(); ++target.introduced) {
+    const Member& member = *known_[target.introduced];
+    if (member.id > target.member.id && member.id != self_.id) member.write(head);
   }
-  lock.lock();
-  if (id >= members.size()) throw ProtocolError(concat("there is no member ", id));
-  Peer added{std::move(members[id])};
-  added.lost = stopped_;
-  if (stopped_) added.end_reason = kStopped;
-  return peers_.try_emplace(id, std::move(added)).first->second;
+  if (head.view().size() > empty) target.links.front()->send({head.view()});
+}
+
+void Peers::on_members(Reader& in) {
+  const std::lock_guard lock(mutex_);
+  while (!in.at_end()) add(Member::read(in));
 }
 
 void Peers::index(const Member& member) {
@@ -168,7 +181,7 @@ Failure Peers::loss(PeerId id, std::string_view activity) {
           lost.member.name};
 }
 
-std::shared_ptr<Link> Peers::link_to(PeerId id) {
+std::shared_ptr<Link> Peers::link_to(PeerId id, bool may_name_others) {
   Lock lock(mutex_);
   Peer& target = peer(id, lock);
   if (target.end_reason) return nullptr;
@@ -176,6 +189,7 @@ std::shared_ptr<Link> Peers::link_to(PeerId id) {
     target.links.push_back(network_.connect(id, target.member.address));
     linked_.push_back(id);
   }
+  if (target.introduced < known_.size() && may_name_others) introduce(target);
   return target.links.front();
 }
 
@@ -184,7 +198,7 @@ void Peers::send(PeerId to, FrameView frame) {
   const Span span(env_.timeline, {Mark::Kind::kSend, to, 0, frame.head, size});
   if (to == self_.id) {
     if (!is_lost(to)) on_frame(to, copy(frame));
-  } else if (const std::shared_ptr<Link> link = link_to(to)) {
+  } else if (const std::shared_ptr<Link> link = link_to(to, may_name_others(frame.head))) {
     traffic_.with(to).sent.add(size);
     link->send(frame);
   }
@@ -200,7 +214,7 @@ Frame Peers::copy(FrameView frame) {
 }
 
 bool Peers::watch(PeerId id) {
-  if (id != self_.id) link_to(id);
+  if (id != self_.id) link_to(id, false);
   return !is_lost(id);
 }
 
@@ -241,7 +255,7 @@ bool Peers::on_accept(PeerId id, std::string_view greeting, std::shared_ptr<Link
   }
   const std::lock_guard lock(mutex_);
   if (member.id != id || id == self_.id || (!dynamic_ && !peers_.contains(id))) return false;
-  Peer& dialer = peers_.try_emplace(id, Peer{member}).first->second;
+  Peer& dialer = add(member);
   if (dialer.end_reason || dialer.member.address != member.address) return false;
   if (dialer.links.empty()) linked_.push_back(id);
   dialer.links.push_back(std::move(link));

@@ -46,7 +46,7 @@ class Peers final : private Network::Listener {
   /// The newest incarnation. Throws if there never was one.
   const Member& find(std::string_view name);
   const Member& find(int rank);
-  /// Throws if there is no such member. May read the store, in a dynamic group.
+  /// Throws if there is no such member.
   const Member& member(PeerId id);
   /// The members that can be found, by id. Of a dynamic group, only those that are still in it.
   std::vector<const Member*> members();
@@ -92,6 +92,8 @@ class Peers final : private Network::Listener {
     bool leaving = false;
     uint64_t bytes_heard = 0;
     int silent_ticks = 0;
+    /// How many of `known_` it need not be told of.
+    size_t introduced = 0;
   };
   using Lock = std::unique_lock<std::mutex>;
 
@@ -99,8 +101,11 @@ class Peers final : private Network::Listener {
   void on_frame(PeerId from, Frame frame) override;
   void on_closed(PeerId id, const Link& link, const std::string& reason) override;
 
-  Peer& peer(PeerId id, Lock& lock);
-  std::shared_ptr<Link> link_to(PeerId id);
+  Peer& peer(PeerId id, const Lock& lock);
+  Peer& add(Member member);
+  void introduce(Peer& target);
+  void on_members(Reader& in);
+  std::shared_ptr<Link> link_to(PeerId id, bool may_name_others);
   void index(const Member& member);
   void end(PeerId id, const std::string& reason);
   void tick();
@@ -115,12 +120,10 @@ class Peers final : private Network::Listener {
   std::function<void(PeerId)> on_admitted_;
   Traffic traffic_;
 
-  std::mutex reread_mutex_;
-  std::function<std::vector<Member>()> reread_;
-
   std::mutex mutex_;                        // guards everything below, but for Peer::member
   std::unordered_map<PeerId, Peer> peers_;  // never erased
   std::vector<PeerId> linked_;
+  std::vector<const Member*> known_;  // in the order heard of; empty in a fixed group
   std::map<std::string_view, const Member*> by_name_;
   std::map<int, const Member*> by_rank_;
   bool stopped_ = false;

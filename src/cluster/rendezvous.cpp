@@ -62,12 +62,8 @@ Roster Rendezvous::join(const std::string& name, const std::string& address) {
     throw;
   }
   roster.self = std::ranges::find(roster.members, address, &Member::address)->id;
-  if (!point_.world_size) {
-    roster.members.resize(roster.self + 1);
-    roster.reread = [store = store_, key = key_, own] {
-      return read_group(*store, key, own).members();
-    };
-  }
+  roster.dynamic = !point_.world_size;
+  if (roster.dynamic) roster.members.resize(roster.self + 1);
   return roster;
 }
 

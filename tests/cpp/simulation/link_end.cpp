@@ -5,8 +5,8 @@
 namespace gradwire::simulation {
 
 std::shared_ptr<LinkEnd> LinkEnd::dial(Node& dialer, Node& acceptor) {
-  auto near = dialer.ends_.emplace_back(std::make_shared<LinkEnd>(dialer));
-  const auto far = acceptor.ends_.emplace_back(std::make_shared<LinkEnd>(acceptor));
+  auto near = dialer.ends_.emplace_back(std::make_shared<LinkEnd>(dialer, acceptor.id_));
+  const auto far = acceptor.ends_.emplace_back(std::make_shared<LinkEnd>(acceptor, dialer.id_));
   near->other_ = far.get();
   far->other_ = near.get();
   near->open_ = true;
@@ -19,6 +19,14 @@ std::shared_ptr<LinkEnd> LinkEnd::dial(Node& dialer, Node& acceptor) {
   return near;
 }
 
+std::shared_ptr<LinkEnd> LinkEnd::dial_nowhere(Node& dialer, PeerId peer) {
+  auto end = dialer.ends_.emplace_back(std::make_shared<LinkEnd>(dialer, peer));
+  end->other_ = end.get();
+  end->open_ = true;
+  end->close("it cannot be reached");
+  return end;
+}
+
 void LinkEnd::send(FrameView frame) {
   if (closing_) return;
   const auto copy = std::make_shared<Frame>(Frame{std::string(frame.head), {}});
@@ -28,6 +36,7 @@ void LinkEnd::send(FrameView frame) {
   carry(frame.blobs.empty(), [this, copy] {
     if (!other_->open_) return;
     other_->bytes_received_ += copy->head.size();
+    if (other_->node_.tap) other_->node_.tap(node_.id_, *copy);
     other_->node_.listener_->on_frame(node_.id_, std::move(*copy));
   });
 }
@@ -37,7 +46,7 @@ void LinkEnd::close(std::string reason) {
   node_.at(node_.now() + node_.world_.delay(), [this, reason = std::move(reason)] {
     open_ = false;
     hang_up();
-    node_.listener_->on_closed(other_->node_.id_, *this, reason);
+    node_.listener_->on_closed(peer_, *this, reason);
   });
 }
 

@@ -10,10 +10,11 @@ namespace gradwire::simulation {
 /// One end of an in-memory link. Its node keeps it for good.
 class LinkEnd final : public Link {
  public:
-  explicit LinkEnd(Node& node) : node_(node) {}
+  LinkEnd(Node& node, PeerId peer) : node_(node), peer_(peer) {}
 
   /// Returns the dialer's end.
   static std::shared_ptr<LinkEnd> dial(Node& dialer, Node& acceptor);
+  static std::shared_ptr<LinkEnd> dial_nowhere(Node& dialer, PeerId peer);
 
   void send(FrameView frame) override;
   void close(std::string reason) override;
@@ -30,6 +31,7 @@ class LinkEnd final : public Link {
   void hang_up();
 
   Node& node_;
+  const PeerId peer_;
   LinkEnd* other_ = nullptr;
   /// When the last thing that may not be overtaken arrives.
   TimePoint ordered_until_;

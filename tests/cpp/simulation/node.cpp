@@ -75,8 +75,9 @@ void Node::start(PeerId /*self*/, std::string greeting, Listener& listener) {
   listener_ = &listener;
 }
 
-std::shared_ptr<Link> Node::connect(PeerId /*peer*/, const std::string& address) {
-  auto end = LinkEnd::dial(*this, nodes_.at(std::stoul(address)));
+std::shared_ptr<Link> Node::connect(PeerId peer, const std::string& address) {
+  const bool exists = peer < nodes_.size() && nodes_[peer].address() == address;
+  auto end = exists ? LinkEnd::dial(*this, nodes_[peer]) : LinkEnd::dial_nowhere(*this, peer);
   if (stopped_) end->abandon();
   return end;
 }

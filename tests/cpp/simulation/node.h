@@ -30,6 +30,11 @@ class Node final : public Scheduler, public Network {
   /// The worker must be stopped next.
   void crash(bool silent);
 
+  /// Valid once the worker has started.
+  Listener& listener() { return *listener_; }
+  /// Sees each frame just before the listener does.
+  std::function<void(PeerId from, const Frame&)> tap;
+
   TimePoint now() override { return world_.now(); }
   void at(TimePoint when, Job job) override;
   void post(Lane lane, Job job) override;

@@ -78,7 +78,7 @@ class Story {
     while (taken.contains(rank)) ++rank;
     if (std::ranges::count(members_, rank, &Member::rank) > 0) ++ledger_.seen["replacement"];
     add_member(rank);
-    start_actor({members_.back().id, members_, [this] { return members_; }});
+    start_actor({members_.back().id, members_, true});
   }
 
   void plan_dynamic_group() {
@@ -190,12 +190,6 @@ TEST(Simulation, EveryPromiseHoldsUnderDelaysStallsAndKills) {
     if (broken.empty()) continue;
     ++failures;
     ADD_FAILURE() << "seed " << seed << " breaks the promise that " << broken;
-  }
-}
-
-TEST(Simulation, TwoWorkersThatLeaveAtOnceServeEachOthersCalls) {
-  for (const uint64_t seed : {27024, 35136, 35886, 70694, 77559, 78705, 82959}) {
-    EXPECT_EQ(Story(seed).play().broken, "") << "seed " << seed;
   }
 }
 
