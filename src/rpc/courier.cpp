@@ -48,8 +48,13 @@ void check_size(FrameView frame) {
     throw Error(concat("cannot send ", size_of(frame), " bytes in one message; the limit is ",
                        limits::kMessageBytes / limits::kGiB, " GiB"));
   }
-  if (frame.head.size() > limits::kHeadBytes || frame.blobs.size() > limits::kBlobs) {
-    throw Error("cannot send so many tensors and references in one message");
+  if (frame.head.size() > limits::kHeadBytes) {
+    throw Error(concat("cannot send a message whose description takes ", frame.head.size(),
+                       " bytes; the limit is ", limits::kHeadBytes / limits::kMiB, " MiB"));
+  }
+  if (frame.blobs.size() > limits::kBlobs) {
+    throw Error(concat("cannot send tensors of ", frame.blobs.size(),
+                       " parts in one message; the limit is ", limits::kBlobs));
   }
 }
 

@@ -1,0 +1,56 @@
+// The limits at their real values. These take gigabytes, so the sanitizers leave them out.
+#include "base/limits.h"
+
+#include "simulation/stage.h"
+#include "support/checks.h"
+
+namespace gradwire::simulation {
+namespace {
+
+using test::throws;
+
+class StatedLimits : public testing::Test {
+ protected:
+  StatedLimits() { stage.start(1); }
+
+  std::shared_ptr<Call> call(const Payload& arguments = {}, std::string function = "f") {
+    return caller.calls.start(1, {.function = std::move(function)}, arguments, std::nullopt);
+  }
+
+  Stage stage{2, false, [](Runtime&, const Stage::Serving& invocation) { invocation->reply({}); }};
+  Runtime& caller = stage.start(0);
+};
+
+TEST_F(StatedLimits, ACallPastTheMillionthInFlightIsRefusedUntilOneEnds) {
+  for (size_t count = 1; count < limits::kCallsInFlight; ++count) call();
+  const auto last = call();
+  EXPECT_TRUE(throws<Error>("1000000 calls in flight, which is the limit", [&] { call(); }));
+  ASSERT_TRUE(caller.calls.cancel_if_unsent(*last));
+  call();
+  EXPECT_EQ(caller.calls.in_flight(), limits::kCallsInFlight);
+}
+
+TEST_F(StatedLimits, ACallPastTheBytesHeldBackIsRefusedUntilThereIsRoom) {
+  const Payload large{.bytes = std::string(128 * limits::kMiB, 'x')};
+  std::shared_ptr<Call> last = call(large);  // uses up the window
+  for (size_t held = 0; held < limits::kHeldBackBytes; held += large.bytes.size()) {
+    last = call(large);
+  }
+  EXPECT_TRUE(throws<Error>("'w1' is not keeping up: 2048 MiB", [&] { call(large); }));
+  EXPECT_EQ(caller.calls.in_flight(), 17);
+  ASSERT_TRUE(caller.calls.cancel_if_unsent(*last));
+  call(large);
+  EXPECT_EQ(caller.calls.held_back(), 16);
+}
+
+TEST_F(StatedLimits, AHeadPastTheLimitIsRefusedAndTheLinkLivesOn) {
+  EXPECT_TRUE(throws<Error>("the limit is 256 MiB",
+                            [&] { call({}, std::string(limits::kHeadBytes, 'f')); }));
+  EXPECT_EQ(caller.calls.in_flight(), 0);
+  const auto next = call();
+  stage.settle();
+  EXPECT_TRUE(next->done().is_set() && !next->failure());
+}
+
+}  // namespace
+}  // namespace gradwire::simulation
