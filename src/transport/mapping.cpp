@@ -9,6 +9,8 @@
 #include <bit>
 #include <cerrno>
 
+#include "transport/single_address.h"
+
 namespace gradwire {
 
 size_t size_class(size_t size) {
@@ -42,6 +44,9 @@ Mapping Mapping::shared(const Descriptor& memory, OnFork on_fork) {
     throw IoError("the peer's shared memory is not sealed");
   }
   Mapping mapping(static_cast<size_t>(status.st_size), MAP_SHARED | MAP_POPULATE, memory.get());
+  if constexpr (single_address::kNeeded) {
+    mapping.data_ = single_address::Table::get().adopt(status.st_ino, mapping.data_, mapping.size_);
+  }
   mapping.on_fork_ = on_fork;
   if (on_fork == OnFork::kDrop) madvise(mapping.data_, mapping.size_, MADV_DONTFORK);
   return mapping;
@@ -54,6 +59,9 @@ Mapping Mapping::anonymous(size_t size) {
 }
 
 Mapping::~Mapping() {
+  if constexpr (single_address::kNeeded) {
+    if (data_ != nullptr && single_address::Table::get().leave(data_)) return;
+  }
   const bool dropped = on_fork_ == OnFork::kDrop && process_.inherited();
   if (data_ != nullptr && !dropped) munmap(data_, size_);
 }
