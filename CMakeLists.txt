@@ -3,6 +3,7 @@ project(gradwire VERSION 0.1.0 LANGUAGES CXX)
 
 option(GRADWIRE_PYTHON "Build the Python package" ON)
 option(GRADWIRE_TESTS "Build the C++ tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(GRADWIRE_FUZZ "Link the fuzz targets with libFuzzer, as scripts/fuzz.sh does" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)

@@ -47,6 +47,7 @@ std::vector<JoinRecord> JoinRecord::read_log(std::string_view log, const Key& ke
     JoinRecord& record = records.emplace_back();
     record.member = Member::read(fields);
     if (const int size = fields.get<int>(); size > 0) record.world_size = size;
+    if (record.world_size > static_cast<int>(kMaxPeers)) throw ProtocolError("a world too large");
     if (record.member.rank >= record.world_size.value_or(kMaxPeers)) {
       throw ProtocolError("a rank beyond the world size");
     }

@@ -34,10 +34,18 @@ SocketNetwork::~SocketNetwork() {
   stop();
 }
 
+std::string SocketNetwork::Address::encode() const {
+  return Writer().put(host).put(port).put(token).put(shared_memory).take();
+}
+
+SocketNetwork::Address SocketNetwork::Address::decode(std::string_view bytes) {
+  Reader in(bytes);
+  return {std::string(in.get_text()), in.get<uint16_t>(), std::string(in.get_text()),
+          in.get<bool>()};
+}
+
 std::string SocketNetwork::address() const {
-  Writer out;
-  out.put(address_.host).put(address_.port).put(address_.token).put(address_.shared_memory);
-  return out.take();
+  return address_.encode();
 }
 
 void SocketNetwork::start(PeerId self, std::string greeting, Listener& listener) {
@@ -88,13 +96,15 @@ void SocketNetwork::listen(Descriptor socket, Medium medium) {
 }
 
 std::shared_ptr<Link> SocketNetwork::connect(PeerId peer, const std::string& address) {
-  Reader in(address);
-  const Address target{std::string(in.get_text()), in.get<uint16_t>(), std::string(in.get_text()),
-                       in.get<bool>()};
   auto link = std::make_shared<StreamLink>(peer, static_cast<Owner&>(*this), loop_, *pages_);
-  loop_.post([this, link, target] {
+  loop_.post([this, link, address] {
     links_[link.get()] = {link};
-    dial(link, target, doorbell_ && target.shared_memory ? Medium::kLocal : Medium::kTcp);
+    try {
+      const Address target = Address::decode(address);
+      dial(link, target, doorbell_ && target.shared_memory ? Medium::kLocal : Medium::kTcp);
+    } catch (const ProtocolError& error) {
+      link->close(concat("its address cannot be read (", error.what(), ")"));
+    }
   });
   return link;
 }

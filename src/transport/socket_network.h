@@ -25,6 +25,15 @@ class SocketNetwork final : public Network, public Poller, private StreamLink::O
     bool encrypt = true;
     Duration handshake_timeout = std::chrono::seconds(30);
   };
+  struct Address {
+    std::string host;
+    uint16_t port = 0;
+    std::string token;
+    bool shared_memory = false;
+
+    std::string encode() const;
+    static Address decode(std::string_view bytes);
+  };
 
   SocketNetwork(Settings settings, const Key& key);
   ~SocketNetwork() override;
@@ -42,12 +51,6 @@ class SocketNetwork final : public Network, public Poller, private StreamLink::O
   EventLoop& loop() { return loop_; }
 
  private:
-  struct Address {
-    std::string host;
-    uint16_t port = 0;
-    std::string token;
-    bool shared_memory = false;
-  };
   struct Entry {
     std::shared_ptr<StreamLink> link;
     std::unique_ptr<Handshake> dialing = nullptr;

@@ -15,3 +15,15 @@ add_test(NAME SplitRnn.TrainsInTwoProcesses
   COMMAND split_rnn "${PROJECT_SOURCE_DIR}/include/gradwire/value.h" 20)
 set_tests_properties(SplitRnn.TrainsInTwoProcesses PROPERTIES
   ENVIRONMENT "GRADWIRE_KEY=a key for the C++ tests only" TIMEOUT 600)
+
+if(GRADWIRE_FUZZ)
+  file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/*_target.cpp)
+  foreach(source IN LISTS fuzz_sources)
+    string(REGEX REPLACE ".*/(.*)_target\\.cpp" "fuzz_\\1" fuzzer "${source}")
+    add_executable(${fuzzer} "${source}" fuzz/entry.cpp)
+    target_include_directories(${fuzzer} PRIVATE .)
+    target_link_libraries(${fuzzer} PRIVATE gradwire gradwire_internal)
+    target_link_options(${fuzzer} PRIVATE -fsanitize=fuzzer LINKER:--as-needed)
+  endforeach()
+  target_sources(fuzz_messages PRIVATE simulation/link_end.cpp simulation/node.cpp)
+endif()

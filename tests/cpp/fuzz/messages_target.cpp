@@ -1,0 +1,300 @@
+// Every kind of message, with its attachments, fed to a real worker that is busy with calls,
+// references and backward passes. An input is a script: what arrives, and what the worker does.
+#include <ATen/ops/ones.h>
+
+#include <algorithm>
+#include <array>
+#include <deque>
+#include <optional>
+
+#include "api/values.h"
+#include "autograd/backward.h"
+#include "fuzz/target.h"
+#include "simulation/stage.h"
+
+namespace gradwire::fuzz {
+namespace {
+
+using namespace std::chrono_literals;
+using simulation::Stage;
+
+constexpr PeerId kWorkers = 3;
+constexpr PeerId kVictim = 0;
+constexpr size_t kMostSteps = 64;
+
+enum class Deed : uint8_t {
+  // Of the peer.
+  kSend,
+  /// Like kSend, but the input counts as accepted even if this frame is not.
+  kGuess,
+  kGreet,
+  kDie,
+  // Of the worker.
+  kCall,
+  kCreate,
+  kFetch,
+  kDrop,
+  kTrain,
+  kLeaveContext,
+  kShutDown,
+};
+
+struct Step {
+  Deed deed;
+  PeerId peer = kVictim;
+  std::string head = {};
+  std::vector<std::string> blobs = {};
+  /// Since the step before. Most things take less than the longest.
+  uint8_t pause = UINT8_MAX;
+
+  void write(Writer& out) const {
+    out.put(deed).put(static_cast<uint8_t>(peer)).put(pause).put(head);
+    out.put(static_cast<uint8_t>(blobs.size()));
+    for (const std::string& blob : blobs) out.put(blob);
+  }
+
+  static Step read(Reader& in) {
+    Step step{in.get_enum(Deed::kShutDown), in.get<uint8_t>() % kWorkers};
+    step.pause = in.get<uint8_t>();
+    step.head = in.get_text();
+    step.blobs.resize(in.get<uint8_t>());
+    for (std::string& blob : step.blobs) blob = in.get_text();
+    return step;
+  }
+
+  Frame frame() const {
+    Frame made{head, {}};
+    for (const std::string& blob : blobs) {
+      std::ranges::copy(blob, made.blobs.emplace_back(Blob::allocate(blob.size())).data());
+    }
+    return made;
+  }
+};
+
+struct Echo final : Object {
+  explicit Echo(Payload payload) : payload(std::move(payload)) {}
+  Payload encode() const override { return payload; }
+
+  const Payload payload;
+};
+
+void echo(Runtime& /*runtime*/, const Stage::Serving& invocation) {
+  Payload arguments = invocation->take_arguments();
+  from_payload(arguments);
+  // References in a value could form a cycle, which nothing collects.
+  if (invocation->keeps_result() && !arguments.references.empty()) arguments = to_payload({});
+  invocation->finish(std::make_shared<Echo>(std::move(arguments)));
+}
+
+/// The program that runs on a worker. It takes errors as a user's would.
+class Program {
+ public:
+  explicit Program(Runtime& runtime) : runtime_(runtime) {}
+
+  void perform(const Step& step) {
+    const ScopeGuard scope({});
+    try {
+      attempt(step.deed, step.peer);
+    } catch (const std::exception&) {  // ignored: the peer's doing may well fail any of this
+    }
+  }
+
+ private:
+  void attempt(Deed deed, PeerId peer) {
+    if (deed == Deed::kCall) {
+      call(peer, arguments(at::ones({2})));
+    } else if (deed == Deed::kCreate) {
+      held_ = runtime_.references.create(peer, {.function = "f"}, arguments(at::ones({})), {});
+    } else if (deed == Deed::kFetch && held_) {
+      open_when_done(runtime_.references.fetch(held_, 100ms));
+    } else if (deed == Deed::kDrop) {
+      held_.reset();
+    } else if (deed == Deed::kTrain) {
+      train(peer);
+    } else if (deed == Deed::kLeaveContext) {
+      runtime_.contexts.leave(std::exchange(context_, 0));
+    } else if (deed == Deed::kShutDown) {
+      runtime_.begin_shutdown();
+    }
+  }
+
+  Payload arguments(const at::Tensor& tensor) const {
+    Value::List list{Value{tensor}};
+    if (held_) list.push_back(Value{held_});
+    return to_payload({std::move(list)});
+  }
+
+  void call(PeerId peer, const Payload& arguments) {
+    open_when_done(runtime_.calls.start(peer, {.function = "f"}, arguments, 100ms));
+  }
+
+  void open_when_done(const std::shared_ptr<Call>& call) {
+    call->when_done([this, call] {
+      runtime_.calls.post(call->scope, [this, call] {
+        try {
+          if (call->failure()) call->failure()->raise();
+          const Payload reply = runtime_.courier.open(std::move(call->value()));
+          from_payload(reply);
+          if (call->scope.context != 0) result_ = reply.tensors.at(0);
+        } catch (const std::exception&) {  // ignored: the user gets it from the future
+        }
+      });
+    });
+  }
+
+  /// A forward call, or the backward pass of the last one.
+  void train(PeerId peer) {
+    if (context_ == 0) context_ = runtime_.contexts.enter();
+    const ScopeGuard scope({context_, true});
+    if (!result_.defined()) return call(peer, arguments(at::ones({2}).requires_grad_()));
+    runtime_.backward().run(context_, {std::exchange(result_, {})}, {at::ones({2})}, false, false);
+  }
+
+  Runtime& runtime_;
+  std::shared_ptr<Reference> held_;
+  GlobalId context_ = 0;
+  at::Tensor result_;
+};
+
+/// Stands in for a peer, and hears nothing.
+struct Deaf final : Network::Listener {
+  bool on_accept(PeerId, std::string_view, std::shared_ptr<Link>) override { return true; }
+  void on_frame(PeerId, Frame) override {}
+  void on_closed(PeerId, const Link&, const std::string&) override {}
+};
+
+class Replay {
+ public:
+  explicit Replay(bool dynamic) : stage_(kWorkers, dynamic, echo) {
+    for (PeerId id = 1; id < kWorkers; ++id) {
+      Writer greeting;
+      stage_.members[id].write(greeting);
+      stage_.nodes[id].start(id, greeting.take(), deaf_);
+      links_[id] = stage_.nodes[id].connect(kVictim, stage_.members[kVictim].address);
+    }
+    stage_.settle();
+  }
+
+  /// The steps are events, so that they go on while a backward pass waits.
+  void play(const std::vector<Step>& steps) {
+    Duration time = 0s;
+    for (const Step& step : steps) {
+      stage_.world.after(time += step.pause * 100us, [this, &step] { take(step); });
+    }
+    stage_.world.after(time + 50ms, [this] { victim_.stop(); });
+    const TimePoint end = stage_.world.now() + time + 1s;
+    stage_.world.run_for(time + 1s);
+    require(stage_.world.now() == end, "every wait ends when the worker stops");
+    program_.reset();
+    for (const auto& [what, count] : victim_.counts()) {
+      if (count != 0) throw Finding{"a stopped worker holds no " + what};
+    }
+    require(victim_.weak_from_this().use_count() == 1, "nothing keeps a stopped worker in memory");
+    if (refusal_) throw Error(*refusal_);
+  }
+
+ private:
+  void take(const Step& step) {
+    if (step.deed >= Deed::kCall) return program_->perform(step);
+    if (!links_[step.peer] || victim_.peers.is_lost(step.peer)) return;
+    simulation::Node& peer = stage_.nodes[step.peer];
+    if (step.deed == Deed::kDie) return peer.stop();
+    if (step.deed == Deed::kGreet) {
+      peer.start(step.peer, step.head, deaf_);
+      peer.connect(kVictim, stage_.members[kVictim].address);
+      return;
+    }
+    try {
+      stage_.nodes[kVictim].listener().on_frame(step.peer, step.frame());
+    } catch (const Error& error) {
+      if (step.deed == Deed::kSend) refusal_ = error.what();
+      std::exchange(links_[step.peer], nullptr)->close(error.what());
+    }
+  }
+
+  Deaf deaf_;
+  Stage stage_;
+  Runtime& victim_ = stage_.start(kVictim);
+  std::optional<Program> program_{victim_};
+  std::array<std::shared_ptr<Link>, kWorkers> links_;
+  std::optional<std::string> refusal_;
+};
+
+void run(std::string_view input) {
+  Reader in(input);
+  const bool dynamic = in.get<bool>();
+  std::vector<Step> steps;
+  try {
+    while (!in.at_end() && steps.size() < kMostSteps) steps.push_back(Step::read(in));
+  } catch (const ProtocolError&) {  // ignored: a broken end must not waste what comes before it
+  }
+  Replay(dynamic).play(steps);
+}
+
+struct Cue {
+  PeerId worker;
+  Deed deed;
+  PeerId peer = kVictim;
+};
+
+/// What the victim does and receives while three real workers follow `cues`.
+std::string record(bool dynamic, const std::vector<Cue>& cues) {
+  Writer script;
+  script.put(dynamic);
+  Stage stage(kWorkers, dynamic, echo);
+  stage.nodes[kVictim].tap = [&](PeerId from, const Frame& frame) {
+    Step step{Deed::kSend, from, frame.head};
+    for (const Blob& blob : frame.blobs) step.blobs.emplace_back(blob.view());
+    step.write(script);
+  };
+  std::deque<Program> programs;
+  for (PeerId id = 0; id < kWorkers; ++id) programs.emplace_back(stage.start(id));
+  for (const Cue& cue : cues) {
+    const Step step{cue.deed, cue.peer};
+    if (cue.worker == kVictim) step.write(script);
+    programs[cue.worker].perform(step);
+    stage.settle();
+  }
+  stage.nodes[kVictim].tap = nullptr;
+  return script.take();
+}
+
+std::vector<std::string> seeds() {
+  using enum Deed;
+  const std::vector<std::vector<Cue>> plays{
+      {{1, kCall}, {0, kCall, 1}},
+      {{1, kCreate}, {1, kFetch}, {1, kCall, 2}, {1, kDrop}},
+      {{1, kCreate, 2}, {1, kCall}, {1, kCreate}},
+      {{0, kCreate, 1}, {0, kFetch}, {0, kCall, 2}, {0, kDrop}},
+      {{0, kTrain, 1}, {0, kTrain}, {0, kLeaveContext}},
+      {{1, kTrain}, {1, kTrain}, {1, kLeaveContext}},
+      {{1, kShutDown}, {0, kShutDown}, {2, kShutDown}},
+  };
+  std::vector<std::string> seeds;
+  for (const auto& cues : plays) {
+    for (const bool dynamic : {false, true}) seeds.push_back(record(dynamic, cues));
+  }
+  const auto script_of = [](bool dynamic, const Step& step) {
+    Writer script;
+    step.write(script.put(dynamic));
+    return script.take();
+  };
+  Writer greeting;
+  Member{1, 1, "w1", "1"}.write(greeting);
+  seeds.push_back(script_of(true, {kGreet, 1, greeting.take()}));
+  Writer failure = message(Kind::kFailure);
+  Failure{Failure::Kind::kRemote, "it failed", "w1", "pickled"}.write(failure.put(uint64_t{1}));
+  seeds.push_back(script_of(false, {kCall, 1}) +
+                  script_of(false, {kSend, 1, failure.take()}).substr(1));
+  // Whatever kinds these plays lack.
+  for (uint8_t kind = 0; kind <= static_cast<uint8_t>(kLastKind); ++kind) {
+    const Step guess{kGuess, 1, message(Kind{kind}).take() + std::string(40, '\0')};
+    seeds.push_back(script_of(kind % 2 == 0, guess));
+  }
+  return seeds;
+}
+
+const Target kMessages("messages", run, seeds);
+
+}  // namespace
+}  // namespace gradwire::fuzz
