@@ -9,17 +9,18 @@ define pass_as_text
 override $(1) := $$(value $(1))
 export $(1)
 endef
-$(foreach name,PYTHON VENV BUILD JOBS TEXT WHAT ARGS,$(eval $(call pass_as_text,$(name))))
+$(foreach name,PYTHON VENV BUILD JOBS TEXT WHAT ARGS FUZZ_SECONDS,$(eval $(call pass_as_text,$(name))))
 
 VENV_PYTHON := "$$VENV/bin/python"
 
 .NOTPARALLEL:
-.PHONY: help setup build package demo test sanitize bench lint format
+.PHONY: help setup build package demo test sanitize fuzz bench lint format
 
 help:
 	@echo 'make demo     train the split language model; TEXT=file chooses the text'
 	@echo 'make test     build everything and run the C++ and Python tests'
 	@echo 'make sanitize run the C++ tests under TSan, then under ASan and UBSan'
+	@echo 'make fuzz     fuzz each group of decoders for FUZZ_SECONDS=600; WHAT=name picks one'
 	@echo 'make bench    compare with torch.distributed.rpc; ARGS=--help lists the options'
 	@echo '              and WHAT=name runs another of benchmarks/'
 	@echo 'make build    build everything; `make package` builds only the Python package'
@@ -49,6 +50,9 @@ test: build
 
 sanitize: setup
 	@scripts/sanitize.sh
+
+fuzz: setup
+	@scripts/fuzz.sh $${WHAT:+"$$WHAT"}
 
 bench: package
 	@scripts/bench.sh

@@ -39,7 +39,7 @@ fuzz() {
   while ((used < seconds)); do
     times=$({ time "$folder/tests/cpp/fuzz_$1" "--write-seeds=$out/corpus" "$out/corpus" \
       "-artifact_prefix=$out/" "-max_total_time=$((seconds - used))" -max_len=4096 -timeout=300 \
-      -rss_limit_mb=4096 -entropic_scale_per_exec_time=1 &>>"$out/log"; } 2>&1) || {
+      -rss_limit_mb=4096 -print_funcs=0 -entropic_scale_per_exec_time=1 &>>"$out/log"; } 2>&1) || {
       tail -n 80 "$out/log" >&2
       die "$1 has a finding. To repeat it, run $folder/tests/cpp/fuzz_$1 on the file named above."
     }

@@ -10,6 +10,8 @@
 #include "api/values.h"
 #include "autograd/backward.h"
 #include "fuzz/target.h"
+#include "observe/observer.h"
+#include "observe/trace_slices.h"
 #include "simulation/stage.h"
 
 namespace gradwire::fuzz {
@@ -20,7 +22,8 @@ using simulation::Stage;
 
 constexpr PeerId kWorkers = 3;
 constexpr PeerId kVictim = 0;
-constexpr size_t kMostSteps = 64;
+constexpr size_t kMostSteps = 128;
+constexpr Duration kPatience = 500ms;
 
 enum class Deed : uint8_t {
   // Of the peer.
@@ -36,6 +39,8 @@ enum class Deed : uint8_t {
   kDrop,
   kTrain,
   kLeaveContext,
+  kAskStatus,
+  kTrace,
   kShutDown,
 };
 
@@ -113,6 +118,10 @@ class Program {
       train(peer);
     } else if (deed == Deed::kLeaveContext) {
       runtime_.contexts.leave(std::exchange(context_, 0));
+    } else if (deed == Deed::kAskStatus) {
+      runtime_.observer().status.gather(kPatience);
+    } else if (deed == Deed::kTrace) {
+      begin_or_end_trace();
     } else if (deed == Deed::kShutDown) {
       runtime_.begin_shutdown();
     }
@@ -150,7 +159,20 @@ class Program {
     runtime_.backward().run(context_, {std::exchange(result_, {})}, {at::ones({2})}, false, false);
   }
 
+  void begin_or_end_trace() {
+    TraceCollector& collector = runtime_.observer().collector;
+    const uint64_t number = std::exchange(trace_, 0);
+    if (number == 0) {
+      trace_ = collector.begin(kPatience);
+      return;
+    }
+    collector.end(number);
+    TraceJson json(touch);
+    write_trace(collector.take(number), json);
+  }
+
   Runtime& runtime_;
+  uint64_t trace_ = 0;
   std::shared_ptr<Reference> held_;
   GlobalId context_ = 0;
   at::Tensor result_;
@@ -231,6 +253,13 @@ void run(std::string_view input) {
   Replay(dynamic).play(steps);
 }
 
+std::string script_of(bool dynamic, const std::vector<Step>& steps) {
+  Writer script;
+  script.put(dynamic);
+  for (const Step& step : steps) step.write(script);
+  return script.take();
+}
+
 struct Cue {
   PeerId worker;
   Deed deed;
@@ -239,24 +268,23 @@ struct Cue {
 
 /// What the victim does and receives while three real workers follow `cues`.
 std::string record(bool dynamic, const std::vector<Cue>& cues) {
-  Writer script;
-  script.put(dynamic);
+  std::vector<Step> steps;
   Stage stage(kWorkers, dynamic, echo);
   stage.nodes[kVictim].tap = [&](PeerId from, const Frame& frame) {
-    Step step{Deed::kSend, from, frame.head};
+    Step& step = steps.emplace_back(Step{Deed::kSend, from, frame.head});
     for (const Blob& blob : frame.blobs) step.blobs.emplace_back(blob.view());
-    step.write(script);
   };
   std::deque<Program> programs;
   for (PeerId id = 0; id < kWorkers; ++id) programs.emplace_back(stage.start(id));
   for (const Cue& cue : cues) {
     const Step step{cue.deed, cue.peer};
-    if (cue.worker == kVictim) step.write(script);
+    if (cue.worker == kVictim) steps.push_back(step);
     programs[cue.worker].perform(step);
-    stage.settle();
+    stage.world.run_for(60ms);
   }
+  stage.settle();
   stage.nodes[kVictim].tap = nullptr;
-  return script.take();
+  return script_of(dynamic, steps);
 }
 
 std::vector<std::string> seeds() {
@@ -268,28 +296,29 @@ std::vector<std::string> seeds() {
       {{0, kCreate, 1}, {0, kFetch}, {0, kCall, 2}, {0, kDrop}},
       {{0, kTrain, 1}, {0, kTrain}, {0, kLeaveContext}},
       {{1, kTrain}, {1, kTrain}, {1, kLeaveContext}},
+      {{1, kAskStatus}, {0, kAskStatus}},
+      {{1, kTrace}, {1, kCall}, {1, kTrace}},
+      {{0, kTrace}, {0, kTrain, 1}, {0, kTrain}, {0, kTrace}},
       {{1, kShutDown}, {0, kShutDown}, {2, kShutDown}},
   };
   std::vector<std::string> seeds;
   for (const auto& cues : plays) {
     for (const bool dynamic : {false, true}) seeds.push_back(record(dynamic, cues));
   }
-  const auto script_of = [](bool dynamic, const Step& step) {
-    Writer script;
-    step.write(script.put(dynamic));
-    return script.take();
-  };
+  Writer status = message(Kind::kStatus);
+  const StatusReport::Entry call{1, 1, {"w1", "w0", "f"}};
+  StatusReport{{}, {call}, {call}}.write(status.put(uint64_t{1}));
+  seeds.push_back(script_of(false, {{kAskStatus}, {kSend, 1, status.take()}}));
   Writer greeting;
   Member{1, 1, "w1", "1"}.write(greeting);
-  seeds.push_back(script_of(true, {kGreet, 1, greeting.take()}));
+  seeds.push_back(script_of(true, {{kGreet, 1, greeting.take()}}));
   Writer failure = message(Kind::kFailure);
   Failure{Failure::Kind::kRemote, "it failed", "w1", "pickled"}.write(failure.put(uint64_t{1}));
-  seeds.push_back(script_of(false, {kCall, 1}) +
-                  script_of(false, {kSend, 1, failure.take()}).substr(1));
+  seeds.push_back(script_of(false, {{kCall, 1}, {kSend, 1, failure.take()}}));
   // Whatever kinds these plays lack.
   for (uint8_t kind = 0; kind <= static_cast<uint8_t>(kLastKind); ++kind) {
     const Step guess{kGuess, 1, message(Kind{kind}).take() + std::string(40, '\0')};
-    seeds.push_back(script_of(kind % 2 == 0, guess));
+    seeds.push_back(script_of(kind % 2 == 0, {guess}));
   }
   return seeds;
 }

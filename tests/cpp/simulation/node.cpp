@@ -1,5 +1,6 @@
 #include "simulation/node.h"
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "simulation/link_end.h"
@@ -65,8 +66,11 @@ void Node::stop_pool() {
   pool_stopped_ = true;
 }
 
-bool Node::wait(Event& event, TimePoint /*deadline*/) {
-  if (world_.run_until([&] { return event.is_set(); }, std::chrono::minutes(1))) return true;
+bool Node::wait(Event& event, TimePoint deadline) {
+  const Duration limit =
+      std::clamp<Duration>(deadline - now(), Duration(1), std::chrono::minutes(1));
+  if (world_.run_until([&] { return event.is_set(); }, limit)) return true;
+  if (now() >= deadline) return false;
   throw std::runtime_error("worker " + address() + " waits for ever");
 }
 

@@ -38,7 +38,7 @@ class Node final : public Scheduler, public Network {
   TimePoint now() override { return world_.now(); }
   void at(TimePoint when, Job job) override;
   void post(Lane lane, Job job) override;
-  /// Runs the world meanwhile, so it is only for a worker's start.
+  /// Runs the world meanwhile, so waits end in the reverse order of their beginnings.
   bool wait(Event& event, TimePoint deadline) override;
   bool is_pool_thread() override { return in_pool_; }
 

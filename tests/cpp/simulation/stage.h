@@ -37,7 +37,7 @@ class Stage {
     if (dynamic_) roster.members.resize(id + 1);
     const auto& player = players_.emplace_back(std::make_shared<Player>(function_));
     player->runtime =
-        Runtime::create(nodes[id].machine(), std::make_shared<Host>(), std::move(roster),
+        Runtime::create(nodes[id].machine(), std::make_shared<QuietHost>(), std::move(roster),
                         {.rpc_timeout = Timeout::zero(), .failure_timeout = Timeout::zero()});
     player->runtime->calls.set_runner(Request::Language::kRegistered, player);
     return *player->runtime;
@@ -56,6 +56,9 @@ class Stage {
   std::vector<Member> members;
 
  private:
+  struct QuietHost final : Host {
+    void warn(const std::string& /*message*/) override {}
+  };
   struct Player final : Runner {
     explicit Player(const Function& function) : function(function) {}
     void run(const Serving& invocation) override { function(*runtime, invocation); }

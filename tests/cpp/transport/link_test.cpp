@@ -277,6 +277,13 @@ TEST_P(Links, CloseWhenTheListenerThrows) {
   EXPECT_TRUE(happens(sender.closed));
 }
 
+TEST(Dialling, AnAddressThatCannotBeReadClosesTheLinkInsteadOfThrowing) {
+  Endpoint dialer(0, "tcp");
+  dialer.network.connect(1, "junk");
+  ASSERT_TRUE(happens(dialer.closed));
+  EXPECT_NE(dialer.close_reason.find("address cannot be read"), std::string::npos);
+}
+
 TEST_P(Links, CloseWhenThePeerStops) {
   send(*link, "hello");
   receiver.next();
