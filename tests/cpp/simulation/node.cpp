@@ -1,5 +1,6 @@
 #include "simulation/node.h"
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "simulation/link_end.h"
@@ -65,8 +66,11 @@ void Node::stop_pool() {
   pool_stopped_ = true;
 }
 
-bool Node::wait(Event& event, TimePoint /*deadline*/) {
-  if (world_.run_until([&] { return event.is_set(); }, std::chrono::minutes(1))) return true;
+bool Node::wait(Event& event, TimePoint deadline) {
+  const Duration limit =
+      std::clamp<Duration>(deadline - now(), Duration(1), std::chrono::minutes(1));
+  if (world_.run_until([&] { return event.is_set(); }, limit)) return true;
+  if (now() >= deadline) return false;
   throw std::runtime_error("worker " + address() + " waits for ever");
 }
 
@@ -75,8 +79,9 @@ void Node::start(PeerId /*self*/, std::string greeting, Listener& listener) {
   listener_ = &listener;
 }
 
-std::shared_ptr<Link> Node::connect(PeerId /*peer*/, const std::string& address) {
-  auto end = LinkEnd::dial(*this, nodes_.at(std::stoul(address)));
+std::shared_ptr<Link> Node::connect(PeerId peer, const std::string& address) {
+  const bool exists = peer < nodes_.size() && nodes_[peer].address() == address;
+  auto end = exists ? LinkEnd::dial(*this, nodes_[peer]) : LinkEnd::dial_nowhere(*this, peer);
   if (stopped_) end->abandon();
   return end;
 }
