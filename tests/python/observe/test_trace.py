@@ -1,8 +1,11 @@
 """One trace of all workers."""
 
+import ctypes
 import errno
 import os
 import sys
+import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -95,6 +98,44 @@ def test_nested_calls_appear_on_one_clock_with_arrows_both_ways(path, transport)
     transfer = seen.one("w2", "transfer from w1")
     assert 4 * MEGABYTE < transfer.details["bytes"] < 4 * MEGABYTE + 1000
     assert transfer.begin == seen.one("w1", f"send {full_name(inner)}").begin
+
+
+def set_clock_ahead(seconds):
+    """Moves this process, which must have one thread, to a time namespace. False if it may not."""
+    libc, new_time = ctypes.CDLL(None), 0x80
+    if libc.unshare(new_time) != 0:
+        return False
+    Path("/proc/self/timens_offsets").write_text(f"monotonic {seconds} 0")
+    with open("/proc/self/ns/time_for_children") as namespace:
+        return libc.setns(namespace.fileno(), new_time) == 0
+
+
+def test_workers_with_other_clocks_are_put_on_one(path):
+    if (child := os.fork()) == 0:
+        try:
+            os._exit(0 if set_clock_ahead(1) else 1)
+        finally:
+            os._exit(1)
+    if os.waitpid(child, 0)[1] != 0:
+        pytest.skip("this user cannot make a time namespace")
+    options = rpc.Options(init_method=f"tcp://127.0.0.1:{free_port()}")
+
+    def body(rank):
+        assert rank == 0 or set_clock_ahead(100_000)
+        rpc.init_rpc(f"w{rank}", rank=rank, world_size=3, rpc_backend_options=options)
+        if rank == 0:
+            assert rpc.rpc_sync("w1", time.monotonic) > time.monotonic() + 90_000
+            with trace(path):
+                rpc.rpc_sync("w1", outer, (1,))
+        rpc.shutdown()
+
+    run_processes(3, body)
+    seen = Trace(path)
+    (mark,) = (name for name in seen.names("w1") if name.startswith("clock matched to within"))
+    error = int(mark.split()[-2]) * 1000
+    call, ran = seen.one("w0", f"call {full_name(outer)}"), seen.one("w1", full_name(outer))
+    assert call.begin - 2 * error < ran.begin < call.end + 2 * error
+    assert {a.worker + b.worker for a, b in seen.arrows if "inner" in a.name} == {"w1w2", "w2w1"}
 
 
 @pytest.mark.parametrize("plain", [False, True])
