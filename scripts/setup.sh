@@ -12,6 +12,11 @@ has_header() { have g++ && g++ -std=c++20 -E -x c++ - <<<"
 #error
 #endif" &>/dev/null; }
 
+# For packages that the build can do without.
+can_install() {
+  have apt-get && { ((EUID == 0)) || have sudo; } && apt_refresh && apt_offers "$1"
+}
+
 install_build_packages() {
   local missing=()
   have g++ || missing+=(g++)
@@ -20,6 +25,7 @@ install_build_packages() {
   have ccache || missing+=(ccache)
   has_header asio.hpp || missing+=(libasio-dev)
   has_header openssl/ssl.h || missing+=(libssl-dev)
+  has_header ucp/api/ucp.h || ! can_install libucx-dev || missing+=(libucx-dev)
   has_header gtest/gtest.h || missing+=(libgtest-dev)
   has_header gmock/gmock.h || missing+=(libgmock-dev)
   if ! has_header msgpack.hpp; then

@@ -36,6 +36,9 @@ struct Options {
   Transport transport = Transport::kAuto;
   /// A TCP link is always authenticated, and is encrypted unless both its ends turn this off.
   bool encrypt = true;
+  /// Moves large tensors by UCX, to workers that set this too. Needs `encrypt` off. See
+  /// docs/ucx.md.
+  bool ucx = false;
 };
 
 }  // namespace gradwire

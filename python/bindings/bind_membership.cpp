@@ -26,6 +26,7 @@ Options to_options(const py::object& source, std::optional<int> rank,
   const bool tcp = source.attr("transport").cast<std::string>() == "tcp";
   options.transport = tcp ? Transport::kTcp : Transport::kAuto;
   options.encrypt = source.attr("encrypt").cast<bool>();
+  options.ucx = source.attr("ucx").cast<bool>();
   return options;
 }
 

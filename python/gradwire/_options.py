@@ -23,6 +23,8 @@ class Options:
     """"auto" takes shared memory to workers on this host, and TCP to the others."""
     encrypt: bool = True
     """A TCP link is always authenticated, and is encrypted unless both its ends turn this off."""
+    ucx: bool = False
+    """Moves large tensors by UCX, to workers that set this too. Needs `encrypt=False`."""
 
     def __post_init__(self) -> None:
         check(self)
@@ -37,6 +39,7 @@ def check(options: Options) -> None:
         "failure_timeout": (numbers.Real, "a number of seconds"),
         "num_worker_threads": (numbers.Integral, "an integer"),
         "encrypt": (bool, "True or False"),
+        "ucx": (bool, "True or False"),
     }
     for name, (kind, description) in expected.items():
         value = getattr(options, name)

@@ -1,9 +1,14 @@
 #include "api/machine.h"
 
+#include <optional>
+#include <vector>
+
+#include "base/text.h"
 #include "base/thread_pool.h"
 #include "gradwire/options.h"
 #include "transport/cpu_quota.h"
 #include "transport/socket_network.h"
+#include "transport/ucx/network.h"
 
 namespace gradwire {
 namespace {
@@ -20,14 +25,32 @@ class RealMachine final : public Machine, private Scheduler {
   RealMachine(const Options& options, const std::string& address, const Key& key, Host& host)
       : network_(network_settings(options, address), key),
         spinner_(network_, is_under_cpu_quota()),
-        pool_(options.num_worker_threads, spinner_, host) {}
+        pool_(options.num_worker_threads, spinner_, host) {
+    if (options.ucx) start_ucx(options, address, host);
+  }
 
   Scheduler& scheduler() override { return *this; }
-  Network& network() override { return network_; }
+  Network& network() override { return ucx_ ? static_cast<Network&>(*ucx_) : network_; }
   void start(std::weak_ptr<void> owner) override { pool_.start(std::move(owner)); }
   void stop(Duration grace) override { pool_.stop(grace); }
 
  private:
+  void start_ucx(const Options& options, const std::string& address, Host& host) {
+    std::vector<std::string> remarks;
+    try {
+      std::unique_ptr<ucx::Fabric> fabric = ucx::Fabric::open(address);
+      remarks = fabric->remarks();
+      const auto warn = [this, &host](const std::string& message) {
+        pool_.post(Lane::kPrompt, [&host, message] { host.warn(message); });
+      };
+      ucx_.emplace(network_, std::move(fabric),
+                   ucx::UcxNetwork::Settings{options.failure_timeout, warn});
+    } catch (const std::exception& error) {
+      host.warn(concat("UCX cannot start, so tensors take the ordinary links: ", error.what()));
+    }
+    for (const std::string& remark : remarks) host.warn("UCX says: " + remark);
+  }
+
   TimePoint now() override { return Clock::now(); }
   void at(TimePoint when, Job job) override { network_.loop().at(when, std::move(job)); }
   void post(Lane lane, Job job) override { pool_.post(lane, std::move(job)); }
@@ -35,6 +58,7 @@ class RealMachine final : public Machine, private Scheduler {
   bool is_pool_thread() override { return pool_.is_pool_thread(); }
 
   SocketNetwork network_;
+  std::optional<ucx::UcxNetwork> ucx_;
   Spinner spinner_;
   ThreadPool pool_;
 };

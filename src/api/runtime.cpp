@@ -17,6 +17,9 @@ void check_options(const Options& options) {
                                       std::pair{"failure_timeout", options.failure_timeout}}) {
     if (timeout < Timeout::zero()) throw Error(concat(name, " must not be negative"));
   }
+  if (options.ucx && options.encrypt) {
+    throw Error("UCX neither encrypts nor authenticates, so the option ucx needs encrypt=False");
+  }
 }
 
 }  // namespace

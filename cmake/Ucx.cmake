@@ -1,0 +1,17 @@
+# UCX is loaded at run time, by a worker that asks for it, so the build needs only its headers.
+if(GRADWIRE_UCX)
+  find_path(UCX_INCLUDE ucp/api/ucp.h DOC "UCX 1.13 or later (Debian: libucx-dev)")
+endif()
+if(GRADWIRE_UCX AND UCX_INCLUDE)
+  file(STRINGS "${UCX_INCLUDE}/ucp/api/ucp_version.h" ucx_minor REGEX "define UCP_API_MINOR")
+  string(REGEX MATCH "[0-9]+" ucx_minor "${ucx_minor}")
+endif()
+
+if(ucx_minor GREATER_EQUAL 13)
+  file(GLOB ucx_sources "${PROJECT_SOURCE_DIR}/src/transport/ucx/*.cpp")
+  set_source_files_properties(${ucx_sources} PROPERTIES COMPILE_DEFINITIONS GRADWIRE_UCX)
+  target_include_directories(gradwire SYSTEM PRIVATE "${UCX_INCLUDE}")
+  target_link_libraries(gradwire PRIVATE ${CMAKE_DL_LIBS})
+else()
+  message(STATUS "Building without UCX")
+endif()

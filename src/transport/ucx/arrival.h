@@ -1,0 +1,45 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "transport/link.h"
+#include "transport/ucx/messages.h"
+
+namespace gradwire::ucx {
+
+/// A frame that is coming in: its parts by UCX, and its rest by the link. Not thread-safe.
+class Arrival {
+ public:
+  explicit Arrival(Announce announce);
+  Arrival(const Arrival&) = delete;
+  Arrival& operator=(const Arrival&) = delete;
+  /// Memory that the sender may still write to is never used again.
+  ~Arrival();
+
+  uint64_t transfer() const { return announce_.transfer; }
+
+  /// Gets memory for each part, and returns what is to be received there. Another thread may call
+  /// `note_rest`, `note_sent` and `is_complete` meanwhile.
+  std::vector<Fabric::Piece> prepare(const std::function<Blob(const Part&)>& allocate);
+
+  void note_piece() { --missing_pieces_; }
+  /// Throws ProtocolError.
+  void note_rest(Frame rest);
+  void note_sent() { sent_ = true; }
+
+  /// Pieces alone are not enough: a sender that has given up reuses its memory, which UCX may
+  /// read all the same.
+  bool is_complete() const { return missing_pieces_ == 0 && rest_ && sent_; }
+  Frame take_frame();
+
+ private:
+  const Announce announce_;
+  std::vector<Blob> blobs_;
+  uint64_t missing_pieces_;
+  std::optional<Frame> rest_;
+  bool sent_ = false;
+};
+
+}  // namespace gradwire::ucx

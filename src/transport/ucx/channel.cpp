@@ -1,0 +1,172 @@
+#include "transport/ucx/channel.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/bytes.h"
+#include "base/text.h"
+
+namespace gradwire::ucx {
+namespace {
+
+/// Large enough for UCX to move it as it will move a piece.
+constexpr size_t kProbeBytes = 256 * limits::kKiB;
+
+const char* const kPeerHasNone = "that worker does not use UCX";
+
+}  // namespace
+
+void Channel::add_link(std::shared_ptr<Link> link) {
+  const Lock lock(mutex_);
+  links_.push_back(std::move(link));
+}
+
+bool Channel::remove_link(const Link& link) {
+  const Lock lock(mutex_);
+  std::erase_if(links_, [&](const auto& each) { return each.get() == &link; });
+  return !links_.empty();
+}
+
+void Channel::end() {
+  const Lock delivering(delivery_mutex_);
+  ended_ = true;
+  fail("the link has ended", false);
+}
+
+void Channel::open(bool peer_has_ucx) {
+  if (peer_has_ucx) {
+    offer(Lock(mutex_));
+  } else {
+    fail(kPeerHasNone, false);
+  }
+}
+
+void Channel::on_frame(Frame frame) {
+  const Lock delivering(delivery_mutex_);
+  if (!frame.head.starts_with(kMark)) {
+    // A dialer that has UCX begins with its offer.
+    if (!up_ && !has_offered()) fail(kPeerHasNone, false);
+    station_.listener->on_frame(peer_, std::move(frame));
+    return;
+  }
+  if (ended_) return;
+  Message message = decode(frame.head);
+  std::optional<Frame> whole;
+  if (const auto* offer = std::get_if<Offer>(&message)) {
+    on_offer(*offer);
+  } else if (std::holds_alternative<Ready>(message)) {
+    note_proof(&Channel::peer_ready_);
+  } else if (const auto* decline = std::get_if<Decline>(&message)) {
+    fail(decline->reason, false);
+  } else if (auto* announce = std::get_if<Announce>(&message)) {
+    on_announce(std::move(*announce));
+  } else if (const auto* rest = std::get_if<Rest>(&message)) {
+    frame.head.erase(0, kRestBytes);
+    whole = advance(rest->transfer, [&](Arrival& arrival) { arrival.note_rest(std::move(frame)); });
+  } else {
+    whole = advance(std::get<Sent>(message).transfer, &Arrival::note_sent);
+  }
+  if (whole) station_.listener->on_frame(peer_, std::move(*whole));
+}
+
+bool Channel::has_offered() {
+  const Lock lock(mutex_);
+  return offered_;
+}
+
+void Channel::offer(const Lock& lock) {
+  if (failure_ || std::exchange(offered_, true)) return;
+  tell(Offer{station_.fabric.address()}, lock);
+}
+
+void Channel::on_offer(const Offer& theirs) {
+  const auto outgoing = std::make_shared<Blob>(station_.network.allocate(kProbeBytes));
+  std::fill_n(outgoing->data(), kProbeBytes, '\0');
+  const auto incoming = std::make_shared<Arrival>(Announce{0, {{0, kProbeBytes}}});
+  const auto self = shared_from_this();
+  const auto arrived = [self, incoming] {
+    incoming->note_piece();
+    self->tell(Ready{}, Lock(self->mutex_));
+    self->note_proof(&Channel::probe_arrived_);
+  };
+
+  const Lock lock(mutex_);
+  if (failure_) return;
+  if (std::exchange(connected_, true)) throw ProtocolError("a second offer of UCX");
+  offer(lock);
+  const Fabric::Piece landing =
+      incoming->prepare([&](const Part& part) { return allocate(part); })[0];
+  Fabric& fabric = station_.fabric;
+  fabric.connect(peer_, theirs.address, [self](const std::string& error) { self->fail(error); });
+  fabric.receive(peer_, landing, track(arrived, lock));
+  fabric.send(station_.self, peer_, {0, {outgoing->data(), kProbeBytes}},
+              track([outgoing] {}, lock));
+}
+
+void Channel::tell(const Message& message, const Lock& /*lock*/) {
+  if (!links_.empty()) links_.front()->send({encode(message)});
+}
+
+void Channel::note_proof(bool Channel::*proof) {
+  const Lock lock(mutex_);
+  this->*proof = true;
+  up_ = probe_arrived_ && peer_ready_ && !failure_;
+  if (up_) missed_ = false;
+}
+
+/// With no frame under way the links go on alone. Otherwise that frame is lost, and so is the peer.
+void Channel::fail(const std::string& reason, bool tell_peer) {
+  decltype(arrivals_) abandoned;  // freed after the lock is released
+  const Lock lock(mutex_);
+  if (failure_) return;
+  failure_ = reason;
+  up_ = false;
+  abandoned.swap(arrivals_);
+  if (connected_) station_.fabric.disconnect(peer_);
+  if (tell_peer) tell(Decline{reason}, lock);
+  if (departures_ > 0 || !abandoned.empty())
+    close_links("a transfer by UCX failed: " + reason, lock);
+}
+
+void Channel::close_links(const std::string& reason, const Lock& /*lock*/) {
+  for (const auto& link : links_) link->close(reason);
+}
+
+/// Counts an operation for `tick`, and fails the channel if it fails.
+Fabric::Done Channel::track(std::function<void()> succeeded, const Lock& /*lock*/) {
+  ++operations_;
+  return [self = shared_from_this(), succeeded = std::move(succeeded)](const std::string& error) {
+    {
+      const Lock lock(self->mutex_);
+      --self->operations_;
+      self->stalled_ticks_ = 0;
+    }
+    if (!error.empty()) return self->fail(error);
+    try {
+      succeeded();
+    } catch (const std::exception& thrown) {
+      self->close_links(thrown.what(), Lock(self->mutex_));
+    }
+  };
+}
+
+void Channel::tick(int64_t patience) {
+  Lock lock(mutex_);
+  stalled_ticks_ = operations_ > 0 ? stalled_ticks_ + 1 : 0;
+  const bool stalled = patience > 0 && stalled_ticks_ > patience;
+  lock.unlock();
+  if (stalled) fail("nothing moved for the failure timeout");
+  warn_if_missed();
+}
+
+/// Only once a large blob has taken the link, so that a peer's ordinary exit warns of nothing.
+void Channel::warn_if_missed() {
+  Lock lock(mutex_);
+  if (!failure_ || !std::exchange(missed_, false) || ended_) return;
+  const std::string cause = *failure_;
+  lock.unlock();
+  station_.note_fallback(cause, concat("large tensors for worker ", peer_,
+                                       " take the ordinary link instead of UCX: ", cause));
+}
+
+}  // namespace gradwire::ucx

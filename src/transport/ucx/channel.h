@@ -1,0 +1,102 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "transport/link.h"
+#include "transport/ucx/arrival.h"
+
+namespace gradwire::ucx {
+
+/// What the channels of one worker share.
+struct Station {
+  Network& network;
+  Fabric& fabric;
+  /// Null in a worker that has no devices.
+  AllocateOnDevice allocate_on_device = nullptr;
+  /// Tells the user of a fallback, once for each `cause`.
+  std::function<void(const std::string& cause, const std::string& message)> note_fallback = nullptr;
+  PeerId self = 0;
+  Network::Listener* listener = nullptr;
+};
+
+/// The way by UCX to one peer, which all the links to it share. It is up once a probe has crossed
+/// each way; until then, and after a failure, frames take the link. Thread-safe.
+class Channel : public std::enable_shared_from_this<Channel> {
+ public:
+  Channel(const Station& station, PeerId peer) : station_(station), peer_(peer) {}
+
+  void add_link(std::shared_ptr<Link> link);
+  /// Whether any remain.
+  bool remove_link(const Link& link);
+  /// No frame that came by UCX is delivered afterwards.
+  void end();
+
+  /// For the dialer, which knows from the address whether the peer has UCX.
+  void open(bool peer_has_ucx);
+
+  /// As Link::send and Network::Listener::on_frame.
+  void send(const std::shared_ptr<Link>& link, FrameView frame);
+  void on_frame(Frame frame);
+
+  /// Gives up when nothing has moved for more than `patience` ticks, unless that is zero.
+  void tick(int64_t patience);
+
+  bool is_up() const { return up_; }
+  uint64_t bytes_received() const { return bytes_received_; }
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  // Setting up and ending, in channel.cpp. These take `mutex_` unless they are given it.
+  bool has_offered();
+  void offer(const Lock& lock);
+  void on_offer(const Offer& theirs);
+  void tell(const Message& message, const Lock& lock);
+  void note_proof(bool Channel::*proof);
+  void fail(const std::string& reason, bool tell_peer = true);
+  void close_links(const std::string& reason, const Lock& lock);
+  void warn_if_missed();
+  Fabric::Done track(std::function<void()> succeeded, const Lock& lock);
+
+  // Moving frames, in channel_transfers.cpp.
+  Announce plan(const Link& link, FrameView frame) const;
+  bool admit(Announce& announce);
+  void send_parts(const std::shared_ptr<Link>& link, FrameView frame, const Announce& announce);
+  bool reaches(DeviceId device) const;
+  void on_announce(Announce announce);
+  void receive(const std::shared_ptr<Arrival>& arrival);
+  Blob allocate(const Part& part) const;
+  std::optional<Frame> advance(uint64_t transfer, const std::function<void(Arrival&)>& note);
+  void on_piece(uint64_t transfer, size_t size);
+
+  const Station& station_;
+  const PeerId peer_;
+  std::atomic<bool> up_ = false;
+  std::atomic<uint64_t> bytes_received_ = 0;
+
+  std::mutex delivery_mutex_;        // held while the listener has a frame; taken before `mutex_`
+  std::atomic<bool> ended_ = false;  // set under `delivery_mutex_`
+
+  std::mutex mutex_;  // guards everything below
+  std::vector<std::shared_ptr<Link>> links_;
+  bool offered_ = false;
+  bool connected_ = false;
+  bool probe_arrived_ = false;
+  bool peer_ready_ = false;
+  std::optional<std::string> failure_;
+  bool missed_ = false;  // a large blob has taken the link, and the user has not been told
+  uint64_t next_number_ = 1;
+  size_t departures_ = 0;
+  std::unordered_map<uint64_t, std::shared_ptr<Arrival>> arrivals_;
+  size_t operations_ = 0;  // that the fabric has not finished
+  int64_t stalled_ticks_ = 0;
+};
+
+}  // namespace gradwire::ucx

@@ -1,0 +1,213 @@
+#ifdef GRADWIRE_UCX
+
+#include "transport/ucx/engine.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "gradwire/error.h"
+#include "transport/ucx/log_capture.h"
+
+namespace gradwire::ucx {
+namespace {
+
+constexpr ucp_tag_t kWholeTag = ~ucp_tag_t{0};
+constexpr ucp_tag_t kSenderOfTag = ~(Fabric::kNumbers - 1);
+static_assert(kMaxPeers - 1 <= kWholeTag / Fabric::kNumbers);
+
+/// How often UCX is driven before other jobs get a turn.
+constexpr int kProgressBudget = 64;
+/// UCX refuses to sleep while a peer's queue is full. After so many turns in vain, the engine naps.
+constexpr int kIdleRounds = 256;
+constexpr Duration kNap = std::chrono::milliseconds(1);
+constexpr Duration kPatienceAtTheEnd = std::chrono::seconds(1);
+
+ucp_tag_t tag_of(PeerId sender, uint64_t number) {
+  return sender * Fabric::kNumbers + number;
+}
+
+}  // namespace
+
+Engine::Engine(const std::string& host, EventLoop& loop)
+    : loop_(loop), session_(host), watch_(std::in_place, loop, session_.descriptor()) {
+  wake();
+}
+
+Engine::~Engine() {
+  watch_.reset();
+  while (!connections_.empty()) disconnect(connections_.begin()->first);
+  const TimePoint deadline = Clock::now() + kPatienceAtTheEnd;
+  for (bool busy = true; busy && Clock::now() < deadline;) {
+    busy = ucx_.ucp_worker_progress(session_.worker()) != 0;
+    discard_unexpected(0, 0);
+    report();
+    busy = busy || !closing_.empty();
+  }
+  for (const Operation& operation : running_) ucx_.ucp_request_free(operation.request);
+}
+
+void Engine::connect(PeerId peer, const std::string& address, const Done& failed) {
+  ucp_ep_params_t endpoint{};
+  endpoint.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                        UCP_EP_PARAM_FIELD_ERR_HANDLER;
+  endpoint.address = reinterpret_cast<const ucp_address_t*>(address.data());
+  endpoint.err_mode = UCP_ERR_HANDLING_MODE_PEER;  // else a peer's death aborts this process
+  endpoint.err_handler.arg = this;
+  endpoint.err_handler.cb = [](void* self, ucp_ep_h broken, ucs_status_t status) {
+    auto& engine = *static_cast<Engine*>(self);
+    for (auto& [id, connection] : engine.connections_) {
+      if (connection.endpoint != broken || !connection.failed) continue;
+      engine.finish(engine.add(id, std::exchange(connection.failed, nullptr)), status);
+    }
+  };
+  try {
+    ucp_ep_h made = nullptr;
+    const LogCapture log(ucx_);
+    log.check(ucx_.ucp_ep_create(session_.worker(), &endpoint, &made));
+    connections_[peer] = {made, failed};
+  } catch (const Error& error) {
+    failed(error.what());
+  }
+  wake();
+}
+
+void Engine::send(PeerId self, PeerId to, Piece piece, const Done& done) {
+  Operation& operation = add(to, done);
+  const auto found = connections_.find(to);
+  if (found == connections_.end()) return started(operation, UCS_STATUS_PTR(UCS_ERR_NOT_CONNECTED));
+  ucp_request_param_t request = parameters(piece, operation);
+  request.cb.send = [](void* /*request*/, ucs_status_t status, void* data) {
+    auto& ended = *static_cast<Operation*>(data);
+    ended.engine->finish(ended, status);
+  };
+  started(operation,
+          ucx_.ucp_tag_send_nbx(found->second.endpoint, piece.bytes.data(), piece.bytes.size(),
+                                tag_of(self, piece.number), &request));
+}
+
+void Engine::receive(PeerId from, Piece piece, const Done& done) {
+  Operation& operation = add(from, done);
+  if (!connections_.contains(from))
+    return started(operation, UCS_STATUS_PTR(UCS_ERR_NOT_CONNECTED));
+  operation.is_receive = true;
+  operation.size = piece.bytes.size();
+  ucp_request_param_t request = parameters(piece, operation);
+  request.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;  // only the callback learns the size
+  request.cb.recv = [](void* /*request*/, ucs_status_t status, const ucp_tag_recv_info_t* info,
+                       void* data) {
+    auto& ended = *static_cast<Operation*>(data);
+    const bool is_short = status == UCS_OK && info->length != ended.size;
+    ended.engine->finish(ended, is_short ? UCS_ERR_MESSAGE_TRUNCATED : status);
+  };
+  started(operation, ucx_.ucp_tag_recv_nbx(session_.worker(), piece.bytes.data(), operation.size,
+                                           tag_of(from, piece.number), kWholeTag, &request));
+}
+
+void Engine::disconnect(PeerId peer) {
+  const auto connection = connections_.extract(peer);
+  if (!connection) return;
+  std::vector<void*> receives;
+  for (const Operation& operation : running_) {
+    if (operation.peer == peer && operation.is_receive) receives.push_back(operation.request);
+  }
+  for (void* request : receives) ucx_.ucp_request_cancel(session_.worker(), request);
+
+  ucp_request_param_t force{};
+  force.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
+  force.flags = UCP_EP_CLOSE_FLAG_FORCE;
+  void* request = ucx_.ucp_ep_close_nbx(connection.mapped().endpoint, &force);
+  if (UCS_PTR_IS_PTR(request)) closing_.push_back(request);
+  discard_unexpected(tag_of(peer, 0), kSenderOfTag);
+  wake();
+}
+
+Engine::Operation& Engine::add(PeerId peer, Done done) {
+  const auto place = running_.insert(running_.end(), {this, peer, std::move(done)});
+  place->place = place;
+  return *place;
+}
+
+ucp_request_param_t Engine::parameters(const Piece& piece, Operation& operation) const {
+  ucp_request_param_t request{};
+  request.op_attr_mask =
+      UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+  request.user_data = &operation;
+  request.memory_type = piece.device == kHostMemory ? UCS_MEMORY_TYPE_HOST : *session_.gpu_memory();
+  return request;
+}
+
+void Engine::started(Operation& operation, ucs_status_ptr_t request) {
+  if (UCS_PTR_IS_PTR(request)) {
+    operation.request = request;
+  } else {
+    finish(operation, UCS_PTR_STATUS(request));
+  }
+  wake();
+}
+
+/// May be called from inside UCX, so it leaves the rest to `report`.
+void Engine::finish(Operation& operation, ucs_status_t status) {
+  if (std::exchange(operation.status, status) != UCS_INPROGRESS) return;
+  finished_.splice(finished_.end(), running_, operation.place);
+}
+
+void Engine::report() {
+  for (; !finished_.empty(); finished_.pop_front()) {
+    const Operation& operation = finished_.front();
+    if (operation.request != nullptr) ucx_.ucp_request_free(operation.request);
+    operation.done(operation.status == UCS_OK ? "" : ucx_.ucs_status_string(operation.status));
+  }
+  std::erase_if(closing_, [&](void* request) {
+    if (ucx_.ucp_request_check_status(request) == UCS_INPROGRESS) return false;
+    ucx_.ucp_request_free(request);
+    return true;
+  });
+}
+
+/// Frees what has come and will never be asked for.
+void Engine::discard_unexpected(ucp_tag_t tag, ucp_tag_t mask) {
+  ucp_tag_recv_info_t info{};
+  const ucp_request_param_t plain{};
+  while (ucp_tag_message_h message =
+             ucx_.ucp_tag_probe_nb(session_.worker(), tag, mask, 1, &info)) {
+    void* request = ucx_.ucp_tag_msg_recv_nbx(session_.worker(), nullptr, 0, message, &plain);
+    if (UCS_PTR_IS_PTR(request)) ucx_.ucp_request_free(request);
+  }
+}
+
+void Engine::wake() {
+  if (!watch_ || std::exchange(woken_, true)) return;
+  loop_.post([this] {
+    woken_ = false;
+    drive();
+  });
+}
+
+void Engine::drive() {
+  int steps = 0;
+  while (steps < kProgressBudget && ucx_.ucp_worker_progress(session_.worker()) != 0) {
+    ++steps;
+    report();
+  }
+  report();
+  if (steps > 0) idle_rounds_ = 0;
+  if (steps < kProgressBudget && ucx_.ucp_worker_arm(session_.worker()) == UCS_OK) {
+    if (std::exchange(watching_, true)) return;
+    watch_->when_readable([this] {
+      watching_ = false;
+      drive();
+    });
+  } else if (idle_rounds_ < kIdleRounds) {
+    ++idle_rounds_;
+    wake();
+  } else if (!std::exchange(napping_, true)) {
+    loop_.at(Clock::now() + kNap, [this] {
+      napping_ = false;
+      drive();
+    });
+  }
+}
+
+}  // namespace gradwire::ucx
+
+#endif

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <list>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "transport/ucx/fabric.h"
+#include "transport/ucx/session.h"
+
+namespace gradwire::ucx {
+
+/// Does what Fabric promises, with UCX's tagged messages. For the thread of `loop` only, which must
+/// run no job after the engine's end.
+class Engine {
+ public:
+  using Done = Fabric::Done;
+  using Piece = Fabric::Piece;
+
+  Engine(const std::string& host, EventLoop& loop);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
+
+  const Session& session() const { return session_; }
+
+  void connect(PeerId peer, const std::string& address, const Done& failed);
+  void send(PeerId self, PeerId to, Piece piece, const Done& done);
+  void receive(PeerId from, Piece piece, const Done& done);
+  void disconnect(PeerId peer);
+
+ private:
+  struct Connection {
+    ucp_ep_h endpoint;
+    Done failed;
+  };
+  struct Operation {
+    Engine* engine;
+    PeerId peer;
+    Done done;
+    size_t size = 0;
+    std::list<Operation>::iterator place = {};
+    void* request = nullptr;
+    bool is_receive = false;
+    ucs_status_t status = UCS_INPROGRESS;
+  };
+
+  Operation& add(PeerId peer, Done done);
+  ucp_request_param_t parameters(const Piece& piece, Operation& operation) const;
+  void started(Operation& operation, ucs_status_ptr_t request);
+  void finish(Operation& operation, ucs_status_t status);
+  void report();
+  void discard_unexpected(ucp_tag_t tag, ucp_tag_t mask);
+  void wake();
+  void drive();
+
+  EventLoop& loop_;
+  std::list<Operation> running_;  // before `session_`, to own its bytes until UCX is gone
+  std::list<Operation> finished_;
+  Session session_;
+  const Library& ucx_ = Library::load();
+  std::unordered_map<PeerId, Connection> connections_;
+  std::vector<void*> closing_;  // requests
+  std::optional<EventLoop::Watch> watch_;
+  bool watching_ = false;
+  bool woken_ = false;
+  bool napping_ = false;
+  int idle_rounds_ = 0;
+};
+
+}  // namespace gradwire::ucx

@@ -1,0 +1,92 @@
+#include "transport/ucx/fabric.h"
+
+#include "gradwire/error.h"
+
+#ifdef GRADWIRE_UCX
+
+#include <pthread.h>
+
+#include <future>
+#include <optional>
+#include <utility>
+
+#include "transport/ucx/engine.h"
+
+namespace gradwire::ucx {
+namespace {
+
+/// c10::DeviceType::CUDA, which torch uses for ROCm as well.
+constexpr DeviceId kGpuType = 1;
+
+/// Hands every operation to an Engine on the loop's thread.
+class ThreadedFabric final : public Fabric {
+ public:
+  explicit ThreadedFabric(const std::string& host) {
+    const auto start = std::make_shared<std::packaged_task<void()>>([&] {
+      pthread_setname_np(pthread_self(), "gradwire-ucx");
+      engine_.emplace(host, loop_);
+      const Session& session = engine_->session();
+      remarks_ = session.remarks();
+      address_ = session.address();
+      reaches_gpus_ = session.gpu_memory().has_value();
+    });
+    std::future<void> started = start->get_future();
+    loop_.post([start] { (*start)(); });
+    started.get();
+  }
+  ~ThreadedFabric() override { stop(); }
+
+  std::vector<std::string> remarks() const override { return remarks_; }
+  std::string address() const override { return address_; }
+  bool reaches(DeviceId device) const override {
+    return device == kHostMemory || (reaches_gpus_ && device >> 8U == kGpuType);
+  }
+  EventLoop& loop() override { return loop_; }
+
+  void connect(PeerId peer, std::string address, Done failed) override {
+    loop_.post([this, peer, address = std::move(address), failed = std::move(failed)] {
+      engine_->connect(peer, address, failed);
+    });
+  }
+
+  void send(PeerId self, PeerId to, Piece piece, Done done) override {
+    loop_.post(
+        [this, self, to, piece, done = std::move(done)] { engine_->send(self, to, piece, done); });
+  }
+
+  void receive(PeerId from, Piece piece, Done done) override {
+    loop_.post(
+        [this, from, piece, done = std::move(done)] { engine_->receive(from, piece, done); });
+  }
+
+  void disconnect(PeerId peer) override {
+    loop_.post([this, peer] { engine_->disconnect(peer); });
+  }
+
+  void stop() override {
+    loop_.stop([this] { engine_.reset(); });
+  }
+
+ private:
+  std::vector<std::string> remarks_;
+  std::string address_;
+  bool reaches_gpus_ = false;
+  std::optional<Engine> engine_;  // the loop's thread's
+  EventLoop loop_;
+};
+
+}  // namespace
+
+std::unique_ptr<Fabric> Fabric::open(const std::string& host) {
+  return std::make_unique<ThreadedFabric>(host);
+}
+
+}  // namespace gradwire::ucx
+
+#else
+
+std::unique_ptr<gradwire::ucx::Fabric> gradwire::ucx::Fabric::open(const std::string& /*host*/) {
+  throw Error("gradwire was built without it (install libucx-dev, and build again)");
+}
+
+#endif

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "base/limits.h"
+#include "transport/ucx/fabric.h"
+
+/// What two workers say about UCX, in the heads of frames on their authenticated link.
+/// docs/protocol.md has the order.
+namespace gradwire::ucx {
+
+/// Blobs travel in pieces, so that copying one overlaps sending another, and a stall shows.
+inline constexpr size_t kPieceBytes = 2 * limits::kMiB;
+
+struct Offer {
+  std::string address;
+};
+
+/// The other's probe has arrived.
+struct Ready {};
+
+struct Decline {
+  std::string reason;
+};
+
+/// A blob that travels by UCX.
+struct Part {
+  uint32_t index = 0;  // among the frame's blobs
+  uint64_t size = 0;
+  DeviceId destination = kHostMemory;
+};
+
+/// A frame's pieces are coming. They are numbered from `transfer` on.
+struct Announce {
+  uint64_t transfer = 0;
+  std::vector<Part> parts;
+
+  uint64_t pieces() const;
+};
+
+/// The frame itself, less its parts.
+struct Rest {
+  uint64_t transfer = 0;
+  std::string_view head;
+};
+
+/// The sender has seen every piece leave intact.
+struct Sent {
+  uint64_t transfer = 0;
+};
+
+using Message = std::variant<Offer, Ready, Decline, Announce, Rest, Sent>;
+
+/// The first byte of these heads, and of no other.
+inline constexpr char kMark = '\xff';
+/// What a Rest adds to a head.
+inline constexpr size_t kRestBytes = 2 + sizeof(uint64_t);
+
+std::string encode(const Message& message);
+/// Throws ProtocolError. A Rest points into `head`.
+Message decode(std::string_view head);
+
+}  // namespace gradwire::ucx

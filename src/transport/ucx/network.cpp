@@ -1,0 +1,146 @@
+#include "transport/ucx/network.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "transport/ucx/channel.h"
+
+namespace gradwire::ucx {
+namespace {
+
+/// Ends the address of a worker that has UCX. One that has none does not read so far.
+constexpr std::string_view kAddressMark = "\xffUCX";
+
+}  // namespace
+
+class UcxNetwork::UcxLink final : public Link {
+ public:
+  UcxLink(std::shared_ptr<Link> inner, std::shared_ptr<Channel> channel)
+      : inner_(std::move(inner)), channel_(std::move(channel)) {}
+
+  void send(FrameView frame) override { channel_->send(inner_, frame); }
+  void close(std::string reason) override { inner_->close(std::move(reason)); }
+  uint64_t bytes_received() const override {
+    return inner_->bytes_received() + channel_->bytes_received();
+  }
+  std::string_view kind() const override {
+    const std::string_view kind = inner_->kind();
+    if (channel_->is_up() && kind == "shm") return "shm+ucx";
+    return channel_->is_up() && kind == "tcp" ? "tcp+ucx" : kind;
+  }
+
+  Channel& channel() const { return *channel_; }
+
+ private:
+  const std::shared_ptr<Link> inner_;
+  const std::shared_ptr<Channel> channel_;
+};
+
+UcxNetwork::UcxNetwork(Network& inner, std::unique_ptr<Fabric> fabric, Settings settings)
+    : inner_(inner),
+      settings_(std::move(settings)),
+      fabric_(std::move(fabric)),
+      station_(std::make_unique<Station>(Station{inner, *fabric_, settings_.allocate_on_device})) {
+  station_->note_fallback = [this](const std::string& cause, const std::string& message) {
+    note_fallback(cause, message);
+  };
+}
+
+UcxNetwork::~UcxNetwork() {
+  stop();
+}
+
+std::string UcxNetwork::address() const {
+  return inner_.address().append(kAddressMark);
+}
+
+void UcxNetwork::start(PeerId self, std::string greeting, Network::Listener& listener) {
+  station_->self = self;
+  station_->listener = &listener;
+  inner_.start(self, std::move(greeting), *this);
+  tick();
+}
+
+std::shared_ptr<Link> UcxNetwork::connect(PeerId peer, const std::string& address) {
+  const std::lock_guard lock(mutex_);  // from before the link can close
+  const std::shared_ptr<UcxLink> link = wrap(peer, inner_.connect(peer, address));
+  link->channel().open(address.ends_with(kAddressMark));
+  return link;
+}
+
+void UcxNetwork::stop() {
+  inner_.stop();
+  decltype(channels_) channels;
+  {
+    const std::lock_guard lock(mutex_);
+    channels.swap(channels_);
+    links_.clear();
+  }
+  for (const auto& [peer, channel] : channels) channel->end();
+  fabric_->stop();
+}
+
+bool UcxNetwork::on_accept(PeerId peer, std::string_view greeting, std::shared_ptr<Link> link) {
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<UcxLink> wrapped = wrap(peer, link);
+  lock.unlock();
+  if (station_->listener->on_accept(peer, greeting, wrapped)) return true;
+  forget(peer, *link);
+  return false;
+}
+
+void UcxNetwork::on_frame(PeerId peer, Frame frame) {
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Channel> channel = channels_.at(peer);
+  lock.unlock();
+  channel->on_frame(std::move(frame));
+}
+
+void UcxNetwork::on_closed(PeerId peer, const Link& link, const std::string& reason) {
+  const std::shared_ptr<UcxLink> closed = forget(peer, link);
+  closed->channel().end();
+  station_->listener->on_closed(peer, *closed, reason);
+}
+
+/// Needs `mutex_`.
+std::shared_ptr<UcxNetwork::UcxLink> UcxNetwork::wrap(PeerId peer,
+                                                      const std::shared_ptr<Link>& link) {
+  std::shared_ptr<Channel>& channel = channels_[peer];
+  if (!channel) channel = std::make_shared<Channel>(*station_, peer);
+  channel->add_link(link);
+  return links_[link.get()] = std::make_shared<UcxLink>(link, channel);
+}
+
+std::shared_ptr<UcxNetwork::UcxLink> UcxNetwork::forget(PeerId peer, const Link& link) {
+  const std::lock_guard lock(mutex_);
+  std::shared_ptr<UcxLink> wrapped = std::move(links_.extract(&link).mapped());
+  if (!wrapped->channel().remove_link(link)) channels_.erase(peer);
+  return wrapped;
+}
+
+void UcxNetwork::note_fallback(const std::string& cause, const std::string& message) {
+  std::unique_lock lock(mutex_);
+  if (!told_causes_.insert(cause).second) return;
+  lock.unlock();
+  settings_.warn(message);
+}
+
+/// Counts in ticks, so that a worker that was itself stopped for a while blames nobody.
+void UcxNetwork::tick() {
+  const bool limited = settings_.patience > Duration::zero();
+  const Duration longest = std::chrono::seconds(1);
+  const Duration interval =
+      limited ? std::clamp<Duration>(settings_.patience / 8, std::chrono::milliseconds(1), longest)
+              : longest;
+  std::vector<std::shared_ptr<Channel>> channels;
+  {
+    const std::lock_guard lock(mutex_);
+    for (const auto& [peer, channel] : channels_) channels.push_back(channel);
+  }
+  for (const auto& channel : channels)
+    channel->tick(limited ? settings_.patience / interval + 1 : 0);
+  fabric_->loop().at(Clock::now() + interval, [this] { tick(); });
+}
+
+}  // namespace gradwire::ucx

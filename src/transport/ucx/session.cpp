@@ -1,0 +1,123 @@
+#ifdef GRADWIRE_UCX
+
+#include "transport/ucx/session.h"
+
+#include <unistd.h>
+
+#include <atomic>
+
+#include "base/text.h"
+#include "gradwire/error.h"
+#include "transport/ucx/adapters.h"
+#include "transport/ucx/log_capture.h"
+
+namespace gradwire::ucx {
+namespace {
+
+std::atomic<int> live_sessions = 0;
+std::atomic<pid_t> their_process = 0;
+
+using Config = std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)>;
+
+Config configure(const Library& ucx, const LogCapture& log, const std::string& host) {
+  const Adapters adapters = Adapters::of(host);
+  if (adapters.list().empty()) {
+    throw Error(concat("UCX_NET_DEVICES allows neither an active RDMA port nor the interface of ",
+                       host, ", which is this worker's address"));
+  }
+  ucp_config_t* read = nullptr;
+  log.check(ucx.ucp_config_read(nullptr, nullptr, &read));
+  Config config(read, ucx.ucp_config_release);
+  const auto set = [&](const char* name, const std::string& value) {
+    log.check(ucx.ucp_config_modify(config.get(), name, value.c_str()));
+  };
+  const auto unset = [](const char* name) { return !environment(concat("UCX_", name).c_str()); };
+
+  set("NET_DEVICES", adapters.list());
+  // UCX's TCP port lets anyone write to this process's memory, and is no faster than the link.
+  if (unset("TLS")) set("TLS", "^tcp");
+  // The link finds dead peers, and an idle worker stays asleep.
+  if (unset("KEEPALIVE_INTERVAL")) set("KEEPALIVE_INTERVAL", "inf");
+  // The cache of registered memory patches mmap and its kin, which is worth it only for RDMA.
+  if (unset("RCACHE_ENABLE") && adapters.rdma_ports.empty()) set("RCACHE_ENABLE", "n");
+  // Without this, shared memory is not offered to endpoints that outlive their peers.
+  if (unset("MM_ERROR_HANDLING")) set("MM_ERROR_HANDLING", "y");
+  // One unreachable peer must not block the others. The name depends on UCX's version.
+  if (unset("TCP_CONN_NB")) {
+    set("CONN_NB", "y");
+    set("TCP_CONN_NB", "y");
+  }
+  return config;
+}
+
+std::optional<ucs_memory_type_t> find_gpu_memory(const Library& ucx, const LogCapture& log,
+                                                 ucp_context_h context) {
+  ucp_context_attr_t attributes{};
+  attributes.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES;
+  log.check(ucx.ucp_context_query(context, &attributes));
+  const auto has = [&](ucs_memory_type_t type) {
+    return (attributes.memory_types >> type & 1U) != 0;
+  };
+  unsigned major = 0;
+  unsigned minor = 0;
+  unsigned release = 0;
+  ucx.ucp_get_version(&major, &minor, &release);
+  // Older ones serve one GPU, and only on a thread that has its CUDA context.
+  if (has(UCS_MEMORY_TYPE_CUDA) && (major > 1 || minor >= 19)) return UCS_MEMORY_TYPE_CUDA;
+  if (has(UCS_MEMORY_TYPE_ROCM)) return UCS_MEMORY_TYPE_ROCM;
+  return std::nullopt;
+}
+
+/// UCX complains of each setting that none of its transports took.
+bool is_about_our_settings(const std::string& line) {
+  return line.find("CONN_NB") != std::string::npos ||
+         line.find("MM_ERROR_HANDLING") != std::string::npos;
+}
+
+}  // namespace
+
+Session::ForkGuard::ForkGuard() {
+  if (live_sessions > 0 && their_process != getpid()) {
+    throw Error("this process was forked from one that was using UCX");
+  }
+  their_process = getpid();
+  ++live_sessions;
+}
+
+Session::ForkGuard::~ForkGuard() {
+  --live_sessions;
+}
+
+Session::Session(const std::string& host) {
+  const LogCapture log(ucx_);
+  const Config config = configure(ucx_, log, host);
+
+  ucp_params_t features{};
+  features.field_mask = UCP_PARAM_FIELD_FEATURES;
+  features.features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP;
+  ucp_context_h context = nullptr;
+  log.check(ucx_.ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &features, config.get(), &context));
+  context_.reset(context);
+  gpu_memory_ = find_gpu_memory(ucx_, log, context);
+
+  ucp_worker_params_t threading{};
+  threading.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
+  threading.thread_mode = UCS_THREAD_MODE_SINGLE;
+  ucp_worker_h worker = nullptr;
+  log.check(ucx_.ucp_worker_create(context, &threading, &worker));
+  worker_.reset(worker);
+  log.check(ucx_.ucp_worker_get_efd(worker, &descriptor_));
+
+  ucp_address_t* address = nullptr;
+  size_t size = 0;
+  log.check(ucx_.ucp_worker_get_address(worker, &address, &size));
+  address_.assign(reinterpret_cast<const char*>(address), size);
+  ucx_.ucp_worker_release_address(worker, address);
+
+  remarks_ = log.lines();
+  std::erase_if(remarks_, is_about_our_settings);
+}
+
+}  // namespace gradwire::ucx
+
+#endif

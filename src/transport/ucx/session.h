@@ -1,0 +1,45 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "transport/ucx/library.h"
+
+namespace gradwire::ucx {
+
+/// UCX's context and worker, configured for gradwire. For one thread.
+class Session {
+ public:
+  /// Throws Error, with what UCX had to say.
+  explicit Session(const std::string& host);
+
+  ucp_worker_h worker() const { return worker_.get(); }
+  /// Readable when an armed worker has something to do.
+  int descriptor() const { return descriptor_; }
+  const std::vector<std::string>& remarks() const { return remarks_; }
+  const std::string& address() const { return address_; }
+  /// The kind of GPU memory that this UCX can move, if any.
+  std::optional<ucs_memory_type_t> gpu_memory() const { return gpu_memory_; }
+
+ private:
+  /// UCX's own thread is missing in a child that was forked while it ran.
+  struct ForkGuard {
+    ForkGuard();
+    ForkGuard(const ForkGuard&) = delete;
+    ForkGuard& operator=(const ForkGuard&) = delete;
+    ~ForkGuard();
+  };
+
+  const ForkGuard fork_guard_;
+  const Library& ucx_ = Library::load();
+  std::unique_ptr<ucp_context, void (*)(ucp_context_h)> context_{nullptr, ucx_.ucp_cleanup};
+  std::unique_ptr<ucp_worker, void (*)(ucp_worker_h)> worker_{nullptr, ucx_.ucp_worker_destroy};
+  int descriptor_ = -1;
+  std::vector<std::string> remarks_;
+  std::string address_;
+  std::optional<ucs_memory_type_t> gpu_memory_;
+};
+
+}  // namespace gradwire::ucx
