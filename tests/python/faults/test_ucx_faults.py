@@ -1,0 +1,249 @@
+"""With UCX, a lost peer is still an exception, and a failure of UCX a warning."""
+
+import os
+import signal
+from pathlib import Path
+
+import procfs
+import pytest
+import torch
+from puppets import Kept, await_block, block, echo, finish_all, join_all, link_kind, shut_down
+
+from gradwire import WorkerLost, rpc
+from jobs import eventually, free_port, run_processes
+from ucx_jobs import OPTIONS, TRANSPORTS, await_ucx, collect_warnings, collected_warnings, use_ucx
+
+LARGE = 1 << 18
+HUGE = 1 << 23  # floats: more than the sockets hold
+
+arrived = []
+
+
+@pytest.fixture(params=TRANSPORTS)
+def ucx(request, monkeypatch):
+    use_ucx(monkeypatch, request.param)
+
+
+@pytest.fixture
+def ucx_tcp(monkeypatch):
+    use_ucx(monkeypatch, "tcp")
+
+
+def spawn(cluster, count):
+    workers = cluster.spawn(count)
+    finish_all([worker.begin(collect_warnings) for worker in workers])
+    return workers
+
+
+def connected_job(cluster, count, **options):
+    """UCX is up between w0 and each of the others."""
+    w0, *others = join_all(spawn(cluster, count), **OPTIONS, **options)
+    for rank, other in enumerate(others, 1):
+        w0.run(await_ucx, f"w{rank}")
+        other.run(await_ucx, "w0")
+    return w0, *others
+
+
+def echoes_a_large_tensor(name, size=LARGE):
+    tensor = torch.rand(size)
+    return torch.equal(rpc.rpc_sync(name, echo, (tensor,)), tensor)
+
+
+def note(tensor):
+    arrived.append(torch.equal(tensor, torch.arange(HUGE, dtype=torch.float32)))
+
+
+def start_huge_call(name):
+    Kept.call = rpc.rpc_async(name, note, (torch.arange(HUGE, dtype=torch.float32),))
+
+
+def notes():
+    return arrived
+
+
+def await_call():
+    Kept.call.wait()
+
+
+def test_the_death_of_a_receiver_in_mid_transfer_fails_the_call(cluster, ucx):
+    w0, w1, w2 = connected_job(cluster, 3)
+    w1.stop()
+    w0.run(start_huge_call, "w1")
+    assert w0.run(echoes_a_large_tensor, "w2")
+    w1.kill()
+    with pytest.raises(WorkerLost, match="w1"):
+        w0.run(await_call)
+    assert w0.run(echoes_a_large_tensor, "w2")
+    shut_down(w0, w2)
+
+
+def test_the_death_of_a_sender_in_mid_transfer_delivers_nothing(cluster, ucx):
+    w0, w1, w2 = connected_job(cluster, 3)
+    w0.run(lambda: setattr(Kept, "call", rpc.rpc_async("w1", block)))
+    w1.run(await_block)
+    w0.stop()
+    w1.run(start_huge_call, "w0")
+    w1.stop()
+    w0.resume()
+    assert w0.run(echoes_a_large_tensor, "w2")
+    w1.kill()
+    with pytest.raises(WorkerLost, match="w1"):
+        w0.run(await_call)
+    assert w0.run(echoes_a_large_tensor, "w2")
+    assert w0.run(notes) == []
+    shut_down(w0, w2)
+
+
+def die_at(count, tensor):
+    arrived.append(None)
+    if len(arrived) == count:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return tensor
+
+
+def test_a_death_amid_transfers_both_ways_leaves_each_call_right_or_failed(cluster, ucx):
+    def stream():
+        tensors = [torch.full((4 * LARGE,), float(number)) for number in range(16)]
+        calls = [rpc.rpc_async("w1", die_at, (6, tensor)) for tensor in tensors]
+        outcomes = set()
+        for tensor, call in zip(tensors, calls, strict=True):
+            try:
+                outcomes.add("right" if torch.equal(call.wait(), tensor) else "wrong")
+            except WorkerLost:
+                outcomes.add("lost")
+        return outcomes
+
+    w0, _, w2 = connected_job(cluster, 3)
+    assert w0.run(stream) - {"right"} == {"lost"}
+    assert w0.run(echoes_a_large_tensor, "w2")
+    shut_down(w0, w2)
+
+
+def test_a_transfer_to_a_stopped_worker_ends_when_it_resumes(cluster, ucx):
+    w0, w1 = connected_job(cluster, 2)
+    w1.stop()
+    w0.run(start_huge_call, "w1")
+    w1.resume()
+    w0.run(await_call)
+    assert w1.run(notes) == [True]
+    shut_down(w0, w1)
+    assert w0.run(collected_warnings) == w1.run(collected_warnings) == []
+
+
+def test_a_worker_that_was_given_up_gets_nothing_from_memory_that_is_in_use_again(cluster, ucx):
+    w0, w1, w2 = connected_job(cluster, 3, failure_timeout=3)
+    w1.stop()
+    w0.run(start_huge_call, "w1")
+    with pytest.raises(WorkerLost, match="w1"):
+        w0.run(await_call)
+    assert w0.run(echoes_a_large_tensor, "w2", HUGE)
+    w1.resume()
+    with pytest.raises(WorkerLost, match="w0"):
+        w1.call("w0", block)
+    assert w1.run(notes) == []
+
+
+def ucx_threads(pid):
+    tasks = Path(f"/proc/{pid}/task").iterdir()
+    return [t for t in tasks if (t / "comm").read_text().strip() in ("gradwire-ucx", "async")]
+
+
+def test_two_threads_serve_all_peers_and_sleep_when_idle_and_end_with_the_worker(cluster, ucx):
+    w0, *others = connected_job(cluster, 4)
+    assert all(w0.run(echoes_a_large_tensor, f"w{rank}") for rank in (1, 2, 3))
+    threads = ucx_threads(w0.pid)
+    assert len(threads) == 2
+
+    def all_sleep():
+        return all("State:\tS" in (thread / "status").read_text() for thread in threads)
+
+    eventually(all_sleep)
+    shut_down(w0, *others)
+    eventually(lambda: ucx_threads(w0.pid) == [])
+    assert procfs.tcp_sockets(w0.pid) == []
+    join_all([w0, *others], **OPTIONS)
+    w0.run(await_ucx, "w1")
+    assert w0.run(echoes_a_large_tensor, "w1")
+
+
+def test_a_forked_child_does_without_ucx_and_leaves_its_parents_alone(cluster, ucx):
+    def child(rank):
+        assert torch.equal(Kept.tensor, torch.ones(LARGE))
+        options = rpc.Options(init_method=f"tcp://127.0.0.1:{free_port()}", **OPTIONS)
+        rpc.init_rpc("child", rank=rank, world_size=1, rpc_backend_options=options)
+        rpc.shutdown()
+        (warning,) = collected_warnings()
+        assert "forked from one that was using UCX" in warning
+
+    w0, w1 = connected_job(cluster, 2)
+    w0.run(lambda: setattr(Kept, "tensor", rpc.rpc_sync("w1", torch.ones, (LARGE,))))
+    w0.run(run_processes, 1, child)
+    assert w0.run(echoes_a_large_tensor, "w1")
+    shut_down(w0, w1)
+
+
+def test_ucx_is_refused_with_encryption(cluster):
+    with pytest.raises(RuntimeError, match="ucx needs encrypt=False"):
+        cluster.puppet().join("w0", 0, 1, ucx=True)
+    with pytest.raises(TypeError, match="ucx must be True or False"):
+        rpc.Options(ucx="yes")
+
+
+def test_a_worker_whose_ucx_cannot_start_says_why_and_so_does_its_peer(cluster, ucx_tcp):
+    w0, w1 = spawn(cluster, 2)
+    join_all([w0, w1.setenv(UCX_TLS="no_such_transport")], **OPTIONS)
+    (warning,) = w1.run(collected_warnings)
+    assert "UCX cannot start" in warning
+    assert "no_such_transport" in warning
+    assert w0.run(echoes_a_large_tensor, "w1")
+    eventually(lambda: w0.run(collected_warnings))
+    (warning,) = w0.run(collected_warnings)
+    assert "that worker does not use UCX" in warning
+    shut_down(w0, w1)
+
+
+def test_workers_with_no_transport_in_common_say_so_and_use_their_link(cluster, ucx_tcp):
+    w0, w1 = spawn(cluster, 2)
+    join_all([w0, w1.setenv(UCX_TLS="posix")], **OPTIONS)
+    assert w0.run(echoes_a_large_tensor, "w1")
+    for worker in (w0, w1):
+        eventually(lambda worker=worker: worker.run(collected_warnings))
+        (warning,) = worker.run(collected_warnings)
+        assert "take the ordinary link instead of UCX" in warning
+        assert "unreachable" in warning
+    assert w0.run(link_kind, "w1") == "tcp"
+    shut_down(w0, w1)
+
+
+def test_ucx_is_not_loaded_unless_it_is_asked_for(cluster):
+    w0, w1 = cluster.job(2, transport="tcp", encrypt=False)
+    assert w0.run(echoes_a_large_tensor, "w1")
+    assert "/libuc" not in procfs.mappings(w0.pid)
+    shut_down(w0, w1)
+
+
+def test_loading_ucx_leaves_signal_handlers_as_they_were(cluster, ucx_tcp):
+    def caught_signals():
+        return [s for s in Path("/proc/self/status").read_text().splitlines() if "SigCgt" in s]
+
+    def reset_handlers():
+        for number in (signal.SIGHUP, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL):
+            signal.signal(number, signal.SIG_DFL)
+
+    worker = cluster.puppet().join("w0", 0, 1)  # the C library takes a signal with its first thread
+    shut_down(worker)
+    worker.run(reset_handlers)
+    before = worker.run(caught_signals)
+    worker.join("w0", 0, 1, **OPTIONS)
+    assert "/libucp" in procfs.mappings(worker.pid)
+    assert worker.run(caught_signals) == before
+
+
+@pytest.mark.parametrize(("transports", "ports"), [(None, 1), ("all", 2)])
+def test_ucx_listens_only_if_told_to_and_only_on_loopback(cluster, ucx_tcp, transports, ports):
+    workers = [w.setenv(UCX_TLS=transports, UCX_NET_DEVICES="all") for w in spawn(cluster, 2)]
+    w0, w1 = join_all(workers, **OPTIONS)
+    w0.run(await_ucx, "w1")
+    assert [each.host for each in procfs.listeners(w1.pid)] == ["127.0.0.1"] * ports
+    assert w1.run(collected_warnings) == []
+    shut_down(w0, w1)
