@@ -77,6 +77,10 @@ class ThreadedFabric final : public Fabric {
 
 }  // namespace
 
+bool Fabric::is_built() {
+  return true;
+}
+
 std::unique_ptr<Fabric> Fabric::open(const std::string& host) {
   return std::make_unique<ThreadedFabric>(host);
 }
@@ -84,6 +88,10 @@ std::unique_ptr<Fabric> Fabric::open(const std::string& host) {
 }  // namespace gradwire::ucx
 
 #else
+
+bool gradwire::ucx::Fabric::is_built() {
+  return false;
+}
 
 std::unique_ptr<gradwire::ucx::Fabric> gradwire::ucx::Fabric::open(const std::string& /*host*/) {
   throw Error("gradwire was built without it (install libucx-dev, and build again)");

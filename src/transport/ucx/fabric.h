@@ -34,6 +34,8 @@ class Fabric {
   /// Loads and starts UCX, for a worker that advertises the numeric address `host`. Throws an Error
   /// that says why it cannot.
   static std::unique_ptr<Fabric> open(const std::string& host);
+  /// Whether the build found UCX. If not, `open` throws.
+  static bool is_built();
   virtual ~Fabric() = default;
 
   /// What UCX warned of when it started.

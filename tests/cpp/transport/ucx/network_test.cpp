@@ -125,7 +125,7 @@ class UcxLinks : public testing::Test {
   static constexpr size_t kSize = 5 * kMiB + 3;
 
   void SetUp() override {
-    if (!is_built_with_ucx()) GTEST_SKIP() << "gradwire was built without UCX";
+    if (!Fabric::is_built()) GTEST_SKIP() << "gradwire was built without UCX";
   }
 
   void make(std::string_view kind = "tcp", Duration patience = kPatience) {
