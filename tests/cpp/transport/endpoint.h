@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -65,6 +66,11 @@ class Endpoint final : public Network::Listener {
     return frame;
   }
 
+  bool has_frames() {
+    const std::lock_guard lock(mutex_);
+    return !frames_.empty();
+  }
+
   std::vector<std::string> warnings() {
     const std::lock_guard lock(mutex_);
     return warnings_;
@@ -106,11 +112,13 @@ class Endpoint final : public Network::Listener {
     arrived_.notify_all();
   }
 
-  void on_closed(PeerId /*peer*/, const Link& /*link*/, const std::string& reason) override {
-    EXPECT_FALSE(closed.is_set());
-    close_reason = reason;
+  void on_closed(PeerId /*peer*/, const Link& link, const std::string& reason) override {
+    EXPECT_TRUE(closed_links_.insert(&link).second);
+    if (!closed.is_set()) close_reason = reason;
     closed.set();
   }
+
+  std::set<const Link*> closed_links_;  // the I/O thread's
 
   std::mutex mutex_;  // guards the next three
   std::condition_variable arrived_;

@@ -1,10 +1,9 @@
 #include <algorithm>
-#include <deque>
-#include <mutex>
+#include <array>
+#include <ostream>
 #include <set>
 
-#include "support/checks.h"
-#include "transport/socket_network.h"
+#include "transport/endpoint.h"
 
 namespace gradwire::test {
 namespace {
@@ -12,98 +11,55 @@ namespace {
 using limits::kKiB;
 using limits::kMiB;
 
-/// Bytes that differ from place to place, and from seed to seed.
-std::string pattern(size_t size, size_t seed = 0) {
-  constexpr size_t kPeriod = 251;
-  std::string bytes;
-  for (size_t i = 0; i < kPeriod; ++i) bytes += static_cast<char>((seed + i) % kPeriod);
-  while (bytes.size() < size) bytes += bytes;
-  bytes.resize(size);
-  return bytes;
-}
-
-void send(Link& link, std::string_view head, const std::vector<std::string_view>& blobs = {}) {
-  link.send({head, blobs});
-}
-
-/// One worker's network, and what it hears.
-class Endpoint final : public Network::Listener {
- public:
-  Endpoint(PeerId self, std::string_view kind)
-      : network({"127.0.0.1", kind == "shm", kind == "tls"}, Key("a key for the link tests", "")) {
-    network.start(self, "greeting", *this);
-  }
-
-  Frame next() {
-    std::unique_lock lock(mutex_);
-    if (!arrived_.wait_for(lock, kPatience, [&] { return !frames_.empty(); })) {
-      throw std::runtime_error("no frame came");
-    }
-    Frame frame = std::move(frames_.front());
-    frames_.pop_front();
-    return frame;
-  }
-
-  /// A frame with the head "pause" stops this side's reading until `resume` is set.
-  Event paused;
-  Event resume;
-  std::shared_ptr<Link> accepted;  // set before the first frame
-  std::string close_reason;        // set before `closed`
-  Event closed;
-
- private:
-  bool on_accept(PeerId /*peer*/, std::string_view greeting, std::shared_ptr<Link> link) override {
-    accepted = std::move(link);
-    return greeting == "greeting";
-  }
-
-  void on_frame(PeerId /*peer*/, Frame frame) override {
-    if (frame.head == "bad") throw ProtocolError("a bad frame");
-    if (frame.head == "pause") {
-      paused.set();
-      EXPECT_TRUE(happens(resume));
-      return;
-    }
-    const std::lock_guard lock(mutex_);
-    frames_.push_back(std::move(frame));
-    arrived_.notify_all();
-  }
-
-  void on_closed(PeerId /*peer*/, const Link& /*link*/, const std::string& reason) override {
-    EXPECT_FALSE(closed.is_set());
-    close_reason = reason;
-    closed.set();
-  }
-
-  std::mutex mutex_;
-  std::condition_variable arrived_;
-  std::deque<Frame> frames_;  // guarded by `mutex_`
-
- public:
-  SocketNetwork network;  // last, so that it stops first
+/// A kind of link, and for UCX the transports that it may use.
+struct Way {
+  const char* name;
+  std::string_view link;
+  const char* ucx = nullptr;
 };
 
-class Links : public testing::TestWithParam<const char*> {
+void PrintTo(const Way& way, std::ostream* out) {
+  *out << way.name;
+}
+
+class Links : public testing::TestWithParam<Way> {
  protected:
+  void SetUp() override {
+    if (GetParam().ucx == nullptr) return;
+    if (!ucx::Fabric::is_built()) GTEST_SKIP() << "gradwire was built without UCX";
+    ASSERT_TRUE(happens(receiver.linked));
+    ASSERT_TRUE(ucx_comes_up(*link) && ucx_comes_up(*receiver.accepted));
+  }
+
+  static std::unique_ptr<ucx::Fabric> fabric() {
+    const bool wanted = GetParam().ucx != nullptr && ucx::Fabric::is_built();
+    return wanted ? ucx::Fabric::open("127.0.0.1") : nullptr;
+  }
+
   void pause_receiver() {
     send(*link, "pause");
     ASSERT_TRUE(happens(receiver.paused));
   }
 
-  Endpoint sender{0, GetParam()};
-  Endpoint receiver{1, GetParam()};
+  const UcxTransports transports{GetParam().ucx != nullptr ? GetParam().ucx : ""};
+  Endpoint sender{0, GetParam().link, fabric()};
+  Endpoint receiver{1, GetParam().link, fabric()};
   const std::shared_ptr<Link> link = sender.network.connect(1, receiver.network.address());
 };
 
-INSTANTIATE_TEST_SUITE_P(, Links, testing::Values("shm", "tcp", "tls"),
-                         [](const auto& kind) { return std::string(kind.param); });
+INSTANTIATE_TEST_SUITE_P(, Links,
+                         testing::Values(Way{"shm", "shm"}, Way{"tcp", "tcp"}, Way{"tls", "tls"},
+                                         Way{"ucx_tcp", "tcp", "tcp"},
+                                         Way{"ucx_shm", "tcp", "posix,cma"},
+                                         Way{"ucx_shm_without_cma", "tcp", "posix"}),
+                         testing::PrintToStringParamName());
 
 TEST_P(Links, CarryFramesBothWays) {
   send(*link, "there");
   EXPECT_EQ(receiver.next().head, "there");
   send(*receiver.accepted, "back");
   EXPECT_EQ(sender.next().head, "back");
-  EXPECT_EQ(link->kind(), GetParam());
+  EXPECT_EQ(link->kind(), GetParam().ucx != nullptr ? "tcp+ucx" : GetParam().link);
   EXPECT_TRUE(eventually([&] { return link->bytes_received() > 0; }));
 }
 
@@ -176,8 +132,8 @@ TEST_P(Links, KeepSendingWhileASourceIsSlow) {
   source.between_pieces = [&] {
     send(*link, "small");
     EXPECT_EQ(receiver.next().head, "small");
-    // The first piece is on its way before the second is fetched.
-    EXPECT_TRUE(link->kind() == "shm" ||
+    // The first piece is on its way before the second is fetched. UCX's pieces are larger.
+    EXPECT_TRUE(link->kind() == "shm" || link->kind() == "tcp+ucx" ||
                 eventually([&] { return receiver.accepted->bytes_received() >= 700 * kKiB; }));
     send(*link, "large", {pattern(kMiB, 2)});
   };
@@ -282,6 +238,23 @@ TEST(Dialling, AnAddressThatCannotBeReadClosesTheLinkInsteadOfThrowing) {
   dialer.network.connect(1, "junk");
   ASSERT_TRUE(happens(dialer.closed));
   EXPECT_NE(dialer.close_reason.find("address cannot be read"), std::string::npos);
+}
+
+TEST_P(Links, CloseWhenTheListenerThrowsAtALargeFrame) {
+  send(*link, "bad", {pattern(4 * kMiB)});
+  ASSERT_TRUE(happens(receiver.closed));
+  EXPECT_NE(receiver.close_reason.find("a bad frame"), std::string::npos);
+  EXPECT_TRUE(happens(sender.closed));
+}
+
+TEST_P(Links, DeliverALargeFrameWholeOrNotAtAllWhenItsSenderStops) {
+  pause_receiver();
+  send(*link, "large", {pattern(32 * kMiB)});
+  sender.network.stop();
+  receiver.resume.set();
+  ASSERT_TRUE(happens(receiver.closed));
+  while (receiver.has_frames())
+    EXPECT_TRUE(receiver.next().blobs.at(0).view() == pattern(32 * kMiB));
 }
 
 TEST_P(Links, CloseWhenThePeerStops) {

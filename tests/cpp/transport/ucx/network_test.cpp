@@ -62,7 +62,8 @@ class Tap final : public Fabric {
 
  private:
   Piece count(Piece piece) {
-    if (piece.number != 0) (piece.device == kDevice ? device_bytes : host_bytes) += piece.bytes.size();
+    if (piece.number != 0)
+      (piece.device == kDevice ? device_bytes : host_bytes) += piece.bytes.size();
     return {piece.number, piece.bytes};
   }
 
