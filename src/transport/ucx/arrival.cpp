@@ -1,26 +1,18 @@
 #include "transport/ucx/arrival.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <memory>
 #include <mutex>
 
 #include "base/bytes.h"
+#include "transport/ucx/pages.h"
 
 namespace gradwire::ucx {
 namespace {
 
 /// Over some of UCX's transports a sender writes to bare addresses, and closing the connection
-/// does not stop it. So the addresses stay taken, though a host's pages go back to the system.
+/// does not stop it. So the memory is never used again.
 void retire(Blob blob) {
-  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
-  void* start = blob.data();
-  size_t size = blob.size();
-  if (blob.device() == kHostMemory && std::align(page, page, start, size) != nullptr) {
-    madvise(start, size / page * page, MADV_DONTNEED);
-  }
+  release_pages({blob.data(), blob.size()}, blob.device());
   static auto& mutex = *new std::mutex;
   static auto& retired = *new std::vector<Blob>;
   const std::lock_guard lock(mutex);

@@ -7,6 +7,7 @@
 
 #include "gradwire/error.h"
 #include "transport/ucx/log_capture.h"
+#include "transport/ucx/pages.h"
 
 namespace gradwire::ucx {
 namespace {
@@ -17,9 +18,11 @@ static_assert(kMaxPeers - 1 <= kWholeTag / Fabric::kNumbers);
 
 /// How often UCX is driven before other jobs get a turn.
 constexpr int kProgressBudget = 64;
-/// UCX refuses to sleep while a peer's queue is full. After so many turns in vain, the engine naps.
+/// UCX refuses to sleep while a peer's queue is full, which a dead peer's is for ever. After so
+/// many turns in vain the engine naps, and for longer if nobody waits.
 constexpr int kIdleRounds = 256;
-constexpr Duration kNap = std::chrono::milliseconds(1);
+constexpr Duration kShortNap = std::chrono::milliseconds(1);
+constexpr Duration kLongestNap = std::chrono::seconds(1);
 constexpr Duration kPatienceAtTheEnd = std::chrono::seconds(1);
 
 ucp_tag_t tag_of(PeerId sender, uint64_t number) {
@@ -72,10 +75,10 @@ void Engine::connect(PeerId peer, const std::string& address, const Done& failed
 }
 
 void Engine::send(PeerId self, PeerId to, Piece piece, const Done& done) {
-  Operation& operation = add(to, done);
+  Operation& operation = add(to, done, piece);
   const auto found = connections_.find(to);
   if (found == connections_.end()) return started(operation, UCS_STATUS_PTR(UCS_ERR_NOT_CONNECTED));
-  ucp_request_param_t request = parameters(piece, operation);
+  ucp_request_param_t request = parameters(operation);
   request.cb.send = [](void* /*request*/, ucs_status_t status, void* data) {
     auto& ended = *static_cast<Operation*>(data);
     ended.engine->finish(ended, status);
@@ -86,29 +89,33 @@ void Engine::send(PeerId self, PeerId to, Piece piece, const Done& done) {
 }
 
 void Engine::receive(PeerId from, Piece piece, const Done& done) {
-  Operation& operation = add(from, done);
+  Operation& operation = add(from, done, piece);
   if (!connections_.contains(from))
     return started(operation, UCS_STATUS_PTR(UCS_ERR_NOT_CONNECTED));
   operation.is_receive = true;
-  operation.size = piece.bytes.size();
-  ucp_request_param_t request = parameters(piece, operation);
+  ucp_request_param_t request = parameters(operation);
   request.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;  // only the callback learns the size
   request.cb.recv = [](void* /*request*/, ucs_status_t status, const ucp_tag_recv_info_t* info,
                        void* data) {
     auto& ended = *static_cast<Operation*>(data);
-    const bool is_short = status == UCS_OK && info->length != ended.size;
+    const bool is_short = status == UCS_OK && info->length != ended.piece.bytes.size();
     ended.engine->finish(ended, is_short ? UCS_ERR_MESSAGE_TRUNCATED : status);
   };
-  started(operation, ucx_.ucp_tag_recv_nbx(session_.worker(), piece.bytes.data(), operation.size,
-                                           tag_of(from, piece.number), kWholeTag, &request));
+  started(operation,
+          ucx_.ucp_tag_recv_nbx(session_.worker(), piece.bytes.data(), piece.bytes.size(),
+                                tag_of(from, piece.number), kWholeTag, &request));
 }
 
 void Engine::disconnect(PeerId peer) {
   const auto connection = connections_.extract(peer);
   if (!connection) return;
   std::vector<void*> receives;
-  for (const Operation& operation : running_) {
-    if (operation.peer == peer && operation.is_receive) receives.push_back(operation.request);
+  for (Operation& operation : running_) {
+    if (operation.peer != peer) continue;
+    // UCX never ends them if the peer has died with its queue in shared memory full.
+    operation.abandoned = true;
+    release_pages(operation.piece.bytes, operation.piece.device);
+    if (operation.is_receive) receives.push_back(operation.request);
   }
   for (void* request : receives) ucx_.ucp_request_cancel(session_.worker(), request);
 
@@ -121,18 +128,19 @@ void Engine::disconnect(PeerId peer) {
   wake();
 }
 
-Engine::Operation& Engine::add(PeerId peer, Done done) {
-  const auto place = running_.insert(running_.end(), {this, peer, std::move(done)});
+Engine::Operation& Engine::add(PeerId peer, Done done, Piece piece) {
+  const auto place = running_.insert(running_.end(), {this, peer, std::move(done), piece});
   place->place = place;
   return *place;
 }
 
-ucp_request_param_t Engine::parameters(const Piece& piece, Operation& operation) const {
+ucp_request_param_t Engine::parameters(Operation& operation) const {
   ucp_request_param_t request{};
   request.op_attr_mask =
       UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
   request.user_data = &operation;
-  request.memory_type = piece.device == kHostMemory ? UCS_MEMORY_TYPE_HOST : *session_.gpu_memory();
+  request.memory_type =
+      operation.piece.device == kHostMemory ? UCS_MEMORY_TYPE_HOST : *session_.gpu_memory();
   return request;
 }
 
@@ -142,11 +150,13 @@ void Engine::started(Operation& operation, ucs_status_ptr_t request) {
   } else {
     finish(operation, UCS_PTR_STATUS(request));
   }
+  idle_rounds_ = 0;
   wake();
 }
 
 /// May be called from inside UCX, so it leaves the rest to `report`.
 void Engine::finish(Operation& operation, ucs_status_t status) {
+  if (operation.abandoned) status = UCS_ERR_CANCELED;
   if (std::exchange(operation.status, status) != UCS_INPROGRESS) return;
   finished_.splice(finished_.end(), running_, operation.place);
 }
@@ -190,7 +200,10 @@ void Engine::drive() {
     report();
   }
   report();
-  if (steps > 0) idle_rounds_ = 0;
+  if (steps > 0) {
+    idle_rounds_ = 0;
+    last_progress_ = Clock::now();
+  }
   if (steps < kProgressBudget && ucx_.ucp_worker_arm(session_.worker()) == UCS_OK) {
     if (std::exchange(watching_, true)) return;
     watch_->when_readable([this] {
@@ -200,12 +213,23 @@ void Engine::drive() {
   } else if (idle_rounds_ < kIdleRounds) {
     ++idle_rounds_;
     wake();
-  } else if (!std::exchange(napping_, true)) {
-    loop_.at(Clock::now() + kNap, [this] {
-      napping_ = false;
-      drive();
-    });
+  } else {
+    nap();
   }
+}
+
+void Engine::nap() {
+  const TimePoint now = Clock::now();
+  const bool awaited = !std::ranges::all_of(running_, &Operation::abandoned);
+  const TimePoint end =
+      now + (awaited ? kShortNap : std::clamp(now - last_progress_, kShortNap, kLongestNap));
+  if (end >= nap_end_) return;
+  nap_end_ = end;
+  loop_.at(end, [this, end] {
+    if (end != nap_end_) return;
+    nap_end_ = kNever;
+    drive();
+  });
 }
 
 }  // namespace gradwire::ucx

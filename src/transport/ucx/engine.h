@@ -39,21 +39,23 @@ class Engine {
     Engine* engine;
     PeerId peer;
     Done done;
-    size_t size = 0;
+    Piece piece = {};
     std::list<Operation>::iterator place = {};
     void* request = nullptr;
     bool is_receive = false;
+    bool abandoned = false;
     ucs_status_t status = UCS_INPROGRESS;
   };
 
-  Operation& add(PeerId peer, Done done);
-  ucp_request_param_t parameters(const Piece& piece, Operation& operation) const;
+  Operation& add(PeerId peer, Done done, Piece piece = {});
+  ucp_request_param_t parameters(Operation& operation) const;
   void started(Operation& operation, ucs_status_ptr_t request);
   void finish(Operation& operation, ucs_status_t status);
   void report();
   void discard_unexpected(ucp_tag_t tag, ucp_tag_t mask);
   void wake();
   void drive();
+  void nap();
 
   EventLoop& loop_;
   std::list<Operation> running_;  // before `session_`, to own its bytes until UCX is gone
@@ -65,7 +67,8 @@ class Engine {
   std::optional<EventLoop::Watch> watch_;
   bool watching_ = false;
   bool woken_ = false;
-  bool napping_ = false;
+  TimePoint last_progress_ = Clock::now();
+  TimePoint nap_end_ = kNever;
   int idle_rounds_ = 0;
 };
 

@@ -35,7 +35,8 @@ Config configure(const Library& ucx, const LogCapture& log, const std::string& h
 
   set("NET_DEVICES", adapters.list());
   // UCX's TCP port lets anyone write to this process's memory, and is no faster than the link.
-  if (unset("TLS")) set("TLS", "^tcp");
+  // Its System V memory is open to the user's whole group.
+  if (unset("TLS")) set("TLS", "^tcp,sysv");
   // The link finds dead peers, and an idle worker stays asleep.
   if (unset("KEEPALIVE_INTERVAL")) set("KEEPALIVE_INTERVAL", "inf");
   // The cache of registered memory patches mmap and its kin, which is worth it only for RDMA.
@@ -44,8 +45,8 @@ Config configure(const Library& ucx, const LogCapture& log, const std::string& h
   if (unset("MM_ERROR_HANDLING")) set("MM_ERROR_HANDLING", "y");
   // One unreachable peer must not block the others. The name depends on UCX's version.
   if (unset("TCP_CONN_NB")) {
-    set("CONN_NB", "y");
-    set("TCP_CONN_NB", "y");
+    for (const char* name : {"CONN_NB", "TCP_CONN_NB"})
+      ucx.ucp_config_modify(config.get(), name, "y");
   }
   return config;
 }
@@ -116,6 +117,12 @@ Session::Session(const std::string& host) {
 
   remarks_ = log.lines();
   std::erase_if(remarks_, is_about_our_settings);
+}
+
+Session::~Session() {
+  const LogCapture ignored(ucx_);  // it lists each transfer to a lost peer as a leak
+  worker_.reset();
+  context_.reset();
 }
 
 }  // namespace gradwire::ucx

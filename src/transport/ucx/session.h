@@ -14,6 +14,9 @@ class Session {
  public:
   /// Throws Error, with what UCX had to say.
   explicit Session(const std::string& host);
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session();
 
   ucp_worker_h worker() const { return worker_.get(); }
   /// Readable when an armed worker has something to do.

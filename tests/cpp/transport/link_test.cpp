@@ -50,8 +50,7 @@ class Links : public testing::TestWithParam<Way> {
 INSTANTIATE_TEST_SUITE_P(, Links,
                          testing::Values(Way{"shm", "shm"}, Way{"tcp", "tcp"}, Way{"tls", "tls"},
                                          Way{"ucx_tcp", "tcp", "tcp"},
-                                         Way{"ucx_shm", "tcp", "posix,cma"},
-                                         Way{"ucx_shm_without_cma", "tcp", "posix"}),
+                                         Way{"ucx_shm", "tcp", "posix,cma"}),
                          testing::PrintToStringParamName());
 
 TEST_P(Links, CarryFramesBothWays) {

@@ -1,7 +1,9 @@
 """With UCX, a lost peer is still an exception, and a failure of UCX a warning."""
 
 import os
+import re
 import signal
+import time
 from pathlib import Path
 
 import procfs
@@ -148,16 +150,53 @@ def ucx_threads(pid):
     return [t for t in tasks if (t / "comm").read_text().strip() in ("gradwire-ucx", "async")]
 
 
+def await_sleep(worker):
+    """Until UCX's threads have not been scheduled for 50 ms, which no polling thread achieves."""
+
+    def turns():
+        statuses = "".join((each / "status").read_text() for each in ucx_threads(worker.pid))
+        return re.findall(r"State:\s(.)", statuses), re.findall(r"switches:\s(\d+)", statuses)
+
+    def slept():
+        before = turns()
+        time.sleep(0.05)
+        return set(before[0]) == {"S"} and turns() == before
+
+    eventually(slept)
+
+
+def resident_bytes(worker):
+    return int(Path(f"/proc/{worker.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+
+def test_a_receiver_that_dies_with_a_full_queue_costs_no_memory_and_no_cpu(cluster, ucx):
+    def flood():
+        tensor = torch.ones(1 << 17)
+        Kept.calls = [rpc.rpc_async("w1", echo, (tensor,)) for _ in range(200)]
+
+    def all_are_lost():
+        for call in Kept.calls:
+            with pytest.raises(WorkerLost):
+                call.wait()
+
+    w0, w1, w2 = connected_job(cluster, 3)
+    before = resident_bytes(w0)
+    w1.stop()
+    w0.run(flood)
+    assert resident_bytes(w0) > before + (90 << 20)
+    w1.kill()
+    w0.run(all_are_lost)
+    eventually(lambda: resident_bytes(w0) < before + (50 << 20))
+    await_sleep(w0)
+    assert w0.run(echoes_a_large_tensor, "w2", HUGE)
+    shut_down(w0, w2)
+
+
 def test_two_threads_serve_all_peers_and_sleep_when_idle_and_end_with_the_worker(cluster, ucx):
     w0, *others = connected_job(cluster, 4)
     assert all(w0.run(echoes_a_large_tensor, f"w{rank}") for rank in (1, 2, 3))
-    threads = ucx_threads(w0.pid)
-    assert len(threads) == 2
-
-    def all_sleep():
-        return all("State:\tS" in (thread / "status").read_text() for thread in threads)
-
-    eventually(all_sleep)
+    assert len(ucx_threads(w0.pid)) == 2
+    await_sleep(w0)
     shut_down(w0, *others)
     eventually(lambda: ucx_threads(w0.pid) == [])
     assert procfs.tcp_sockets(w0.pid) == []
