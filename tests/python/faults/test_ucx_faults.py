@@ -133,7 +133,7 @@ def test_a_transfer_to_a_stopped_worker_ends_when_it_resumes(cluster, ucx):
 
 
 def test_a_worker_that_was_given_up_gets_nothing_from_memory_that_is_in_use_again(cluster, ucx):
-    w0, w1, w2 = connected_job(cluster, 3, failure_timeout=3)
+    w0, w1, _ = connected_job(cluster, 3, failure_timeout=3)
     w1.stop()
     w0.run(start_huge_call, "w1")
     with pytest.raises(WorkerLost, match="w1"):
