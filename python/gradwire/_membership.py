@@ -23,9 +23,10 @@ def init_rpc(
 ) -> None:
     """Joins a job as the worker `name`, and starts serving calls.
 
-    `rank` and `world_size` default to RANK and WORLD_SIZE. With a world size, this waits for all
-    workers; without one the group is dynamic, and workers come and go. `backend` is there for
-    PyTorch's signature: gradwire has one.
+    `rank` and `world_size` default to those of torchrun, Slurm or Open MPI, and "{rank}" in the
+    name stands for the rank. With a world size, this waits for all workers; without one the group
+    is dynamic, and workers come and go. `backend` is there for PyTorch's signature: gradwire has
+    one.
     """
     options = Options() if rpc_backend_options is None else rpc_backend_options
     if not isinstance(options, Options):

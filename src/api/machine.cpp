@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "base/thread_pool.h"
+#include "cluster/own_address.h"
 #include "gradwire/options.h"
 #include "transport/cpu_quota.h"
 #include "transport/socket_network.h"
@@ -13,16 +14,19 @@
 namespace gradwire {
 namespace {
 
-SocketNetwork::Settings network_settings(const Options& options, const std::string& address) {
-  SocketNetwork::Settings settings{address, options.transport == Transport::kAuto, options.encrypt};
+SocketNetwork::Settings network_settings(const Options& options, const OwnAddress& address) {
+  SocketNetwork::Settings settings{address.host, options.transport == Transport::kAuto,
+                                   options.encrypt};
   settings.handshake_timeout =
       std::max<Duration>(settings.handshake_timeout, options.failure_timeout);
+  settings.master = address.master;
+  settings.longest_outage = options.failure_timeout;
   return settings;
 }
 
 class RealMachine final : public Machine, private Scheduler {
  public:
-  RealMachine(const Options& options, const std::string& address, const Key& key, Host& host)
+  RealMachine(const Options& options, const OwnAddress& address, const Key& key, Host& host)
       : network_(network_settings(options, address), key),
         spinner_(network_, is_under_cpu_quota()),
         pool_(options.num_worker_threads, spinner_, host) {
@@ -65,7 +69,7 @@ class RealMachine final : public Machine, private Scheduler {
 
 }  // namespace
 
-std::unique_ptr<Machine> make_real_machine(const Options& options, const std::string& address,
+std::unique_ptr<Machine> make_real_machine(const Options& options, const OwnAddress& address,
                                            const Key& key, Host& host) {
   return std::make_unique<RealMachine>(options, address, key, host);
 }

@@ -10,6 +10,7 @@ namespace gradwire {
 
 class Key;
 struct Options;
+struct OwnAddress;
 
 /// The threads, the clock and the network that one worker runs on. Tests pass a simulated one.
 class Machine {
@@ -26,8 +27,8 @@ class Machine {
   virtual void stop(Duration grace) = 0;
 };
 
-/// Real threads and sockets, listening on the numeric `address`.
-std::unique_ptr<Machine> make_real_machine(const Options& options, const std::string& address,
+/// Real threads and sockets, listening at `address`.
+std::unique_ptr<Machine> make_real_machine(const Options& options, const OwnAddress& address,
                                            const Key& key, Host& host);
 
 }  // namespace gradwire

@@ -2,6 +2,7 @@
 
 #include "autograd/backward.h"
 #include "base/text.h"
+#include "cluster/own_address.h"
 #include "cluster/rendezvous.h"
 #include "observe/observer.h"
 
@@ -26,13 +27,14 @@ void check_options(const Options& options) {
 
 std::shared_ptr<Runtime> Runtime::join(const std::string& name, const Options& options,
                                        std::shared_ptr<Host> host) {
-  check_worker_name(name);
   check_options(options);
   const auto point = MeetingPoint::parse(options.init_method, options.rank, options.world_size);
+  const std::string full_name = name_for_rank(name, point.rank);
   const Key key = Key::load();
-  std::unique_ptr<Machine> machine = make_real_machine(options, point.own_address(), key, *host);
+  std::unique_ptr<Machine> machine =
+      make_real_machine(options, OwnAddress::choose(point), key, *host);
   auto rendezvous = std::make_shared<Rendezvous>(point, key, options.join_timeout, *host);
-  Roster roster = rendezvous->join(name, machine->network().address());
+  Roster roster = rendezvous->join(full_name, machine->network().address());
   auto runtime = create(std::move(machine), std::move(host), std::move(roster), options);
   runtime->store_ = std::move(rendezvous);
   return runtime;

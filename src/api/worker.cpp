@@ -32,7 +32,7 @@ Runtime& runtime_of(const Worker& worker) {
 
 Worker::Worker(std::string name, Options options)
     : state_(new State{std::move(name), std::move(options)}) {
-  check_worker_name(state_->name);
+  name_for_rank(state_->name, 0);
   define_optimizer_functions(*this);
 }
 
@@ -88,7 +88,7 @@ std::shared_ptr<Reference> Worker::own(detail::Box value) {
 }
 
 const std::string& Worker::name() const {
-  return state_->name;
+  return state_->runtime ? state_->runtime->peers.self().name : state_->name;
 }
 
 int Worker::rank() const {

@@ -1,7 +1,6 @@
 #include "cluster/meeting_point.h"
 
 #include <algorithm>
-#include <charconv>
 #include <string_view>
 
 #include "base/ids.h"
@@ -11,27 +10,19 @@
 namespace gradwire {
 namespace {
 
-int parse_number(std::string_view text, std::string_view what) {
-  int number = 0;
-  const char* end = text.data() + text.size();
-  const auto result = std::from_chars(text.data(), end, number);
-  if (result.ec != std::errc() || result.ptr != end) {
-    throw Error(concat(what, " must be a whole number, but is '", text, "'"));
-  }
-  return number;
-}
-
 uint16_t parse_port(std::string_view text, std::string_view what) {
   const int port = parse_number(text, what);
   if (port < 1 || port > UINT16_MAX) throw Error(concat(what, " must be 1 to 65535, not ", port));
   return static_cast<uint16_t>(port);
 }
 
-std::string required_variable(const char* name) {
-  if (auto value = environment(name)) return *value;
-  throw Error(concat("environment variable ", name,
-                     " expected, but not set. Set it, start the job "
-                     "with torchrun, or give an init_method such as tcp://127.0.0.1:29500"));
+[[noreturn]] void throw_missing(const char* variable, const Launcher& launcher) {
+  const std::string advice =
+      launcher.name == "Open MPI"
+          ? "Give mpirun the host of rank 0: -x MASTER_ADDR=HOST"
+          : "Set it, start the job with torchrun, srun or mpirun, or give an init_method such as "
+            "tcp://127.0.0.1:29500";
+  throw Error(concat("environment variable ", variable, " expected, but not set. ", advice));
 }
 
 std::optional<int> from_query(std::string_view query, const std::string& key) {
@@ -43,8 +34,8 @@ std::optional<int> from_query(std::string_view query, const std::string& key) {
   return std::nullopt;
 }
 
-std::optional<int> from_environment(const char* variable) {
-  const std::optional<std::string> value = environment(variable);
+std::optional<int> from_environment(const Variables& variables, const char* variable) {
+  const std::optional<std::string> value = variables(variable);
   return value ? std::optional(parse_number(*value, variable)) : std::nullopt;
 }
 
@@ -53,10 +44,25 @@ std::string without_brackets(std::string_view host) {
   return std::string(bracketed ? host.substr(1, host.size() - 2) : host);
 }
 
+void find_master(MeetingPoint& point, const Variables& variables) {
+  // A program that starts workers of its own, inside one task, is not the launcher's job.
+  const bool launched = point.world_size && point.world_size == point.launcher.world_size;
+  const std::optional<std::string> host = variables("MASTER_ADDR");
+  if (host || launched) point.host = without_brackets(host.value_or(point.launcher.master));
+  if (point.host.empty()) throw_missing("MASTER_ADDR", launched ? point.launcher : Launcher());
+  if (const std::optional<std::string> port = variables("MASTER_PORT")) {
+    point.port = parse_port(*port, "MASTER_PORT");
+    return;
+  }
+  if (!launched) throw_missing("MASTER_PORT", {});
+  point.port = point.launcher.port;
+  point.job = point.launcher.job + "/";
+}
+
 }  // namespace
 
 MeetingPoint MeetingPoint::parse(const std::string& init_method, std::optional<int> rank,
-                                 std::optional<int> world_size) {
+                                 std::optional<int> world_size, const Variables& variables) {
   const std::string_view url = std::string_view(init_method).substr(0, init_method.find('?'));
   const std::string_view query =
       std::string_view(init_method).substr(std::min(init_method.size(), url.size() + 1));
@@ -64,10 +70,17 @@ MeetingPoint MeetingPoint::parse(const std::string& init_method, std::optional<i
   if (!rank) rank = from_query(query, "rank");
   if (!world_size) world_size = from_query(query, "world_size");
   // A worker that names both its store and its rank, but no size, wants a dynamic group.
-  if (!world_size && (url == "env://" || !rank)) world_size = from_environment("WORLD_SIZE");
-  if (!rank) rank = from_environment("RANK");
+  if (!world_size && (url == "env://" || !rank)) {
+    world_size = from_environment(variables, "WORLD_SIZE");
+  }
+  if (!rank) rank = from_environment(variables, "RANK");
+  Launcher launcher = Launcher::detect(variables);
+  if (!rank && !world_size) world_size = launcher.world_size;
+  if (!rank) rank = launcher.rank;
   if (!rank) {
-    throw Error("rank parameter missing, and environment variable RANK expected, but not set");
+    throw Error(
+        "rank parameter missing, and environment variable RANK expected, but not set. Give the "
+        "rank, or start each worker with torchrun, srun or mpirun");
   }
   const int most = static_cast<int>(kMaxPeers);
   if (world_size && (*world_size < 1 || *world_size > most)) {
@@ -80,10 +93,10 @@ MeetingPoint MeetingPoint::parse(const std::string& init_method, std::optional<i
   MeetingPoint point;
   point.rank = *rank;
   point.world_size = world_size;
+  point.launcher = std::move(launcher);
   const size_t port_start = url.rfind(':') + 1;
   if (url == "env://") {
-    point.host = without_brackets(required_variable("MASTER_ADDR"));
-    point.port = parse_port(required_variable("MASTER_PORT"), "MASTER_PORT");
+    find_master(point, variables);
   } else if (url.starts_with("tcp://") && port_start > 7) {
     point.host = without_brackets(url.substr(6, port_start - 7));
     const std::string_view port = url.substr(port_start);
@@ -98,25 +111,14 @@ MeetingPoint MeetingPoint::parse(const std::string& init_method, std::optional<i
 }
 
 bool MeetingPoint::is_loopback() const {
-  return host == "localhost" || gradwire::is_loopback(host);
+  if (launcher.several_nodes) return false;
+  return host == "localhost" || (is_numeric(host) && gradwire::is_loopback(host));
 }
 
 std::string MeetingPoint::master_address() const {
-  const std::vector<std::string> addresses = resolve_host(host);
-  const auto ipv4 = std::ranges::find_if(
-      addresses, [](const std::string& each) { return each.find(':') == std::string::npos; });
-  return ipv4 != addresses.end() ? *ipv4 : addresses.front();
-}
-
-std::string MeetingPoint::own_address() const {
-  if (is_loopback()) return master_address();
-  for (const char* variable : {"GRADWIRE_INTERFACE", "TP_SOCKET_IFNAME"}) {
-    if (const auto name = environment(variable)) return address_of_interface(*name);
-  }
-  if (!path.empty()) return outward_address();
-  // On the master's own host its name often resolves to loopback, which others cannot reach.
-  const std::string source = source_address_towards(master_address());
-  return gradwire::is_loopback(source) ? outward_address() : source;
+  return std::ranges::min(resolve_host(host), {}, [](const std::string& each) {
+    return std::pair(!source_address_towards(each), is_ipv6(each));
+  });
 }
 
 std::string MeetingPoint::describe() const {

@@ -4,6 +4,9 @@
 #include <optional>
 #include <string>
 
+#include "base/text.h"
+#include "cluster/launcher.h"
+
 namespace gradwire {
 
 /// Where the workers of a job find each other: an `init_method`, with the environment applied.
@@ -18,19 +21,23 @@ struct MeetingPoint {
   /// Nothing for a dynamic group.
   std::optional<int> world_size;
 
-  /// Takes `env://`, `tcp://HOST:PORT` or `file://PATH`. The rank and the world size come from the
-  /// arguments, else from `?rank=R&world_size=N`, else from RANK and WORLD_SIZE.
-  static MeetingPoint parse(const std::string& init_method, std::optional<int> rank,
-                            std::optional<int> world_size);
+  Launcher launcher;
+  /// Sets this job's keys in the store apart, if the user did not choose the port.
+  std::string job;
 
-  /// Whether the user named a loopback address, and so a job on one machine.
+  /// Takes `env://`, `tcp://HOST:PORT` or `file://PATH`. The rank and the world size come from the
+  /// arguments, else from `?rank=R&world_size=N`, else from RANK and WORLD_SIZE, else from the
+  /// launcher, which may also stand in for MASTER_ADDR and MASTER_PORT.
+  static MeetingPoint parse(const std::string& init_method, std::optional<int> rank,
+                            std::optional<int> world_size,
+                            const Variables& variables = environment);
+
+  /// Whether the job is on one machine, by the user's choice of a loopback address. A job that
+  /// torchrun spreads over several nodes is not, whatever the master's node calls itself.
   bool is_loopback() const;
 
-  /// The numeric address of `host`.
+  /// The numeric address of `host`: one with a route to it if there is any, IPv4 before IPv6.
   std::string master_address() const;
-
-  /// The numeric address under which the other workers can reach this one.
-  std::string own_address() const;
 
   std::string describe() const;
 };

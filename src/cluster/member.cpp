@@ -19,6 +19,15 @@ void check_worker_name(std::string_view name) {
   }
 }
 
+std::string name_for_rank(std::string name, int rank) {
+  constexpr std::string_view kField = "{rank}";
+  for (size_t at = 0; (at = name.find(kField, at)) != std::string::npos;) {
+    name.replace(at, kField.size(), std::to_string(rank));
+  }
+  check_worker_name(name);
+  return name;
+}
+
 void Member::write(Writer& out) const {
   out.put(id).put(rank).put(name).put(address);
 }

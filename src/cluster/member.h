@@ -12,6 +12,9 @@ namespace gradwire {
 /// Throws unless `name` can name a worker.
 void check_worker_name(std::string_view name);
 
+/// `name` with the rank in place of each "{rank}". Throws unless that can name a worker.
+std::string name_for_rank(std::string name, int rank);
+
 /// One incarnation of a worker.
 struct Member {
   PeerId id = 0;

@@ -276,7 +276,8 @@ void Peers::on_frame(PeerId from, Frame frame) {
 void Peers::end(PeerId id, const std::string& reason) {
   Lock lock(mutex_);
   Peer& ending = peer(id, lock);
-  if (!ending.end_reason) ending.end_reason = reason;
+  // The first reason stands, but a link may add to it.
+  if (reason.starts_with(ending.end_reason.value_or(""))) ending.end_reason = reason;
   for (const auto& link : ending.links) link->close(reason);
 }
 

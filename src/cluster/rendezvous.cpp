@@ -11,25 +11,32 @@ namespace {
 using namespace std::chrono_literals;
 
 const char* const kLog = "log";
+/// Counts the log's records, so that a waiting worker need not read them all to see that some are
+/// missing. One that everyone should read at once counts as more than any group lacks.
+const char* const kTally = "tally";
+/// A worker reads the log this often all the same, since a writer may die before it counts.
+constexpr int kPollsPerReading = 64;
 
 /// How long the store outlasts a failed start, so that the others can read why.
 constexpr Duration kLinger = 1s;
 /// How long, at most, it stays for workers that have yet to read that the group is complete.
 constexpr Duration kReadingTime = 5s;
 
-Group read_group(Store& store, const Key& key, const JoinRecord& own) {
-  return Group::around(JoinRecord::read_log(store.get(kLog), key), own);
+Group read_group(Store& store, const std::string& log, const Key& key, const JoinRecord& own) {
+  return Group::around(JoinRecord::read_log(store.get(log), key), own);
 }
 
 }  // namespace
 
-Rendezvous::Rendezvous(MeetingPoint point, Key key, Duration timeout, Host& host)
+Rendezvous::Rendezvous(MeetingPoint point, Key key, Duration timeout, Host& host,
+                       OpenStore open_store)
     : point_(std::move(point)),
       key_(std::move(key)),
       timeout_(timeout),
       deadline_(deadline_after(Clock::now(), timeout)),
       host_(host),
-      store_(Store::open(point_, deadline_, [this] { pause(); })) {}
+      open_store_(std::move(open_store)),
+      store_(open_store_(point_, deadline_, [this] { pause(); })) {}
 
 Rendezvous::~Rendezvous() {
   try {
@@ -43,7 +50,7 @@ Roster Rendezvous::join(const std::string& name, const std::string& address) {
   const auto give_up = [&](const std::string& reason) {
     own.gave_up = reason;
     try {
-      store_->append(kLog, own.sign(key_));
+      if (in_log_) append(own);
     } catch (const Error&) {  // ignored: the store is gone, which the others notice as well
     }
   };
@@ -72,31 +79,79 @@ Roster Rendezvous::join(const std::string& name, const std::string& address) {
 Group Rendezvous::enter(const JoinRecord& own) {
   for (;;) {
     try {
-      store_->append(kLog, own.sign(key_));
-      return await_group(own);
+      for (;;) {
+        in_log_ = false;
+        if (own.world_size && point_.launcher.restarts) choose_attempt();
+        append(own);
+        in_log_ = true;
+        if (std::optional<Group> group = await_group(own)) return std::move(*group);
+      }
     } catch (const StoreGone&) {
       const bool final = point_.rank == 0 || met_rank_zero_ || !point_.path.empty();
       if (final || Clock::now() >= deadline_) throw;
     }
     pause();
-    store_ = Store::open(point_, deadline_, [this] { pause(); });
+    store_ = open_store_(point_, deadline_, [this] { pause(); });
   }
 }
 
-Group Rendezvous::await_group(const JoinRecord& own) {
-  for (;; pause()) {
-    Group group = read_group(*store_, key_, own);
+void Rendezvous::choose_attempt() {
+  if (point_.rank == 0) {
+    attempt_ = Attempt::open(*store_);
+    return;
+  }
+  attempt_ = Attempt::await_live(*store_, [this] {
+    if (Clock::now() >= deadline_) {
+      throw Error(concat("rank 0 never came within ", to_milliseconds(timeout_), " ms"));
+    }
+    pause();
+  });
+}
+
+void Rendezvous::append(const JoinRecord& record) {
+  store_->append(key_of(kLog), record.sign(key_));
+  store_->add(key_of(kTally), record.gave_up || record.member.rank == 0 ? kMaxPeers : 1);
+}
+
+/// Nothing if rank 0 has begun another attempt.
+std::optional<Group> Rendezvous::await_group(const JoinRecord& own) {
+  for (;;) {
+    // Before the log, so that whatever happens in between is seen in the next round.
+    const int64_t tally = read_counter(*store_, key_of(kTally));
+    const bool superseded = is_superseded();
+    Group group = read_group(*store_, key_of(kLog), key_, own);
     met_rank_zero_ = std::ranges::any_of(
         group.records, [](const JoinRecord& record) { return record.member.rank == 0; });
     if (!own.world_size) return group;
     if (const auto conflict = group.size_conflict()) throw Error(*conflict);
     if (group.gave_up) throw Error(*group.gave_up);
-    if (!group.complete() && Clock::now() < deadline_) continue;
+    if (!group.complete() && Clock::now() < deadline_) {
+      if (superseded && point_.rank == 0) throw Error("the rank 0 is not unique");
+      if (superseded) return std::nullopt;
+      await_tally(tally + *own.world_size - std::ssize(group.records));
+      continue;
+    }
     if (const auto duplicate = group.duplicate()) throw Error(*duplicate);
     if (!group.complete()) throw Error(explain_timeout(group));
     note_read(group);
     return group;
   }
+}
+
+void Rendezvous::await_tally(int64_t wanted) {
+  for (int polls = 0; polls < kPollsPerReading && Clock::now() < deadline_; ++polls) {
+    pause();
+    if (attempt_ && point_.rank == 0) Attempt::show_life(*store_);
+    if (read_counter(*store_, key_of(kTally)) >= wanted || is_superseded()) return;
+  }
+}
+
+bool Rendezvous::is_superseded() {
+  return attempt_ && !attempt_->is_latest(*store_);
+}
+
+std::string Rendezvous::key_of(std::string_view name) const {
+  return concat(point_.job, attempt_ ? attempt_->number : 0, "/", name);
 }
 
 std::string Rendezvous::explain_timeout(const Group& group) const {
@@ -113,7 +168,7 @@ std::string Rendezvous::explain_timeout(const Group& group) const {
 /// They may have died, so it waits only briefly here, where it cannot answer those that live.
 void Rendezvous::note_read(const Group& group) {
   if (!point_.path.empty()) return;
-  const Readers readers{concat("readers/", group.start), std::ssize(group.records),
+  const Readers readers{key_of(concat("readers/", group.start)), std::ssize(group.records),
                         Clock::now() + kReadingTime};
   store_->add(readers.key, 1);
   if (store_->hosted_here() && !await(readers, Clock::now() + kLinger)) late_ = readers;
@@ -127,7 +182,7 @@ bool Rendezvous::await(const Readers& readers, TimePoint deadline) const {
   return true;
 }
 
-/// Longer in a large job, where every worker reads a long log.
+/// Longer in a large job, so that the store gets about 1,000 polls a second from all together.
 void Rendezvous::pause() const {
   std::this_thread::sleep_for(std::min<Duration>(5ms + 1ms * point_.world_size.value_or(0), 1s));
   host_.check_interrupt();

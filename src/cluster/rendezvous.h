@@ -1,9 +1,11 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 
 #include "base/host.h"
+#include "cluster/attempt.h"
 #include "cluster/join_log.h"
 #include "cluster/store.h"
 
@@ -13,8 +15,11 @@ namespace gradwire {
 /// init_process_group can share it, but a fixed group has no more use for it.
 class Rendezvous {
  public:
+  using OpenStore = std::function<decltype(Store::open)>;
+
   /// Opens the store. `timeout` covers that and `join`.
-  Rendezvous(MeetingPoint point, Key key, Duration timeout, Host& host);
+  Rendezvous(MeetingPoint point, Key key, Duration timeout, Host& host,
+             OpenStore open_store = Store::open);
   Rendezvous(const Rendezvous&) = delete;
   Rendezvous& operator=(const Rendezvous&) = delete;
   ~Rendezvous();
@@ -31,7 +36,12 @@ class Rendezvous {
   };
 
   Group enter(const JoinRecord& own);
-  Group await_group(const JoinRecord& own);
+  void choose_attempt();
+  void append(const JoinRecord& record);
+  std::optional<Group> await_group(const JoinRecord& own);
+  void await_tally(int64_t wanted);
+  bool is_superseded();
+  std::string key_of(std::string_view name) const;
   std::string explain_timeout(const Group& group) const;
   void note_read(const Group& group);
   bool await(const Readers& readers, TimePoint deadline) const;
@@ -42,7 +52,11 @@ class Rendezvous {
   const Duration timeout_;
   const TimePoint deadline_;
   Host& host_;
+  const OpenStore open_store_;
   std::shared_ptr<Store> store_;
+  /// Only for a fixed group under torchrun.
+  std::optional<Attempt> attempt_;
+  bool in_log_ = false;
   bool met_rank_zero_ = false;
   std::optional<Readers> late_;
 };

@@ -74,9 +74,7 @@ class TorchStore final : public Store {
     throw StoreGone(concat("the store at ", place_, " has stopped answering"));
   }
 
-  // torchrun's store keeps its keys across restarts.
-  const std::string prefix_ =
-      "gradwire/" + environment("TORCHELASTIC_RESTART_COUNT").value_or("0") + "/";
+  const std::string prefix_ = "gradwire/";
   const StorePointer store_;
   const bool hosted_here_;
   const std::string place_;
@@ -86,6 +84,12 @@ class TorchStore final : public Store {
 bool launcher_hosts_store(const MeetingPoint& point) {
   return environment("TORCHELASTIC_USE_AGENT_STORE") == "True" &&
          environment("MASTER_PORT") == std::to_string(point.port);
+}
+
+std::string loopback_hint(const MeetingPoint& point) {
+  if (point.is_loopback() || !is_loopback(point.master_address())) return "";
+  return concat(" Here it means this very host, ", point.master_address(),
+                ". If rank 0 runs on another, give that host's numeric address.");
 }
 
 /// TCPStore would do this itself, but noisily, and deaf to Ctrl-C.
@@ -98,7 +102,8 @@ void await_server(const MeetingPoint& point, TimePoint deadline,
     } catch (const IoError& error) {
       if (Clock::now() < deadline) continue;
       throw Error(concat("rank 0's store at ", point.describe(), " cannot be reached (",
-                         error.what(), "). Is rank 0 running, and is that its address?"));
+                         error.what(), "). Is rank 0 running, and is that its address?",
+                         loopback_hint(point)));
     }
   }
 }
@@ -111,9 +116,8 @@ std::shared_ptr<Store> open_tcp(const MeetingPoint& point, TimePoint deadline,
   options.multiTenant = true;  // so that init_process_group can use the same port
   if (point.rank == 0 && !launcher_hosts_store(point)) {
     // Left to itself, TCPStore listens on every interface.
-    const std::string master = point.master_address();
-    const char* everywhere = master.find(':') == std::string::npos ? "0.0.0.0" : "::";
-    if (Descriptor listener = listen_tcp(point.is_loopback() ? master : everywhere, point.port)) {
+    const std::string host = point.is_loopback() ? point.master_address() : "";
+    if (Descriptor listener = listen_tcp(host, point.port)) {
       options.isServer = true;
       options.masterListenFd = listener.release();
     }

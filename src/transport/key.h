@@ -22,6 +22,8 @@ class Key {
   std::string sign(std::string_view purpose, std::string_view data) const;
   bool verify(std::string_view purpose, std::string_view data, std::string_view signature) const;
 
+  const std::string& origin() const { return origin_; }
+
   /// Tells a user whose workers have different keys what to do.
   std::string how_to_share() const;
 

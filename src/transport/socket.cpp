@@ -1,7 +1,5 @@
 #include "transport/socket.h"
 
-#include <ifaddrs.h>
-#include <net/if.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -13,6 +11,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <climits>
 #include <cstddef>
 #include <cstring>
 #include <memory>
@@ -24,6 +23,8 @@ namespace {
 
 constexpr size_t kMaxDescriptors = 4;
 constexpr int kIdleSeconds = 30;
+/// TCP_RTO_MAX_MS, which Linux has since 6.15.
+constexpr int kLongestRetryPause = 44;
 
 struct SocketAddress {
   sockaddr_storage storage{};
@@ -68,16 +69,10 @@ SocketAddress own_address(const Descriptor& socket) {
   return address;
 }
 
-std::string host_of(const sockaddr* address) {
-  std::array<char, NI_MAXHOST> host{};
-  const socklen_t size = address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
-  getnameinfo(address, size, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
-  return host.data();
-}
-
-Descriptor open_socket(const SocketAddress& address, int type = SOCK_STREAM) {
-  Descriptor opened = Descriptor::open(
-      [&] { return socket(address.storage.ss_family, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+Descriptor open_socket(const SocketAddress& address) {
+  Descriptor opened = Descriptor::open([&] {
+    return socket(address.storage.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+  });
   if (!opened) throw_errno("cannot open a socket");
   return opened;
 }
@@ -91,27 +86,25 @@ bool bind_and_listen(const Descriptor& socket, SocketAddress& address) {
          listen(socket.get(), SOMAXCONN) == 0;
 }
 
-Descriptor connect_to(SocketAddress address, int type = SOCK_STREAM) {
-  Descriptor socket = open_socket(address, type);
+[[noreturn]] void throw_cannot_connect() {
+  const std::array outages{ENETUNREACH, EHOSTUNREACH, ENETDOWN, EHOSTDOWN, ETIMEDOUT};
+  if (std::ranges::count(outages, errno) != 0) throw IoError(kNoRoute);
+  throw_errno("cannot connect");
+}
+
+Descriptor connect_to(SocketAddress address) {
+  Descriptor socket = open_socket(address);
   if (connect(socket.get(), address.get(), address.size) != 0 && errno != EINPROGRESS) {
-    throw_errno("cannot connect");
+    throw_cannot_connect();
   }
   return socket;
 }
 
-/// The address of the first interface that `wanted` accepts, IPv4 before IPv6.
-std::optional<std::string> find_interface(const std::function<bool(const ifaddrs&)>& wanted) {
-  ifaddrs* first = nullptr;
-  if (getifaddrs(&first) != 0) throw_errno("cannot list the network interfaces");
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);
-  for (const int family : {AF_INET, AF_INET6}) {
-    for (const ifaddrs* each = first; each != nullptr; each = each->ifa_next) {
-      if (each->ifa_addr != nullptr && each->ifa_addr->sa_family == family && wanted(*each)) {
-        return host_of(each->ifa_addr);
-      }
-    }
-  }
-  return std::nullopt;
+/// Empty if the kernel has no IPv6.
+Descriptor open_probe(int family) {
+  Descriptor probe = Descriptor::open([&] { return socket(family, SOCK_DGRAM | SOCK_CLOEXEC, 0); });
+  if (!probe && errno != EAFNOSUPPORT) throw_errno("cannot open a socket");
+  return probe;
 }
 
 /// A message with room for descriptors.
@@ -139,39 +132,45 @@ std::vector<std::string> resolve_host(const std::string& host) {
   return hosts;
 }
 
+std::string host_of(const sockaddr* address) {
+  std::array<char, NI_MAXHOST> host{};
+  const socklen_t size = address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+  getnameinfo(address, size, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
+  return host.data();
+}
+
+bool is_numeric(const std::string& host) {
+  return is_ipv6(host) || host.find_first_not_of("0123456789.") == std::string::npos;
+}
+
+bool is_ipv6(const std::string& numeric_host) {
+  return numeric_host.find(':') != std::string::npos;
+}
+
 bool is_loopback(const std::string& numeric_host) {
   return numeric_host.starts_with("127.") || numeric_host.starts_with("::ffff:127.") ||
          numeric_host == "::1";
 }
 
-std::string source_address_towards(const std::string& numeric_host) {
-  return host_of(own_address(connect_to(tcp_address(numeric_host, 9), SOCK_DGRAM)).get());
-}
-
-std::string address_of_interface(const std::string& name) {
-  if (auto host = find_interface([&](const ifaddrs& each) { return name == each.ifa_name; })) {
-    return *host;
-  }
-  throw IoError(concat("there is no network interface '", name, "' with an address"));
-}
-
-std::string outward_address() {
-  const auto leads_out = [](const ifaddrs& each) {
-    const bool link_local = host_of(each.ifa_addr).starts_with("fe80:");
-    return (each.ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) == IFF_RUNNING && !link_local;
-  };
-  return find_interface(leads_out).value_or("127.0.0.1");
+std::optional<std::string> source_address_towards(const std::string& numeric_host) {
+  SocketAddress address = tcp_address(numeric_host, 9);
+  const Descriptor probe = open_probe(address.storage.ss_family);
+  if (!probe || connect(probe.get(), address.get(), address.size) != 0) return std::nullopt;
+  return host_of(own_address(probe).get());
 }
 
 Descriptor listen_tcp(const std::string& numeric_host, uint16_t port) {
-  SocketAddress address = tcp_address(numeric_host, port);
+  std::string host = numeric_host;
+  if (host.empty()) host = open_probe(AF_INET6) ? "::" : "0.0.0.0";
+  SocketAddress address = tcp_address(host, port);
   Descriptor socket = open_socket(address);
+  if (host == "::") set_option(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, 0);
   set_option(socket.get(), SOL_SOCKET, SO_REUSEADDR, 1);
   // The dialer speaks first, so idle connections can stay in the kernel, out of its way.
   set_option(socket.get(), IPPROTO_TCP, TCP_DEFER_ACCEPT, kIdleSeconds);
   if (bind_and_listen(socket, address)) return socket;
   if (errno == EADDRINUSE && port != 0) return {};
-  throw_errno("cannot listen on " + numeric_host);
+  throw_errno("cannot listen on " + host);
 }
 
 uint16_t port_of(const Descriptor& socket) {
@@ -207,7 +206,7 @@ void check_connected(int socket) {
   socklen_t size = sizeof code;
   if (getsockopt(socket, SOL_SOCKET, SO_ERROR, &code, &size) == 0 && code == 0) return;
   if (code != 0) errno = code;
-  throw_errno("cannot connect");
+  throw_cannot_connect();
 }
 
 void probe_tcp(const std::string& numeric_host, uint16_t port, std::chrono::milliseconds timeout) {
@@ -227,6 +226,17 @@ void tune_tcp(int socket) {
   set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
   // A small message can only overtake what the kernel has not taken yet.
   set_option(socket, IPPROTO_TCP, TCP_NOTSENT_LOWAT, 1 << 20);
+}
+
+void outlast_outages(const Descriptor& socket, std::chrono::nanoseconds longest) {
+  using std::chrono::milliseconds;
+  if (longest == milliseconds::zero()) return;
+  // TCP doubles the pause between its tries, and so may sleep through as long again as the outage
+  // lasted. It gives up after 15 probes of a full window, which limits how short the pause can be.
+  const auto pause = std::chrono::duration_cast<milliseconds>(longest / 8).count();
+  set_option(socket.get(), IPPROTO_TCP, kLongestRetryPause,
+             static_cast<int>(std::clamp<int64_t>(pause, 1'000, 120'000)));
+  set_option(socket.get(), IPPROTO_TCP, TCP_USER_TIMEOUT, INT_MAX);
 }
 
 bool is_same_user(int local_socket) {

@@ -10,20 +10,23 @@
 
 #include "transport/descriptor.h"
 
+struct sockaddr;
+
 /// Sockets as gradwire uses them: non-blocking, closed on exec and on fork. Errors are IoErrors.
 namespace gradwire {
 
 /// A name or a numeric address, as numeric addresses in the resolver's order.
 std::vector<std::string> resolve_host(const std::string& host);
+std::string host_of(const sockaddr* address);
+bool is_numeric(const std::string& host);
+bool is_ipv6(const std::string& numeric_host);
 bool is_loopback(const std::string& numeric_host);
 
-/// The local address from which this host reaches `numeric_host`. Sends nothing.
-std::string source_address_towards(const std::string& numeric_host);
-std::string address_of_interface(const std::string& name);
-/// The address of the first interface that leads off this host; loopback if there is none.
-std::string outward_address();
+/// The local address from which this host reaches `numeric_host`, if it does. Sends nothing.
+std::optional<std::string> source_address_towards(const std::string& numeric_host);
 
-/// Port 0 takes any free one. Empty if the port is taken.
+/// An empty host means every interface, in IPv4 and IPv6. Port 0 takes any free one.
+/// Empty if the port is taken.
 Descriptor listen_tcp(const std::string& numeric_host, uint16_t port);
 uint16_t port_of(const Descriptor& socket);
 
@@ -34,6 +37,9 @@ Descriptor listen_local(const std::string& name);
 /// Empty if nobody is waiting.
 Descriptor accept_connection(const Descriptor& listener);
 
+/// The text of the error when a connection fails as it does in an outage, and may succeed later.
+inline constexpr const char* kNoRoute = "there is no route to it, or it does not answer";
+
 /// The connection is up, or has failed, when the socket becomes writable.
 Descriptor connect_tcp(const std::string& numeric_host, uint16_t port);
 Descriptor connect_local(const std::string& name);
@@ -41,6 +47,9 @@ void check_connected(int socket);
 /// Blocks for at most `timeout`. Throws unless a connection can be made.
 void probe_tcp(const std::string& numeric_host, uint16_t port, std::chrono::milliseconds timeout);
 void tune_tcp(int socket);
+/// Keeps TCP trying, and often, through an outage of up to `longest`. Zero changes nothing.
+/// Accepted sockets inherit it from their listener.
+void outlast_outages(const Descriptor& socket, std::chrono::nanoseconds longest);
 bool is_same_user(int local_socket);
 
 /// Ends the connection for the peer, whoever else still holds the descriptor.

@@ -10,6 +10,7 @@ namespace gradwire {
 namespace {
 
 constexpr Duration kTidyInterval = std::chrono::seconds(1);
+constexpr Duration kRedialPause = std::chrono::milliseconds(250);
 
 std::string local_name(const std::string& token) {
   return "gradwire-" + to_hex(token);
@@ -20,6 +21,7 @@ std::string local_name(const std::string& token) {
 SocketNetwork::SocketNetwork(Settings settings, const Key& key)
     : settings_(std::move(settings)), tls_(key), tcp_listener_(listen_tcp(settings_.host, 0)) {
   address_ = {settings_.host, port_of(tcp_listener_), random_bytes(16)};
+  outlast_outages(tcp_listener_, settings_.longest_outage);
   if (!settings_.shared_memory) return;
   try {
     doorbell_.emplace();
@@ -114,22 +116,32 @@ std::shared_ptr<Link> SocketNetwork::connect(PeerId peer, const std::string& add
 /// Whether a peer shares this host is settled by trying, which no hostname can get wrong.
 void SocketNetwork::dial(const std::shared_ptr<StreamLink>& link, const Address& address,
                          Medium medium) {
-  const auto failed = [this, link, address, medium](const std::string& reason) {
-    links_.at(link.get()).dialing.reset();
+  const std::string& host = address.host.empty() ? settings_.master : address.host;
+  const std::string unreached = concat("it cannot be reached at ", host, " port ", address.port);
+  const auto failed = [this, link, address, medium, unreached](const std::string& reason) {
+    links_.at(link.get()) = {link};
     if (medium == Medium::kLocal) {
       dial(link, address, Medium::kTcp);
+    } else if (reason == kNoRoute && settings_.longest_outage > Duration::zero()) {
+      links_.at(link.get()).unreached = concat(unreached, " (", reason, ")");
+      loop_.at(Clock::now() + kRedialPause, [this, link, address] {
+        if (links_.contains(link.get())) dial(link, address, Medium::kTcp);
+      });
     } else {
-      link->close(concat("it cannot be reached at ", address.host, " port ", address.port, " (",
-                         reason, ")"));
+      link->close(concat(unreached, " (", reason, ")"));
     }
   };
   const auto succeeded = [this, link](const Hello&, std::shared_ptr<Stream> stream) {
-    links_.at(link.get()).dialing.reset();
+    links_.at(link.get()) = {link};
     attach(link, std::move(stream));
   };
   try {
     Descriptor socket = medium == Medium::kLocal ? connect_local(local_name(address.token))
-                                                 : connect_tcp(address.host, address.port);
+                                                 : connect_tcp(host, address.port);
+    if (medium == Medium::kTcp) {
+      outlast_outages(socket, settings_.longest_outage);
+      links_.at(link.get()).unreached = concat(unreached, " (", kNoRoute, ")");
+    }
     links_.at(link.get()).dialing = begin_handshake(std::move(socket), Side::kDialer, medium,
                                                     address.token, {succeeded, failed});
   } catch (const std::exception& error) {
@@ -174,8 +186,11 @@ void SocketNetwork::deliver(StreamLink& link, Frame frame) {
 
 void SocketNetwork::remove(StreamLink& link, const std::string& reason) {
   edit_slot(link.peer(), [&](Links& links) { std::erase(links, link.shared_from_this()); });
+  const auto entry = links_.find(&link);
+  const std::string unreached = entry == links_.end() ? "" : entry->second.unreached;
   links_.erase(&link);
-  if (!stopped_) listener_->on_closed(link.peer(), link, reason);
+  if (stopped_) return;
+  listener_->on_closed(link.peer(), link, unreached.empty() ? reason : reason + "; " + unreached);
 }
 
 void SocketNetwork::watch_doorbell() {

@@ -19,11 +19,15 @@ namespace gradwire {
 class SocketNetwork final : public Network, public Poller, private StreamLink::Owner {
  public:
   struct Settings {
-    /// The numeric address to listen on and to advertise.
+    /// The numeric address to listen on and to advertise. Empty for the master's host.
     std::string host;
     bool shared_memory = true;
     bool encrypt = true;
     Duration handshake_timeout = std::chrono::seconds(30);
+    /// What to dial for a peer on the master's host.
+    std::string master = {};
+    /// Someone else closes a link that is silent for so long. Zero if nobody does.
+    Duration longest_outage = {};
   };
   struct Address {
     std::string host;
@@ -54,6 +58,8 @@ class SocketNetwork final : public Network, public Poller, private StreamLink::O
   struct Entry {
     std::shared_ptr<StreamLink> link;
     std::unique_ptr<Handshake> dialing = nullptr;
+    /// Says where it dials, until the link is up.
+    std::string unreached = {};
   };
   using Links = std::vector<std::shared_ptr<StreamLink>>;
 

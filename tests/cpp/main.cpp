@@ -8,6 +8,8 @@ int main(int count, char** arguments) {
   setenv("GRADWIRE_INTERFACE", "lo", 1);
   unsetenv("RANK");
   unsetenv("WORLD_SIZE");
+  unsetenv("OMPI_COMM_WORLD_RANK");
+  unsetenv("SLURM_PROCID");
   // NOLINTEND(concurrency-mt-unsafe)
   testing::InitGoogleTest(&count, arguments);
   return RUN_ALL_TESTS();

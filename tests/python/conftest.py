@@ -12,8 +12,9 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     OMP_NUM_THREADS="1",
 )
-for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
-    os.environ.pop(name, None)
+for name in list(os.environ):
+    if name in ("RANK", "WORLD_SIZE") or name.startswith(("MASTER_", "OMPI_COMM_", "SLURM_")):
+        del os.environ[name]
 torch.set_num_threads(1)
 
 

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+
+#include "cluster/meeting_point.h"
+
+namespace gradwire {
+
+/// Where a worker listens, and so what it tells the others.
+struct OwnAddress {
+  /// Numeric. Empty on the master's host, if only the others know how they reach it: the worker
+  /// then listens on every interface, and each peer dials its own `master`.
+  std::string host;
+  /// Why, for the user.
+  std::string reason;
+  /// The numeric address at which this host reaches the master. Empty with a file.
+  std::string master;
+
+  static OwnAddress choose(const MeetingPoint& point);
+};
+
+}  // namespace gradwire
