@@ -1,10 +1,18 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+file(GLOB simulation_sources CONFIGURE_DEPENDS simulation/*.cpp)
+list(FILTER simulation_sources EXCLUDE REGEX "_test\\.cpp$")
+add_library(simulation STATIC ${simulation_sources})
+target_include_directories(simulation PUBLIC .)
+target_link_libraries(simulation PUBLIC gradwire gradwire_internal)
+target_compile_options(simulation PRIVATE -O0)
+
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.cpp)
+list(REMOVE_ITEM test_sources ${simulation_sources})
 add_executable(gradwire_tests ${test_sources} "${PROJECT_SOURCE_DIR}/examples/split_rnn/text.cpp")
 target_include_directories(gradwire_tests PRIVATE . "${PROJECT_SOURCE_DIR}/examples")
-target_link_libraries(gradwire_tests PRIVATE gradwire gradwire_internal GTest::gtest)
+target_link_libraries(gradwire_tests PRIVATE simulation gradwire gradwire_internal GTest::gtest)
 target_compile_options(gradwire_tests PRIVATE -O0) # halves the time to build them
 set_source_files_properties(simulation/link_end.cpp simulation/node.cpp PROPERTIES COMPILE_OPTIONS -O2)
 
@@ -25,5 +33,6 @@ if(GRADWIRE_FUZZ)
     target_link_libraries(${fuzzer} PRIVATE gradwire gradwire_internal)
     target_link_options(${fuzzer} PRIVATE -fsanitize=fuzzer LINKER:--as-needed)
   endforeach()
-  target_sources(fuzz_messages PRIVATE simulation/link_end.cpp simulation/node.cpp)
+  target_sources(fuzz_messages PRIVATE
+    simulation/link_end.cpp simulation/node.cpp simulation/strands.cpp)
 endif()

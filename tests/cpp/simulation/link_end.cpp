@@ -10,6 +10,8 @@ std::shared_ptr<LinkEnd> LinkEnd::dial(Node& dialer, Node& acceptor) {
   near->other_ = far.get();
   far->other_ = near.get();
   near->open_ = true;
+  dialer.linked_.insert(acceptor.id_);
+  acceptor.linked_.insert(dialer.id_);
   if (acceptor.stopped_) far->abandon();
   near->carry(true, [&dialer, &acceptor, far] {
     if (far->other_->closing_) return;  // it gave up during the handshake, with all its frames
@@ -29,6 +31,7 @@ std::shared_ptr<LinkEnd> LinkEnd::dial_nowhere(Node& dialer, PeerId peer) {
 
 void LinkEnd::send(FrameView frame) {
   if (closing_) return;
+  ++node_.frames_sent_;
   const auto copy = std::make_shared<Frame>(Frame{std::string(frame.head), {}});
   for (const std::string_view blob : frame.blobs) {
     std::ranges::copy(blob, copy->blobs.emplace_back(Blob::allocate(blob.size())).data());

@@ -45,6 +45,7 @@ void Node::at(TimePoint when, Job job) {
 void Node::run_or_defer(Job job) {
   if (stopped_) return;
   stalled_ ? deferred_.push_back(std::move(job)) : job();
+  if (strands_) strands_->resume();
 }
 
 void Node::post(Lane /*lane*/, Job job) {
@@ -56,6 +57,7 @@ void Node::run_any_job() {
   std::swap(jobs_[world_.below(jobs_.size())], jobs_.back());
   Job job = std::move(jobs_.back());
   jobs_.pop_back();
+  if (strands_) return strands_->start(std::move(job));
   const bool was_in_pool = std::exchange(in_pool_, true);
   std::exchange(job, nullptr)();
   in_pool_ = was_in_pool;
@@ -64,9 +66,15 @@ void Node::run_any_job() {
 void Node::stop_pool() {
   while (!jobs_.empty()) run_any_job();
   pool_stopped_ = true;
+  if (strands_) strands_->resume();
 }
 
 bool Node::wait(Event& event, TimePoint deadline) {
+  if (Strands::is_inside()) {
+    if (deadline != kNever) at(deadline, [] {});
+    Strands::wait([&] { return event.is_set() || now() >= deadline; });
+    return event.is_set();
+  }
   const Duration limit =
       std::clamp<Duration>(deadline - now(), Duration(1), std::chrono::minutes(1));
   if (world_.run_until([&] { return event.is_set(); }, limit)) return true;

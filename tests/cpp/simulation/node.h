@@ -2,10 +2,13 @@
 
 #include <deque>
 #include <memory>
+#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "api/machine.h"
+#include "simulation/strands.h"
 #include "simulation/world.h"
 
 namespace gradwire::simulation {
@@ -24,6 +27,14 @@ class Node final : public Scheduler, public Network {
   /// For Runtime::create. This node must outlive it.
   std::unique_ptr<Machine> machine();
 
+  /// From now on pool jobs may wait, at the cost of a thread each.
+  void let_jobs_block() { strands_.emplace(); }
+
+  /// How many workers it has had a link to.
+  size_t peers_linked() const { return linked_.size(); }
+  /// Since the last call.
+  size_t take_frames_sent() { return std::exchange(frames_sent_, 0); }
+
   /// Runs nothing for a while, like a stopped process.
   void stall(Duration span);
   /// Loses some of what it has sent, and sends no more. A silent crash closes no connection.
@@ -38,9 +49,10 @@ class Node final : public Scheduler, public Network {
   TimePoint now() override { return world_.now(); }
   void at(TimePoint when, Job job) override;
   void post(Lane lane, Job job) override;
-  /// Runs the world meanwhile, so waits end in the reverse order of their beginnings.
+  /// Outside a job that may block, it runs the world meanwhile, so such waits end in the reverse
+  /// order of their beginnings.
   bool wait(Event& event, TimePoint deadline) override;
-  bool is_pool_thread() override { return in_pool_; }
+  bool is_pool_thread() override { return strands_ ? Strands::is_inside() : in_pool_; }
 
   std::string address() const override { return std::to_string(id_); }
   void start(PeerId self, std::string greeting, Listener& listener) override;
@@ -62,6 +74,9 @@ class Node final : public Scheduler, public Network {
   std::string greeting_;
   Listener* listener_ = nullptr;
   std::vector<std::shared_ptr<LinkEnd>> ends_;
+  std::set<PeerId> linked_;
+  size_t frames_sent_ = 0;
+  std::optional<Strands> strands_;
   std::vector<Job> jobs_;
   std::vector<Job> deferred_;
   /// What it has sent is lost unless it arrives by then.
