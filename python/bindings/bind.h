@@ -11,6 +11,7 @@ namespace gradwire::python {
 using WorkerClass = py::class_<Runtime, std::shared_ptr<Runtime>>;
 
 void bind_membership(py::module_& module, WorkerClass& worker);
+void bind_placement(py::module_& module);
 void bind_calls(py::module_& module, WorkerClass& worker);
 void bind_references(py::module_& module, WorkerClass& worker);
 void bind_autograd(py::module_& module, WorkerClass& worker);

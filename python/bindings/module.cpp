@@ -34,6 +34,7 @@ void define_module(py::module_& module) {
 
   WorkerClass worker(module, "Worker");
   bind_membership(module, worker);
+  bind_placement(module);
   bind_calls(module, worker);
   bind_references(module, worker);
   bind_autograd(module, worker);

@@ -1,4 +1,4 @@
-"""The `gradwire` command. It does not import torch."""
+"""The `gradwire` command. Only its doctor imports torch."""
 
 import argparse
 import os
@@ -16,7 +16,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status."""
     parser = argparse.ArgumentParser(prog="gradwire", description=gradwire.__doc__)
     parser.add_argument("--version", action="version", version=f"gradwire {gradwire.__version__}")
-    run = parser.add_subparsers(dest="command", required=True).add_parser(
+    commands = parser.add_subparsers(dest="command", required=True)
+    _add_doctor_options(
+        commands.add_parser(
+            "doctor",
+            help="check this host, or the links of a whole job",
+            description="Prints versions, devices, the chosen address and links. Started on every "
+            "rank, by torchrun, srun or mpirun, it tests each pair of ranks.",
+            allow_abbrev=False,
+        )
+    )
+    run = commands.add_parser(
         "run",
         usage="gradwire run [--nproc N] script.py [args ...]",
         help="run a torch.distributed.rpc program on gradwire",
@@ -30,6 +40,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         "words", nargs=argparse.REMAINDER, metavar="script.py", help="the script and its arguments"
     )
     arguments = parser.parse_args(argv)
+    if arguments.command == "doctor":
+        from gradwire.cli._doctor import examine
+
+        return examine(arguments)
     words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
     if not words:
         run.error("name the script to run")
@@ -41,6 +55,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.nproc is not None:
         command = [sys.executable, "-m", "gradwire.cli._torchrun", str(arguments.nproc), *command]
     return supervise(command, {**os.environ, "PYTHONPATH": _python_path()})
+
+
+def _add_doctor_options(doctor: argparse.ArgumentParser) -> None:
+    doctor.add_argument("--init-method", default="env://", metavar="URL", help="default: env://")
+    doctor.add_argument("--transport", choices=["auto", "tcp"], default="auto")
+    doctor.add_argument("--no-encrypt", dest="encrypt", action="store_false", help="use plain TCP")
+    for name, default, meaning in [
+        ("--join-timeout", 120, "how long to wait for the other ranks"),
+        ("--failure-timeout", 10, "how long to wait for a silent rank"),
+    ]:
+        doctor.add_argument(
+            name, type=_count, default=default, metavar="SECONDS", help=f"{meaning} ({default})"
+        )
 
 
 def _count(text: str) -> int:

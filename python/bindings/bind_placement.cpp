@@ -1,0 +1,39 @@
+#include <openssl/crypto.h>
+#include <pybind11/stl.h>
+
+#include "bind.h"
+#include "cluster/own_address.h"
+#include "transport/interfaces.h"
+#include "transport/key.h"
+
+namespace gradwire::python {
+
+void bind_placement(py::module_& module) {
+  module.attr("PROTOCOL_VERSION") = kProtocolVersion;
+  module.def("openssl_version", [] { return OpenSSL_version(OPENSSL_VERSION_STRING); });
+  module.def("launcher", [] { return Launcher::detect(environment).name; });
+  module.def("key_origin", [] { return Key::load().origin(); });
+  module.def("interfaces", [] {
+    py::list found;
+    for (const Interface& each : list_interfaces()) {
+      found.append(py::make_tuple(each.name, each.address));
+    }
+    return found;
+  });
+
+  py::class_<MeetingPoint>(module, "MeetingPoint")
+      .def(py::init([](const std::string& init_method, std::optional<int> rank,
+                       std::optional<int> world_size) {
+        return MeetingPoint::parse(init_method, rank, world_size);
+      }))
+      .def_readonly("rank", &MeetingPoint::rank)
+      .def_readonly("world_size", &MeetingPoint::world_size)
+      .def("describe", &MeetingPoint::describe)
+      .def("own_address", &OwnAddress::choose, py::call_guard<WithoutGil>());
+  py::class_<OwnAddress>(module, "OwnAddress")
+      .def_readonly("host", &OwnAddress::host)
+      .def_readonly("reason", &OwnAddress::reason)
+      .def_readonly("master", &OwnAddress::master);
+}
+
+}  // namespace gradwire::python

@@ -1,0 +1,26 @@
+"""`gradwire doctor`: checks one host, or the links of a whole job."""
+
+import argparse
+import sys
+
+from gradwire import rpc
+from gradwire._extension import native
+from gradwire.cli._doctor.alone import examine_host
+from gradwire.cli._doctor.job import examine_job
+
+
+def examine(arguments: argparse.Namespace) -> int:
+    """Returns the exit status: 1 if anything does not work."""
+    options = rpc.Options(
+        init_method=arguments.init_method,
+        join_timeout=arguments.join_timeout,
+        failure_timeout=arguments.failure_timeout,
+        transport=arguments.transport,
+        encrypt=arguments.encrypt,
+    )
+    try:
+        has_rank = native.launcher() or "rank=" in options.init_method.partition("?")[2]
+        return 0 if (examine_job if has_rank else examine_host)(options) else 1
+    except RuntimeError as error:
+        print(f"gradwire doctor: {error}", file=sys.stderr)
+        return 1

@@ -1,0 +1,71 @@
+"""What one process knows about its host."""
+
+import dataclasses
+import platform
+import socket
+
+import torch
+
+import gradwire
+from gradwire._extension import native
+
+
+@dataclasses.dataclass
+class Facts:
+    hostname: str
+    versions: str
+    devices: str
+    interfaces: str
+    key: str = ""
+    master: str = ""
+    address: str = ""
+    # What keeps a worker from starting here.
+    problems: list[str] = dataclasses.field(default_factory=list)
+
+    def lines(self) -> list[str]:
+        rows = [
+            ("Host", self.hostname),
+            ("Versions", self.versions),
+            ("Devices", self.devices),
+            ("Interfaces", self.interfaces),
+            ("Key", self.key),
+            ("Master", self.master),
+            ("Address", self.address),
+            *(("PROBLEM", problem) for problem in self.problems),
+        ]
+        return [f"{label:<12}{text}" for label, text in rows if text]
+
+
+def gather(point: native.MeetingPoint | None) -> Facts:
+    """Without a meeting point, gives the address for a job that has no master."""
+    interfaces = ", ".join(f"{name} {address}" for name, address in native.interfaces())
+    facts = Facts(socket.gethostname(), _versions(), _devices(), interfaces)
+    facts.master = point.describe() if point else "none; set MASTER_ADDR to see the address for one"
+    try:
+        facts.key = f"from {native.key_origin()}"
+    except RuntimeError as error:
+        facts.problems.append(str(error))
+    try:
+        own = (point or native.MeetingPoint("file:///unopened", 0, 1)).own_address()
+        facts.address = f"{own.host or 'every interface'} ({own.reason})"
+    except RuntimeError as error:
+        facts.problems.append(str(error))
+    return facts
+
+
+def _versions() -> str:
+    return (
+        f"gradwire {gradwire.__version__} (protocol {native.PROTOCOL_VERSION}), "
+        f"torch {torch.__version__}, Python {platform.python_version()}, "
+        f"OpenSSL {native.openssl_version()}, Linux {platform.release()}"
+    )
+
+
+def _devices() -> str:
+    names = ["cpu"]
+    if accelerator := torch.accelerator.current_accelerator(check_available=True):
+        model_of = getattr(torch.get_device_module(accelerator), "get_device_name", None)
+        for index in range(torch.accelerator.device_count()):
+            model = f" ({model_of(index)})" if model_of else ""
+            names.append(f"{accelerator.type}:{index}{model}")
+    return ", ".join(names)
