@@ -40,6 +40,16 @@ install_build_packages() {
   ((${#missing[@]} == 0)) || apt_install "${missing[@]}"
 }
 
+# Only tests of clusters need these, and skip without them.
+install_cluster_tools() {
+  local missing=()
+  PATH=$PATH:/usr/sbin:/sbin have ip || missing+=(iproute2)
+  have mount || missing+=(mount)
+  have mpirun.openmpi || missing+=(openmpi-bin)
+  ((${#missing[@]} == 0)) || (apt_install "${missing[@]}") ||
+    say "going on without ${missing[*]}"
+}
+
 # Debian ships the parts of a Python separately: python3.11-venv, python3.11-dev.
 install_python_part() {
   apt_install "python$(python_says "$1" 'sysconfig.get_python_version()')-$2"
@@ -91,6 +101,7 @@ LAUNCHER
 
 [[ -z ${PYTHON:-} ]] || have "$PYTHON" || die "PYTHON=$PYTHON is not a program"
 install_build_packages
+install_cluster_tools
 # pip comes last, so a creation that was interrupted is done again.
 if [[ ! -x $VENV_PYTHON || ! -e $VENV/bin/pip ]]; then
   create_venv

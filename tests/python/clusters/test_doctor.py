@@ -1,0 +1,105 @@
+"""`gradwire doctor`, alone and on every rank."""
+
+import contextlib
+import io
+import itertools
+import re
+
+import pytest
+import torch
+from puppets import finish_all
+
+from gradwire.cli import main
+from gradwire.cli._doctor.job import rounds
+
+MEASUREMENT = r" +[\d,]+ µs round trip +[\d,.]+ MB/s$"
+
+
+def doctor(*words):
+    output = io.StringIO()
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+        return main(["doctor", *words]), output.getvalue()
+
+
+def has_line(output, pattern):
+    return re.search("^" + pattern, output, re.MULTILINE)
+
+
+def on_every_rank(puppets, *words):
+    for rank, each in enumerate(puppets):
+        each.setenv(MASTER_ADDR="master", MASTER_PORT=29500, RANK=rank, WORLD_SIZE=len(puppets))
+        each.begin(doctor, *words)
+    return finish_all(puppets)
+
+
+def test_alone_it_shows_the_host_and_its_local_links_but_not_the_key(cluster):
+    status, output = cluster.puppet().setenv(GRADWIRE_KEY="open sesame").run(doctor)
+    assert status == 0, output
+    assert has_line(output, f"Versions .*torch {re.escape(torch.__version__)}")
+    assert has_line(output, "Devices +cpu")
+    assert has_line(output, r"Address +127\.0\.0\.1 \(GRADWIRE_INTERFACE is lo\)")
+    assert has_line(output, "Local link +shm" + MEASUREMENT)
+    assert has_line(output, "Local link +tls" + MEASUREMENT)
+    assert has_line(output, "Key +from GRADWIRE_KEY")
+    assert "sesame" not in output
+
+
+@pytest.mark.parametrize(
+    ("variables", "problem"),
+    [
+        ({"GRADWIRE_INTERFACE": "nothing0"}, "no network interface 'nothing0'"),
+        ({"GRADWIRE_KEY": " "}, "the key in GRADWIRE_KEY is empty"),
+        ({"RANK": "x", "WORLD_SIZE": 2}, "RANK must be a whole number"),
+        ({"RANK": 0, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 1}, "no world size"),
+    ],
+)
+def test_a_bad_setting_is_named_once(cluster, variables, problem):
+    status, output = cluster.puppet().setenv(**variables).run(doctor, "--transport=tcp")
+    assert (status, output.count(problem)) == (1, 1), output
+
+
+def test_a_rank_that_cannot_join_still_shows_its_host(cluster):
+    url = f"{cluster.url}?rank=0&world_size=2"
+    status, output = cluster.puppet().run(doctor, f"--init-method={url}", "--join-timeout=1")
+    assert status == 1
+    assert has_line(output, r"Address +127\.0\.0\.1")
+    assert has_line(output, "PROBLEM .*rank 1 never came")
+
+
+def test_on_every_rank_it_measures_each_pair(make_network, on_hosts):
+    (status, output), *others = on_every_rank(on_hosts(make_network(2), 0, 1, 1), "--no-encrypt")
+    assert (status, others) == (0, [(0, "")] * 2), output
+    assert has_line(output, "Address +every interface")
+    assert has_line(output, r"Ranks +1, 2\n(.+\n)+Address +10\.77\.0\.2 ")
+    for pair, kind in [("0 -> 1", "tcp"), ("0 -> 2", "tcp"), ("1 -> 2", "shm")]:
+        assert has_line(output, f" +{pair} +{kind}" + MEASUREMENT)
+    assert has_line(output, "3 of 3 pairs work")
+
+
+def test_it_finds_a_rank_that_can_dial_but_cannot_be_dialled(make_network, on_hosts):
+    puppets = on_hosts(make_network(3), 0, 1, 2)
+    puppets[2].setenv(GRADWIRE_INTERFACE="side0")
+    (status, output), *_ = on_every_rank(puppets, "--failure-timeout=2")
+    assert status == 1
+    assert has_line(output, " +0 -> 1 +tls" + MEASUREMENT)
+    assert has_line(output, r" +0 -> 2 +FAILED: .*rank 0 cannot open a connection to 172\.17\.2\.1")
+    assert has_line(output, r" +1 -> 2 +FAILED: .*cannot be reached at 172\.17\.2\.1")
+    assert has_line(output, "1 of 3 pairs work")
+
+
+def test_a_rank_that_cannot_dial_rank_0_says_so_itself(make_network, on_hosts):
+    puppets = on_hosts(make_network(2), 0, 1)
+    puppets[0].setenv(GRADWIRE_INTERFACE="side0")
+    first, second = on_every_rank(puppets, "--failure-timeout=1")
+    assert (first[0], second[0]) == (1, 1)
+    assert has_line(first[1], "Rank 1 FAILED")
+    assert has_line(second[1], r"PROBLEM .*cannot be reached at 172\.17\.0\.1")
+
+
+@pytest.mark.parametrize("count", [1, 2, 8, 9, 16])
+def test_the_rounds_hold_each_pair_once_and_no_rank_twice(count):
+    ranks = range(0, 2 * count, 2)
+    planned = list(rounds(ranks))
+    assert sorted(itertools.chain(*planned)) == list(itertools.combinations(ranks, 2))
+    for pairs in planned:
+        assert len(set(itertools.chain(*pairs))) == 2 * len(pairs)

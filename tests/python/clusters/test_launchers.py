@@ -1,0 +1,76 @@
+"""Jobs under the real torchrun and mpirun, and under the variables that srun sets."""
+
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import procfs
+import pytest
+from launched import TORCHRUN, run_together
+from puppets import finish_all, shut_down
+
+from gradwire import rpc
+
+
+def test_the_rnn_trains_on_three_hosts_as_in_one_process_after_a_restart(make_network, tmp_path):
+    network = make_network(3)
+    worker = Path(__file__).with_name("rnn_worker.py")
+    # torchrun ranks its nodes by these addresses.
+    commands = [
+        [
+            *host.prefix,
+            *TORCHRUN,
+            *("--nnodes=3", f"--nproc-per-node={2 if number == 0 else 1}", "--max-restarts=1"),
+            *("--rdzv-backend=c10d", "--rdzv-endpoint=master", "--rdzv-id=rnn"),
+            f"--rdzv-conf=is_host={number == 0}",
+            f"--local-addr={network.address(number)}",
+            *(worker, tmp_path),
+        ]
+        for number, host in enumerate(network.hosts)
+    ]
+    run_together(*commands, GRADWIRE_INTERFACE=None)
+
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["losses"] == pytest.approx(report["expected"], rel=1e-5)
+    assert report["losses"][-1] < report["losses"][0] / 2
+    ranks = report["ranks"]
+    assert [each["link_to_w0"] for each in ranks[1:]] == ["shm", "tls", "tls"]
+    assert {each["hostname"] for each in ranks} == {"node"}
+    assert len({each["network"] for each in ranks}) == 3
+    assert [each["restarts"] for each in ranks] == [0, 0, 0, 1]
+
+
+@pytest.mark.skipif(not shutil.which("mpirun.openmpi"), reason="Open MPI is not installed")
+def test_mpirun_needs_no_setting_on_one_node(make_network):
+    # mpirun listens on every interface that it finds, so it gets a host with only loopback.
+    (host,) = make_network(1).hosts
+    host.ip("link delete side0", "link delete eth0")
+    mpirun = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+    mpirun += ["--mca", "plm", "isolated", "--host", "localhost:2", "-n", "2"]
+    command = [*host.prefix, *mpirun, sys.executable, "-m", "gradwire", "doctor"]
+    (output,) = run_together(command, GRADWIRE_INTERFACE=None)
+    assert "A job of 2, found by Open MPI" in output
+    assert re.search(r"^Address +127\.0\.0\.1 ", output, re.MULTILINE)
+    assert re.search(r"0 -> 1 +shm ", output)
+
+
+def srun(puppets, step, nodes, node_list):
+    for rank, each in enumerate(puppets):
+        each.setenv(SLURM_JOB_ID=41, SLURM_STEP_ID=step, SLURM_PROCID=rank, SLURM_NTASKS=99)
+        each.setenv(SLURM_STEP_NUM_TASKS=len(puppets), SLURM_STEP_NUM_NODES=nodes)
+        each.setenv(SLURM_STEP_NODELIST=node_list).begin(rpc.init_rpc, "w{rank}")
+    return puppets
+
+
+def test_two_steps_of_a_slurm_job_share_nodes_and_need_no_setting(make_network, on_hosts):
+    network = make_network(2)
+    wide = srun(on_hosts(network, 0, 1, 1), 0, 2, "master,node[1]")
+    narrow = srun(on_hosts(network, 0, 0), 1, 1, "master")
+    finish_all(wide + narrow)
+    assert wide[2].call("w0", rpc.get_worker_info) == rpc.WorkerInfo("w0", 0)
+    assert narrow[0].call("w1", rpc.get_worker_info) == rpc.WorkerInfo("w1", 1)
+    assert {each.host for each in procfs.listeners(narrow[0].pid)} == {"127.0.0.1"}
+    shut_down(*wide)
+    shut_down(*narrow)
