@@ -30,7 +30,7 @@ class RealMachine final : public Machine, private Scheduler {
       : network_(network_settings(options, address), key),
         spinner_(network_, is_under_cpu_quota()),
         pool_(options.num_worker_threads, spinner_, host) {
-    if (options.ucx) start_ucx(options, address, host);
+    if (options.ucx) start_ucx(options, address.one_host(), host);
   }
 
   Scheduler& scheduler() override { return *this; }

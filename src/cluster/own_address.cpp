@@ -44,6 +44,11 @@ OwnAddress without_master() {
 
 }  // namespace
 
+std::string OwnAddress::one_host() const {
+  if (!host.empty()) return host;
+  return is_loopback(master) ? without_master().host : master;
+}
+
 OwnAddress OwnAddress::choose(const MeetingPoint& point) {
   const std::string master = point.path.empty() ? point.master_address() : "";
   if (point.is_loopback()) return {master, "the master address is loopback", master};

@@ -17,6 +17,9 @@ struct OwnAddress {
   std::string master;
 
   static OwnAddress choose(const MeetingPoint& point);
+
+  /// `host`, or the best guess at it, for what cannot listen on every interface.
+  std::string one_host() const;
 };
 
 }  // namespace gradwire
