@@ -1,5 +1,6 @@
 """What waiting costs: the CPU of an idle worker, and the speed of eight workers on two cores."""
 
+import argparse
 import multiprocessing
 import os
 import statistics
@@ -89,15 +90,18 @@ def idle_share(rank: int) -> float:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--transport", choices=["auto", "tcp"], default="auto")
+    setting = partial(Setting, transport=parser.parse_args().transport)
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
-    shares = [f"{max(run_group(Setting(each), 2, idle_share)):.2%}" for each in backends()]
+    shares = [f"{max(run_group(setting(each), 2, idle_share)):.2%}" for each in backends()]
     print_table(["Share of a core", *backends()], [["An idle worker", *shares]])
 
     job = partial(time_cases, multiprocessing.get_context("fork").Barrier(WORKERS).wait)
     rounds: dict[str, list[list[dict[str, list[float]]]]] = {each: [] for each in backends()}
     for number in range(ROUNDS):
         for backend in reversed(rounds) if number % 2 else rounds:
-            rounds[backend].append(run_group(Setting(backend), WORKERS, job))
+            rounds[backend].append(run_group(setting(backend), WORKERS, job))
 
     # The mean, since a median would hide the time slices that a spinning thread loses.
     rows = []

@@ -3,7 +3,9 @@
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from pair import CALLEE, Setting, backends, run_pair
 from table import duration, print_table
@@ -34,34 +36,42 @@ def seconds_for(action: Action) -> float:
     return time.perf_counter() - start
 
 
-def measure_link() -> tuple[list[str], list[str]]:
-    from gradwire import rpc
-    from workloads import empty_call, tensor_of
+def wait_for(reference: Any) -> None:
+    reference.local_value()
 
-    tensor, small = tensor_of(SIZE), empty_call()
 
-    def transfer() -> None:
-        rpc.rpc_sync(CALLEE, len, args=(tensor,))
+def calls_during(transfer: Action) -> list[str]:
+    """The transfer's median, then the median, p99 and maximum of the calls made meanwhile."""
+    from workloads import empty_call
 
-    def resident() -> list[int]:
-        return [memory("VmRSS"), rpc.rpc_sync(CALLEE, memory, args=("VmRSS",))]
-
-    before = resident()
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    transfer()
-    peak = memory("VmHWM") - before[0]
-
-    calls = []
+    small, calls = empty_call(), []
     with ThreadPoolExecutor(1) as sender:
         transfers = [sender.submit(seconds_for, transfer) for _ in range(TRANSFERS)]
         while not transfers[-1].done():
             time.sleep(PAUSE_BETWEEN_CALLS)
             calls.append(seconds_for(small))
     large, meanwhile = summarize([[each.result() for each in transfers]]), summarize([calls])
+    return [duration(each) for each in (large.median, meanwhile.median, meanwhile.p99, max(calls))]
 
+
+def measure_link() -> tuple[dict[str, list[str]], list[str]]:
+    from gradwire import rpc
+    from workloads import tensor_of
+
+    send = partial(rpc.rpc_sync, CALLEE, len, args=(tensor_of(SIZE),))
+    stored = rpc.remote(CALLEE, tensor_of, args=(SIZE,))
+    rpc.rpc_sync(CALLEE, wait_for, args=(stored,))
+
+    def resident() -> list[int]:
+        return [memory("VmRSS"), rpc.rpc_sync(CALLEE, memory, args=("VmRSS",))]
+
+    before = resident()
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    send()
+    peak = memory("VmHWM") - before[0]
+    times = {"Sending": calls_during(send), "Fetching": calls_during(stored.to_here)}
     time.sleep(IDLE_SECONDS)
     kept = [f"{(now - then) / MIB:.1f} MiB" for now, then in zip(resident(), before, strict=True)]
-    times = [duration(each) for each in (large.median, meanwhile.median, meanwhile.p99)]
     return times, [f"{peak / SIZE:.2f}", *kept]
 
 
@@ -72,8 +82,9 @@ def main() -> None:
         if setting.backend in backends()
     }
     print_table(
-        ["Link", "Sending 256 MiB", "An empty call meanwhile", "p99"],
-        [[name, *times] for name, (times, _) in results.items()],
+        ["Link", "256 MiB", "Takes", "An empty call meanwhile", "p99", "Slowest"],
+        [[name, way, *row] for name, (times, _) in results.items() for way, row in times.items()],
+        text_columns=2,
     )
     print_table(
         ["Link", "Extra copies at the peak", f"Kept after {IDLE_SECONDS} s: sender", "receiver"],

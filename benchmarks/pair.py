@@ -109,5 +109,5 @@ def _options(setting: Setting, url: str, folder: Path) -> Any:
     return TensorPipeRpcBackendOptions(
         init_method=f"file://{folder}/store",
         _transports=["uv"] if tcp else None,
-        _channels=["basic"] if tcp else None,
+        _channels=["mpt_uv", "basic"] if tcp else None,
     )

@@ -1,7 +1,8 @@
-"""An echo over a bare TCP socket between two processes: the most that the kernel gives."""
+"""An echo over a bare TCP socket between two processes, whose ends spin as gradwire does."""
 
 import contextlib
 import multiprocessing
+import os
 import socket
 from collections.abc import Iterator
 
@@ -24,9 +25,16 @@ class _End:
 
     def receive(self) -> bool:
         rest = self._message
-        while rest and (count := self._connection.recv_into(rest[:PIECE])):
+        while rest:
+            try:
+                count = self._connection.recv_into(rest[:PIECE], 0, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                os.sched_yield()
+                continue
+            if count == 0:
+                return False
             rest = rest[count:]
-        return not rest
+        return True
 
     def echo(self) -> None:
         self.send()

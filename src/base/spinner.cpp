@@ -61,7 +61,9 @@ Spinner::Turn::~Turn() {
 
 bool Spinner::Turn::step() {
   if (!admitted_) return false;
-  if (!spinner_.poller_.poll()) relax();
+  // A poll that finds something may take as long as thousands that do not.
+  if (spinner_.poller_.poll()) return Clock::now() - start_ <= limit_;
+  relax();
   if (++steps_ % kStepsPerYield != 0) return true;
 
   const TimePoint before = Clock::now();

@@ -47,7 +47,7 @@ class Spinner {
   bool spin_until(const Done& done, TimePoint start, Duration limit) {
     Turn turn(*this, start, limit);
     while (!done()) {
-      if (!turn.step()) return false;
+      if (!turn.step()) return done();
     }
     return true;
   }

@@ -8,6 +8,7 @@ namespace gradwire {
 namespace {
 
 constexpr int kSpinsPerMessage = 32;
+constexpr int kBatch = 16;
 
 Descriptor create_epoll() {
   Descriptor epoll = Descriptor::open([] { return epoll_create1(EPOLL_CLOEXEC); });
@@ -48,14 +49,14 @@ void SocketSet::remove(int socket) {
 
 void SocketSet::watch() {
   watch_->when_readable([this] {
-    read_ready();
+    read_ready(kBatch);
     watch();
   });
 }
 
-bool SocketSet::read_ready() {
-  std::array<epoll_event, 16> events;  // NOLINT(*-member-init): the kernel fills it
-  const int count = epoll_wait(sockets_.get(), events.data(), events.size(), 0);
+bool SocketSet::read_ready(int most) {
+  std::array<epoll_event, kBatch> events;  // NOLINT(*-member-init): the kernel fills it
+  const int count = epoll_wait(sockets_.get(), events.data(), most, 0);
   for (int i = 0; i < count; ++i) {
     spins_left_.store(kSpinsPerMessage, std::memory_order_relaxed);
     std::shared_ptr<const Job> read;

@@ -28,11 +28,12 @@ class SocketSet final : public Poller {
 
   void begin_polling() override;
   void end_polling() override;
-  bool poll() override { return muted_.load(std::memory_order_relaxed) && read_ready(); }
+  /// Reads one socket only, since what that brings may be work for this very thread.
+  bool poll() override { return muted_.load(std::memory_order_relaxed) && read_ready(1); }
 
  private:
   void watch();
-  bool read_ready();
+  bool read_ready(int most);
   void set_muted(bool muted);
 
   const Descriptor sockets_;

@@ -179,7 +179,11 @@ void StreamLink::read() {
     read_some(stop_at);
     if (bytes_received() < stop_at) continue;
     read_requests_ = 0;
-    loop_.post([self = shared_from_this()] { self->read(); });
+    if (read_posted_.exchange(true)) return;
+    loop_.post([self = shared_from_this()] {
+      self->read_posted_ = false;
+      self->read();
+    });
     return;
   }
 }

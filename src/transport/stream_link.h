@@ -92,6 +92,7 @@ class StreamLink final : public Link, public std::enable_shared_from_this<Stream
 
   /// Whoever raises this from 0 reads, until it is 0 again.
   std::atomic<uint32_t> read_requests_ = 0;
+  std::atomic<bool> read_posted_ = false;
   std::optional<FrameReader> reader_;  // empty once the link has ended
 };
 
