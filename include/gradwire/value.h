@@ -22,6 +22,13 @@ namespace gradwire {
 
 class Reference;
 
+/// Python's `bytes`. A std::string is its `str`, and so must be UTF-8 for Python to read it.
+struct Bytes {
+  std::string data;
+
+  bool operator==(const Bytes&) const = default;
+};
+
 /// Whatever can travel. Use it to write a Codec, or as a parameter that takes anything.
 struct Value {
   using List = std::vector<Value>;
@@ -31,8 +38,10 @@ struct Value {
   };
 
   std::variant<std::monostate, bool, int64_t, double, std::string, at::Tensor,
-               std::shared_ptr<Reference>, List, Map>
+               std::shared_ptr<Reference>, List, Map, Bytes>
       content;
+  /// Whether Python sees a List as a tuple.
+  bool is_tuple = false;
 
   /// Throws an Error that says what it holds instead.
   template <class T>
@@ -78,10 +87,19 @@ struct Codec<Value> {
 };
 
 template <class T>
-requires std::same_as<T, bool> || std::same_as<T, std::string> || std::same_as<T, at::Tensor>
+requires std::same_as<T, bool> || std::same_as<T, Bytes> || std::same_as<T, at::Tensor>
 struct Codec<T> {
   static Value encode(const T& item) { return {item}; }
   static T decode(const Value& value) { return value.as<T>(); }
+};
+
+template <>
+struct Codec<std::string> {
+  static Value encode(const std::string& text) { return {text}; }
+  static std::string decode(const Value& value) {
+    const auto* bytes = std::get_if<Bytes>(&value.content);
+    return bytes != nullptr ? bytes->data : value.as<std::string>();
+  }
 };
 
 template <class T>
@@ -138,8 +156,11 @@ void check_length(const Value::List& list, size_t expected, const char* what);
 template <class Tuple, class... Items>
 struct TupleCodec {
   static Value encode(const Tuple& tuple) {
-    return std::apply([](const auto&... items) { return Value{Value::List{to_value(items)...}}; },
-                      tuple);
+    return std::apply(
+        [](const auto&... items) {
+          return Value{Value::List{to_value(items)...}, true};
+        },
+        tuple);
   }
   static Tuple decode(const Value& value) {
     const auto& list = value.as<Value::List>();

@@ -40,7 +40,8 @@ class Worker {
   ~Worker();
 
   /// Lets others call `function`, from many threads at once. Its parameters must be Sendable, and
-  /// so must its result unless only `remote` calls it. Throws if the name is taken.
+  /// so must its result unless only `remote` calls it. Throws if the name is taken, or
+  /// begins with `gradwire.`.
   template <class Function>
   void define(const std::string& name, Function function) {
     define_erased(name, detail::erase_types(std::function(std::move(function))));
@@ -48,6 +49,11 @@ class Worker {
 
   /// Waits for the other workers, and starts serving. Define first what they will call.
   void join();
+
+  /// Waits until each of `workers`, by default all, has called this, or Python's `rpc.barrier`,
+  /// with the same workers. Throws WorkerLost if one is lost, and CallTimeout at the timeout. A
+  /// barrier that one member gives up fails for those that wait in it or come later.
+  void barrier(const std::vector<std::string>& workers = {}, Timeout timeout = Timeout::zero());
 
   /// Waits until every worker has called this and no work is left anywhere. In a dynamic group it
   /// waits only for this worker's own work. After CallTimeout the worker has stopped all the same.

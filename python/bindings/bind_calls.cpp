@@ -1,5 +1,7 @@
 #include <optional>
 
+
+#include "api/builtins.h"
 #include "bind.h"
 #include "completion.h"
 #include "errors.h"
@@ -68,6 +70,8 @@ std::shared_ptr<Reference> call_remote(Runtime& runtime, py::handle to, py::hand
 }  // namespace
 
 void bind_calls(py::module_& module, WorkerClass& worker) {
+  module.def("check_function_name", check_function_name);
+
   py::class_<Completion, std::shared_ptr<Completion>>(module, "Completion")
       .def("wait", &Completion::wait)
       .def("fail", &Completion::fail)

@@ -33,14 +33,34 @@ Options to_options(const py::object& source, std::optional<int> rank,
 std::shared_ptr<Runtime> join(const std::string& name, std::optional<int> rank,
                               std::optional<int> world_size, const py::object& source) {
   static const auto& runner = *new std::shared_ptr<Runner>(std::make_shared<PythonRunner>());
+  static const auto& named = *new std::shared_ptr<Runner>(std::make_shared<NamedRunner>());
   const Options options = to_options(source, rank, world_size);
   PythonHost::set_main_thread(
       py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>());
   const WithoutGil released;
   std::shared_ptr<Runtime> runtime = Runtime::join(name, options, std::make_shared<PythonHost>());
   runtime->calls.set_runner(Request::Language::kPython, runner);
+  runtime->calls.set_runner(Request::Language::kRegistered, named);
   teach_backward_about_ddp(*runtime);
   return runtime;
+}
+
+Barriers::Meeting to_meeting(Runtime& runtime, const py::iterable& workers, uint64_t topic) {
+  Barriers::Meeting meeting{.topic = topic};
+  for (const py::handle each : workers) meeting.members.push_back(find_member(runtime, each).id);
+  return meeting;
+}
+
+void barrier(Runtime& runtime, const py::iterable& workers, uint64_t topic, py::handle seconds) {
+  Barriers::Meeting meeting = to_meeting(runtime, workers, topic);
+  const Duration timeout = to_timeout(seconds).value_or(Duration::zero());
+  const WithoutGil released;
+  runtime.barriers.meet(std::move(meeting), timeout);
+}
+
+void abandon_barrier(Runtime& runtime, const py::iterable& workers, uint64_t topic,
+                     Failure::Kind kind, const std::string& message, const std::string& worker) {
+  runtime.barriers.abandon(to_meeting(runtime, workers, topic), {kind, message, worker});
 }
 
 }  // namespace
@@ -71,6 +91,8 @@ void bind_membership(py::module_& module, WorkerClass& worker) {
              const WithoutGil released;
              self.shut_down(timeout);
            })
+      .def("barrier", barrier)
+      .def("abandon_barrier", abandon_barrier)
       .def("is_stopped", [](Runtime& self) { return self.peers.is_lost(self.peers.self().id); })
       .def("is_dynamic", [](Runtime& self) { return self.peers.is_dynamic(); })
       .def("identity", [](Runtime& self) { return name_and_rank(self.peers.self()); })

@@ -16,7 +16,10 @@ py::object to_here(const std::shared_ptr<Reference>& reference, py::handle secon
   runtime->env().refuse_if_inherited();
   const ProfilerRange range(ProfilerRange::Verb::kSync, {.service = Request::Service::kFetch},
                             runtime->peers, reference->owner());
-  return await_result(*runtime, *runtime->references.fetch(reference, timeout));
+  Request fetch{.service = Request::Service::kFetch,
+                .language = Request::Language::kPython,
+                .subject = reference->id()};
+  return await_result(*runtime, *runtime->references.use(reference, std::move(fetch), {}, timeout));
 }
 
 }  // namespace

@@ -13,6 +13,7 @@ struct Hooks {
   py::handle rebuild_error;
   py::handle as_runtime_error;
   py::handle missing_function;
+  py::handle defined_function;
   py::handle finish_later;
   py::handle rref_type;
   py::handle wrap_handle;

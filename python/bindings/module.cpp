@@ -13,6 +13,7 @@ void install_hooks(const py::object& source) {
              .rebuild_error = kept("rebuild_error"),
              .as_runtime_error = kept("as_runtime_error"),
              .missing_function = kept("missing_function"),
+             .defined_function = kept("defined_function"),
              .finish_later = kept("finish_later"),
              .rref_type = kept("RRef"),
              .wrap_handle = kept("wrap_handle"),

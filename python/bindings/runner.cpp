@@ -1,8 +1,10 @@
 #include "runner.h"
 
+#include "api/builtins.h"
 #include "errors.h"
 #include "function_names.h"
 #include "hooks.h"
+#include "neutral.h"
 #include "values.h"
 #include "waits.h"
 
@@ -29,18 +31,22 @@ bool is_asynchronous(py::handle function, py::handle result) {
   return PyCoro_CheckExact(result.ptr()) || PyObject_HasAttr(function.ptr(), kMark) != 0;
 }
 
+void conclude(const std::shared_ptr<Invocation>& invocation, py::handle function,
+              py::object result) {
+  if (is_asynchronous(function, result)) {
+    call(hooks().finish_later, result, invocation);
+  } else {
+    finish(*invocation, std::move(result));
+  }
+}
+
 void invoke(const std::shared_ptr<Invocation>& invocation, const py::tuple& parts) {
   py::object function = py::none();
   try {
     function = function_of(parts[0], invocation->request().function);
     const py::tuple positional = parts[1];
     const py::object keywords = parts[2].is_none() ? py::object() : py::dict(parts[2]);
-    py::object result = call_with(function, positional, keywords);
-    if (is_asynchronous(function, result)) {
-      call(hooks().finish_later, result, invocation);
-    } else {
-      finish(*invocation, std::move(result));
-    }
+    conclude(invocation, function, call_with(function, positional, keywords));
   } catch (const std::exception&) {
     invocation->fail_here(describe(to_exception(std::current_exception()), function));
   }
@@ -86,6 +92,14 @@ py::object keywords_of(py::handle kwargs) {
   return py::dict(py::reinterpret_borrow<py::object>(kwargs));
 }
 
+EncodedCall encode_call_by_name(py::handle name, py::handle args, py::handle kwargs) {
+  Request request{.function = py::reinterpret_borrow<py::str>(name)};
+  if (!keywords_of(kwargs).is_none()) {
+    throw py::type_error(request.describe() + " is by name, and so takes no keyword arguments");
+  }
+  return {std::move(request), encode_neutral_arguments(positional_of(args))};
+}
+
 }  // namespace
 
 EncodedCall encode_call(py::handle function, py::handle args, py::handle kwargs) {
@@ -99,8 +113,11 @@ EncodedCall encode_call(py::handle function, py::handle args, py::handle kwargs)
     FunctionName name = name_of(function);
     request.function = std::move(name.text);
     if (name.importable) target = Py_None;
+  } else if (PyUnicode_Check(function.ptr())) {
+    return encode_call_by_name(function, args, kwargs);
   } else {
-    throw py::type_error("function should be callable, but got " + std::string(py::repr(function)));
+    throw py::type_error("function should be callable, or a name, but got " +
+                         std::string(py::repr(function)));
   }
   return {std::move(request),
           encode(py::make_tuple(target, positional_of(args), keywords_of(kwargs)))};
@@ -117,12 +134,29 @@ void PythonRunner::run(const std::shared_ptr<Invocation>& invocation) {
   }
 }
 
+NamedRunner::NamedRunner() : builtins_(make_builtins("python")) {}
+
+void NamedRunner::run(const std::shared_ptr<Invocation>& invocation) {
+  const std::string& name = invocation->request().function;
+  if (is_builtin(name)) return builtins_->run(invocation);
+  std::optional<Payload> arguments = invocation->take_arguments();
+  const WithGil gil;
+  try {
+    const py::tuple positional = decode(*std::exchange(arguments, std::nullopt));
+    const py::object function = call(hooks().defined_function, to_text(name));
+    conclude(invocation, function, call_with(function, positional));
+  } catch (const std::exception&) {
+    invocation->fail_here(describe(to_exception(std::current_exception())));
+  }
+}
+
 void finish(Invocation& invocation, py::object result) {
   if (invocation.keeps_result()) {
     invocation.finish(std::make_shared<PythonObject>(std::move(result)));
     return;
   }
-  const Payload payload = encode(result);
+  const Payload payload =
+      invocation.request().is_neutral() ? encode_neutral(result) : encode(result);
   const WithoutGilIfLarge maybe_released(payload);
   invocation.reply(payload);
 }

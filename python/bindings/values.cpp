@@ -5,6 +5,7 @@
 #include <span>
 
 #include "hooks.h"
+#include "neutral.h"
 #include "rref/references.h"
 #include "wire/message_pack.h"
 
@@ -59,7 +60,7 @@ class PlainEncoder {
     if (data == nullptr || size > INT32_MAX) return false;
     if (size > kCheapToRepeat && is_repeated(value)) return false;
     if (is_bytes) {
-      packer_->pack_bin(size).pack_bin_body(data, size);
+      packer_.pack_bytes({data, static_cast<size_t>(size)});
     } else {
       packer_.pack_text({data, static_cast<size_t>(size)});
     }
@@ -94,6 +95,26 @@ py::object wrap(const std::shared_ptr<Reference>& reference) {
 
 py::object decode_plain(const msgpack::object& object, const Payload& payload);
 
+py::object decode_text(const msgpack::object_str& text) {
+  PyObject* decoded = PyUnicode_DecodeUTF8(text.ptr, text.size, nullptr);
+  if (decoded != nullptr || PyErr_ExceptionMatches(PyExc_UnicodeError) == 0)
+    return checked(decoded);
+  PyErr_Clear();
+  throw Error("Python cannot read a std::string that is not UTF-8; send it as gradwire::Bytes");
+}
+
+py::object decode_map(std::span<const msgpack::object_kv> items, const Payload& payload) {
+  py::object map = py::dict();
+  for (const msgpack::object_kv& item : items) {
+    const py::object key = decode_plain(item.key, payload);
+    if (PyDict_SetItem(map.ptr(), key.ptr(), decode_plain(item.val, payload).ptr()) == 0) continue;
+    if (PyErr_ExceptionMatches(PyExc_TypeError) == 0) throw py::error_already_set();
+    PyErr_Clear();
+    throw Error("Python cannot read a map with a list or a map in its keys; use a tuple or a pair");
+  }
+  return map;
+}
+
 py::object decode_array(std::span<const msgpack::object> items, const Payload& payload) {
   const bool is_tuple = !items.empty() && message_pack::is_extension(items[0], Extension::kTuple);
   if (is_tuple) items = items.subspan(1);
@@ -120,18 +141,13 @@ py::object decode_plain(const msgpack::object& object, const Payload& payload) {
     case msgpack::type::FLOAT64:
       return py::float_(object.via.f64);
     case msgpack::type::STR:
-      return checked(PyUnicode_DecodeUTF8(object.via.str.ptr, object.via.str.size, nullptr));
+      return decode_text(object.via.str);
     case msgpack::type::BIN:
       return py::bytes(object.via.bin.ptr, object.via.bin.size);
     case msgpack::type::ARRAY:
       return decode_array({object.via.array.ptr, object.via.array.size}, payload);
-    case msgpack::type::MAP: {
-      py::object map = py::dict();
-      for (const msgpack::object_kv& item : std::span(object.via.map.ptr, object.via.map.size)) {
-        map[decode_plain(item.key, payload)] = decode_plain(item.val, payload);
-      }
-      return map;
-    }
+    case msgpack::type::MAP:
+      return decode_map({object.via.map.ptr, object.via.map.size}, payload);
     case msgpack::type::EXT:
       break;
   }
@@ -197,6 +213,11 @@ WithoutGilIfLarge::WithoutGilIfLarge(const Payload& payload) {
 Payload PythonObject::encode() const {
   const WithGil gil;
   return python::encode(object_.get());
+}
+
+Payload PythonObject::encode_neutral() const {
+  const WithGil gil;
+  return python::encode_neutral(object_.get());
 }
 
 py::object PythonObject::in(const Object& value) {

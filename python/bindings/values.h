@@ -34,6 +34,7 @@ class PythonObject final : public Object {
   explicit PythonObject(py::object object) : object_(std::move(object)) {}
 
   Payload encode() const override;
+  Payload encode_neutral() const override;
 
   /// Throws if `value` is of another language.
   static py::object in(const Object& value);

@@ -15,13 +15,14 @@ To = str | int | WorkerInfo
 
 def rpc_sync(
     to: To,
-    func: Callable[..., Any],
+    func: Callable[..., Any] | str,
     args: Iterable[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Any:
     """Runs `func(*args, **kwargs)` on the worker `to`, at most once, and returns its result.
 
+    `func` may be the name under which that worker, in C++ or Python, has defined a function.
     Raises what the function raises, CallTimeout after `timeout` seconds (0 for never; by default
     the worker's `rpc_timeout`), or WorkerLost.
     """
@@ -30,7 +31,7 @@ def rpc_sync(
 
 def rpc_async(
     to: To,
-    func: Callable[..., Any],
+    func: Callable[..., Any] | str,
     args: Iterable[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
@@ -43,7 +44,7 @@ def rpc_async(
 
 def remote(
     to: To,
-    func: Callable[..., Any],
+    func: Callable[..., Any] | str,
     args: Iterable[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     timeout: float = DEFAULT_TIMEOUT,

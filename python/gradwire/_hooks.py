@@ -8,11 +8,13 @@ import torch
 from gradwire import _pickling
 from gradwire._deferred import finish_later
 from gradwire._errors import as_runtime_error, describe_error, missing_function, rebuild_error
+from gradwire._named import defined_function
 from gradwire._rref import RRef, wrap_handle
 
 __all__ = [
     "RRef",
     "as_runtime_error",
+    "defined_function",
     "describe_error",
     "dumps",
     "finish_later",

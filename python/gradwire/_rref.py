@@ -81,12 +81,11 @@ class RRef(Generic[T]):
             raise RuntimeError("User RRefs require 'dist_autograd_ctx_id' to be specified")
         else:
             here = self._handle.worker()
-            arguments = (self, dist_autograd_ctx_id, retain_graph)
             # The call brings the context, in case the owner has not seen it yet.
             before = native.exchange_context(0)
             try:
                 here.attach_context(dist_autograd_ctx_id)  # raises if it does not live here
-                here.call(self, _backward_from, arguments, None, DEFAULT_TIMEOUT)
+                here.call(self, "gradwire.backward", (self, bool(retain_graph)), None, None)
             finally:
                 native.exchange_context(before)
 

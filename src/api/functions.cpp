@@ -1,5 +1,6 @@
 #include "api/functions.h"
 
+#include "api/builtins.h"
 #include "api/values.h"
 #include "base/text.h"
 
@@ -27,7 +28,7 @@ const detail::Function& Functions::find(const std::string& name) {
   if (const auto found = functions_.find(name); found != functions_.end()) return found->second;
   std::string known;
   for (const auto& [other, function] : functions_) {
-    if (!other.starts_with("gradwire.")) known += (known.empty() ? "" : ", ") + other;
+    if (!is_builtin(other)) known += (known.empty() ? "" : ", ") + other;
   }
   throw Error(concat("there is no function '", name, "'; this worker defines ",
                      known.empty() ? "none" : known));

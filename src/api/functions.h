@@ -13,6 +13,11 @@ namespace gradwire {
 class Functions final : public Runner {
  public:
   void define(const std::string& name, detail::Function function);
+  template <class Function>
+  void define_typed(const std::string& name, Function function) {
+    define(name, detail::erase_types(std::function(std::move(function))));
+  }
+
   void run(const std::shared_ptr<Invocation>& invocation) override;
 
  private:

@@ -2,9 +2,10 @@
 
 namespace gradwire {
 
-class Worker;
+class Functions;
 
-/// Defines what Optimizer calls on the owners of its parameters.
-void define_optimizer_functions(Worker& worker);
+/// Defines what an optimizer of either language calls on the owners of its parameters.
+/// docs/protocol.md lists those functions.
+void define_optimizer_functions(Functions& functions);
 
 }  // namespace gradwire

@@ -59,6 +59,7 @@ Runtime::Runtime(std::unique_ptr<Machine> machine, std::shared_ptr<Host> host, R
       machine_(std::move(machine)),
       env_{machine_->scheduler(), *host_},
       peers(env_, machine_->network(), std::move(roster), options.failure_timeout),
+      barriers(env_, peers, activity),
       calls(env_, peers, courier, activity, options.rpc_timeout),
       contexts(env_, peers),
       references(env_, peers, courier, calls, activity),
@@ -133,10 +134,10 @@ void Runtime::close_store() {
 
 std::map<std::string, size_t> Runtime::counts() {
   const References::Counts held = references.counts();
-  return {{"calls", calls.in_flight()},   {"held_back", calls.held_back()},
-          {"values", held.values},        {"handles", held.handles},
-          {"transfers", held.transfers},  {"contexts", contexts.size()},
-          {"passes", backward_->passes()}};
+  return {{"calls", calls.in_flight()},    {"held_back", calls.held_back()},
+          {"values", held.values},         {"handles", held.handles},
+          {"transfers", held.transfers},   {"contexts", contexts.size()},
+          {"passes", backward_->passes()}, {"barriers", barriers.size()}};
 }
 
 }  // namespace gradwire

@@ -9,6 +9,7 @@
 #include "api/machine.h"
 #include "autograd/contexts.h"
 #include "cluster/admission.h"
+#include "cluster/barriers.h"
 #include "cluster/departure.h"
 #include "cluster/shutdown.h"
 #include "gradwire/options.h"
@@ -56,7 +57,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   /// Leaves at once, failing whatever is under way. May be called again.
   void stop();
 
-  /// How many calls, values, handles, transfers, contexts and passes this worker holds.
+  /// How many calls, values, handles, transfers, contexts, passes and barriers this worker holds.
   std::map<std::string, size_t> counts();
 
   const Environment& env() const { return env_; }
@@ -65,6 +66,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
 
   Activity activity;
   Peers peers;
+  Barriers barriers;
   Courier courier;
   Calls calls;
   Contexts contexts;

@@ -18,18 +18,25 @@ class Encoder {
  public:
   explicit Encoder(Payload& payload) : packer_(payload) {}
 
+  void encode(const Value& value) {
+    is_tuple_ = value.is_tuple;
+    std::visit(*this, value.content);
+  }
+
   void operator()(std::monostate /*nothing*/) { packer_->pack_nil(); }
   void operator()(bool flag) { flag ? packer_->pack_true() : packer_->pack_false(); }
   void operator()(int64_t number) { packer_->pack_int64(number); }
   void operator()(double number) { packer_.pack_real(number); }
   void operator()(const std::string& text) { packer_.pack_text(text); }
+  void operator()(const Bytes& bytes) { packer_.pack_bytes(bytes.data); }
   void operator()(const at::Tensor& tensor) { packer_.pack_tensor(tensor); }
   void operator()(const std::shared_ptr<Reference>& reference) {
     if (!reference) throw Error("cannot send a reference that has been moved from");
     packer_.pack_reference(reference);
   }
   void operator()(const Value::List& list) {
-    packer_->pack_array(Packer::checked(list.size()));
+    packer_->pack_array(Packer::checked(list.size() + (is_tuple_ ? 1 : 0)));
+    if (is_tuple_) packer_->pack_ext(0, static_cast<int8_t>(Extension::kTuple));
     encode_all(list);
   }
   void operator()(const Value::Map& map) {
@@ -43,12 +50,13 @@ class Encoder {
     if (++depth_ > limits::kNesting) {
       throw Error(concat("cannot send values nested more than ", limits::kNesting, " deep"));
     }
-    for (const Value& item : items) std::visit(*this, item.content);
+    for (const Value& item : items) encode(item);
     --depth_;
   }
 
   Packer packer_;
   size_t depth_ = 0;
+  bool is_tuple_ = false;  // of the value being visited
 };
 
 Value decode(const msgpack::object& object, const Payload& payload) {
@@ -67,7 +75,7 @@ Value decode(const msgpack::object& object, const Payload& payload) {
     case msgpack::type::STR:
       return {std::string(object.via.str.ptr, object.via.str.size)};
     case msgpack::type::BIN:
-      return {std::string(object.via.bin.ptr, object.via.bin.size)};
+      return {Bytes{std::string(object.via.bin.ptr, object.via.bin.size)}};
     case msgpack::type::ARRAY: {
       Value::List list;
       list.reserve(object.via.array.size);
@@ -75,7 +83,8 @@ Value decode(const msgpack::object& object, const Payload& payload) {
         if (!message_pack::is_extension(item, Extension::kTuple))
           list.push_back(decode(item, payload));
       }
-      return {std::move(list)};
+      const bool is_tuple = list.size() < object.via.array.size;
+      return {std::move(list), is_tuple};
     }
     case msgpack::type::MAP: {
       Value::Map map;
@@ -101,8 +110,7 @@ Value decode(const msgpack::object& object, const Payload& payload) {
 
 Payload to_payload(const Value& value) {
   Payload payload;
-  Encoder encoder(payload);
-  std::visit(encoder, value.content);
+  Encoder(payload).encode(value);
   return payload;
 }
 
@@ -116,7 +124,7 @@ Value from_payload(const Payload& payload) {
 
 void Value::throw_mismatch(const Value& expected) const {
   constexpr std::array kNames{"nothing",  "a bool",      "an integer", "a real number", "a string",
-                              "a tensor", "a reference", "a list",     "a map"};
+                              "a tensor", "a reference", "a list",     "a map",         "bytes"};
   static_assert(kNames.size() == std::variant_size_v<decltype(content)>);
   throw Error(
       concat("expected ", kNames[expected.content.index()], ", got ", kNames[content.index()]));

@@ -1,8 +1,7 @@
 #include "gradwire/worker.h"
 
-#include "api/functions.h"
+#include "api/builtins.h"
 #include "api/futures.h"
-#include "api/optimizer_functions.h"
 #include "api/values.h"
 #include "rpc/profiler_range.h"
 
@@ -21,7 +20,7 @@ PeerId resolve(Runtime& runtime, const Target& target) {
 struct Worker::State {
   const std::string name;
   const Options options;
-  const std::shared_ptr<Functions> functions = std::make_shared<Functions>();
+  const std::shared_ptr<Functions> functions = make_builtins("c++");
   std::shared_ptr<Runtime> runtime = nullptr;  // set before anything is served
 };
 
@@ -33,7 +32,6 @@ Runtime& runtime_of(const Worker& worker) {
 Worker::Worker(std::string name, Options options)
     : state_(new State{std::move(name), std::move(options)}) {
   name_for_rank(state_->name, 0);
-  define_optimizer_functions(*this);
 }
 
 Worker::~Worker() {
@@ -41,6 +39,7 @@ Worker::~Worker() {
 }
 
 void Worker::define_erased(const std::string& name, detail::Function function) {
+  check_function_name(name);
   state_->functions->define(name, std::move(function));
 }
 
@@ -54,6 +53,16 @@ void Worker::join() {
     state_->runtime.reset();  // it has stopped, and this worker may try again
     throw;
   }
+}
+
+void Worker::barrier(const std::vector<std::string>& workers, Timeout timeout) {
+  check_timeout(timeout);
+  Runtime& runtime = runtime_of(*this);
+  std::vector<PeerId> members;
+  for (const std::string& name : workers.empty() ? this->workers() : workers) {
+    members.push_back(resolve(runtime, name));
+  }
+  runtime.barriers.meet({std::move(members)}, timeout);
 }
 
 void Worker::shutdown(Timeout timeout) {

@@ -20,6 +20,7 @@ enum class Kind : uint8_t {
   kReport,
   kStop,
   kMembers,  // only the kinds after this one may name a third worker
+  kBarrier,
   // rpc
   kRequest,
   kReply,

@@ -1,33 +1,44 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
+#include <map>
 #include <memory>
-#include <string>
+#include <mutex>
 #include <vector>
 
-namespace torch::optim {
-class Optimizer;
-class OptimizerOptions;
-}  // namespace torch::optim
+#include "optim/algorithms.h"
 
 namespace gradwire {
 
-/// One owner's torch::optim optimizer. This file alone includes torch::optim, which is slow.
+/// One owner's share of an optimizer. But for `parameters`, use it only inside Stepper::step.
 class LocalOptimizer {
  public:
-  /// The algorithm and its options, as bytes. Throws for an algorithm that is not offered.
-  static std::string describe(const torch::optim::OptimizerOptions& options);
+  /// By the parameter's position in `parameters`.
+  using States = std::map<size_t, std::unique_ptr<Algorithm::State>>;
 
-  /// A parameter that is listed twice is stepped once.
-  LocalOptimizer(const std::vector<at::Tensor>& parameters, const std::string& description);
+  explicit LocalOptimizer(const Algorithm& algorithm) : algorithm(algorithm) {}
 
-  const std::vector<at::Tensor>& parameters() const { return parameters_; }
+  void add_group(const std::vector<at::Tensor>& parameters, const Algorithm::Options& options);
+  /// Throws if there is no such group.
+  Algorithm::Options& options(size_t group);
+  /// Of all groups, in order. Thread-safe.
+  std::vector<at::Tensor> parameters();
+
   void step();
 
+  /// Their tensors are copies, on the CPU.
+  States states();
+  /// Replaces all state with copies. If one does not fit its parameter, throws and changes nothing.
+  void load(States states);
+
+  const Algorithm& algorithm;
+
  private:
-  std::vector<at::Tensor> parameters_;
-  std::shared_ptr<torch::optim::Optimizer> optimizer_;
+  /// An optimizer each, since libtorch overrides some options of a group that is added to one, and
+  /// its Adagrad makes no state for such a group.
+  std::vector<std::unique_ptr<torch::optim::Optimizer>> groups_;
+
+  std::mutex mutex_;
+  std::vector<at::Tensor> parameters_;  // guarded by `mutex_`
 };
 
 }  // namespace gradwire

@@ -46,7 +46,12 @@ void Calls::set_runner(Request::Language language, std::weak_ptr<Runner> runner)
 
 void Calls::run_function(const std::shared_ptr<Invocation>& invocation) {
   const auto runner = runners_[static_cast<size_t>(invocation->request().language)].lock();
-  if (!runner) throw Error("this worker does not run functions of the caller's language");
+  if (!runner) {
+    throw Error(invocation->request().is_neutral()
+                    ? "this worker serves no functions"
+                    : "this is a C++ worker, which runs no Python functions or methods; call a "
+                      "function that it has defined, by its name as a string");
+  }
   runner->run(invocation);
 }
 

@@ -40,7 +40,7 @@ void Invocation::finish(std::shared_ptr<Object> result) {
       slot_->succeed(std::move(result));
       reply({});
     } else {
-      reply(result->encode());
+      reply(request_.is_neutral() ? result->encode_neutral() : result->encode());
     }
   } catch (const std::exception&) {
     fail_here(std::current_exception());

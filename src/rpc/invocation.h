@@ -20,6 +20,8 @@ class Object {
 
   /// Throws if this kind of value cannot be sent.
   virtual Payload encode() const = 0;
+  /// For a reader of any language.
+  virtual Payload encode_neutral() const { return encode(); }
 };
 
 using Slot = Eventual<std::shared_ptr<Object>>;

@@ -22,6 +22,7 @@ struct Request {
 
   enum class Language : uint8_t {
     /// `function` was registered under that name, and the payload is the list of its arguments.
+    /// They, and the reply, are values that every language can read.
     kRegistered,
     /// The Python bindings know what `function` and the payload mean.
     kPython,
@@ -43,6 +44,8 @@ struct Request {
   std::string_view name() const {
     return service == Service::kFetch ? std::string_view("to_here") : function;
   }
+
+  bool is_neutral() const { return language == Language::kRegistered; }
 
   /// For error messages.
   std::string describe() const {

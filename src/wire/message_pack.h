@@ -37,6 +37,9 @@ class Packer {
   void pack_text(std::string_view text) {
     packer_.pack_str(checked(text.size())).pack_str_body(text.data(), checked(text.size()));
   }
+  void pack_bytes(std::string_view bytes) {
+    packer_.pack_bin(checked(bytes.size())).pack_bin_body(bytes.data(), checked(bytes.size()));
+  }
   /// A tensor that is packed twice travels once.
   void pack_tensor(const at::Tensor& tensor) {
     std::vector<at::Tensor>& tensors = payload_.tensors;

@@ -36,3 +36,8 @@ if(GRADWIRE_FUZZ)
   target_sources(fuzz_messages PRIVATE
     simulation/link_end.cpp simulation/node.cpp simulation/strands.cpp)
 endif()
+
+# The C++ worker of the Python tests' mixed jobs.
+add_executable(mixed_peer "${PROJECT_SOURCE_DIR}/tests/python/mixed/peer.cpp")
+target_link_libraries(mixed_peer PRIVATE gradwire gradwire_internal)
+target_compile_options(mixed_peer PRIVATE -O0)

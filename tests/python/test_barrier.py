@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import gradwire
-from gradwire import _rounds, rpc
+from gradwire import _worker, rpc
+from gradwire._collectives import all_gather
 from jobs import eventually, free_port, job, run_processes
 
 arrivals = []
@@ -21,12 +22,8 @@ def count_arrivals(step):
 
 
 def rounds_kept():
-    rounds = _rounds.current()
-    return len(rounds._open) + len(rounds._early)
-
-
-def is_visited():
-    return bool(_rounds.current()._early)
+    """The threads that wait here, and the open rounds that this worker leads."""
+    return _worker.worker().counts()["barriers"]
 
 
 def run_members(count, member, killed=(), graceful=True):
@@ -59,7 +56,7 @@ def test_a_worker_may_leave_abruptly_right_after_it():
 def test_functions_can_meet_on_workers_that_are_waiting_in_shutdown():
     members = ["w1", 2]
     first = rpc.rpc_async("w2", rpc.barrier, (members,))
-    eventually(lambda: rpc.rpc_sync("w1", is_visited))
+    eventually(lambda: rpc.rpc_sync("w1", rounds_kept))
     assert not first.done()
     rpc.rpc_sync("w1", rpc.barrier, ([rpc.get_worker_info("w2"), "w1"],))
     first.wait()
@@ -67,12 +64,10 @@ def test_functions_can_meet_on_workers_that_are_waiting_in_shutdown():
 
 @job()
 @pytest.mark.parametrize("early", ["w0", "w1"])
-def test_a_member_keeps_asking_until_the_other_comes(early):
+def test_a_member_waits_until_the_other_comes(early):
     late = {"w0": "w1", "w1": "w0"}[early]
     waiting = rpc.rpc_async(early, rpc.barrier)
-    for _ in range(2):
-        eventually(lambda: rpc.rpc_sync(late, is_visited))
-        rpc.rpc_sync(late, lambda: _rounds.current().dismiss_visitors())
+    eventually(rounds_kept)
     assert not waiting.done()
     rpc.rpc_sync(late, rpc.barrier)
     waiting.wait()
@@ -105,7 +100,7 @@ def test_an_abandoned_barrier_leaves_nothing_and_does_not_hold_up_shutdown(early
 def test_a_dead_member_is_named_to_every_other(victim):
     def member(rank):
         if rank == victim:
-            eventually(is_visited)
+            eventually(lambda: rpc.rpc_sync(0, rounds_kept))
             os.kill(os.getpid(), signal.SIGKILL)
         with pytest.raises(gradwire.WorkerLost) as caught:
             rpc.barrier()
@@ -118,7 +113,7 @@ def test_a_dead_member_is_named_to_every_other(victim):
 @pytest.mark.parametrize("interrupted", [0, 1])
 def test_ctrl_c_ends_the_wait_and_tells_the_others(interrupted):
     def interrupt_once_waiting():
-        eventually(lambda: rpc.rpc_sync(1 - interrupted, is_visited))
+        eventually(rounds_kept)
         os.kill(os.getpid(), signal.SIGINT)
 
     def member(rank):
@@ -158,7 +153,7 @@ def test_an_abrupt_shutdown_ends_the_wait_of_another_thread(waiter):
             return
         with ThreadPoolExecutor() as threads:
             waiting = threads.submit(rpc.barrier)
-            eventually(lambda: rpc.rpc_sync(1 - rank, is_visited))
+            eventually(rounds_kept)
             rpc.shutdown(graceful=False)
             assert isinstance(waiting.exception(), RuntimeError)
 
@@ -169,9 +164,27 @@ def test_an_abrupt_shutdown_ends_the_wait_of_another_thread(waiter):
 @job(3)
 def test_a_members_timeout_names_the_one_that_is_absent_to_everyone():
     leader = rpc.rpc_async("w0", rpc.barrier)
-    eventually(lambda: _rounds.current().visit(("w0", "w1", "w2"), 0).has_heard_from("w0"))
+    eventually(lambda: rounds_kept() == 2)
     member = rpc.rpc_async("w1", rpc.barrier, (None, 0.05))
     for waiting in (member, leader):
         with pytest.raises(gradwire.CallTimeout) as caught:
             waiting.wait()
         assert caught.value.worker == "w2"
+
+
+def test_threads_of_one_worker_take_turns():
+    def member(rank):
+        with ThreadPoolExecutor(4) as threads:
+            assert list(threads.map(rpc.barrier, [None] * 40)) == [None] * 40
+        assert rounds_kept() == 0
+
+    run_members(3, member)
+
+
+def test_a_gather_gives_every_value_and_a_value_that_cannot_be_sent_fails_it_for_all():
+    def member(rank):
+        with pytest.raises(RuntimeError, match="pickle"):
+            all_gather(threading.Lock() if rank == 1 else rank, None, 0)
+        assert all_gather({rank}, None, 0) == {"w0": {0}, "w1": {1}, "w2": {2}}
+
+    run_members(3, member, graceful=False)

@@ -161,7 +161,7 @@ def test_bad_arguments_are_refused_with_their_cause():
         ((7, len), RuntimeError, "7"),
         ((2**70, len), RuntimeError, "rank|id"),
         ((None, len), ValueError, "None"),
-        (("w1", "len"), TypeError, "callable.*'len'"),
+        (("w1", b"len"), TypeError, "callable.*'len'"),
         (("w1", len, 3), TypeError, "args must be a tuple.*3"),
         (("w1", len, (), 3), TypeError, "kwargs must be a dict.*3"),
         (("w1", len, (), {}, "soon"), TypeError, "seconds.*soon"),

@@ -3,6 +3,7 @@
 from gradwire._calls import remote, rpc_async, rpc_sync
 from gradwire._collectives import barrier
 from gradwire._membership import get_worker_info, init_rpc, shutdown
+from gradwire._named import define
 from gradwire._options import Options
 from gradwire._rref import RRef
 from gradwire._worker import WorkerInfo
@@ -16,6 +17,7 @@ __all__ = [
     "TensorPipeRpcBackendOptions",
     "WorkerInfo",
     "barrier",
+    "define",
     "functions",
     "get_worker_info",
     "init_rpc",

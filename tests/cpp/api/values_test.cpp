@@ -54,6 +54,13 @@ TEST_F(Values, ScalarsAndStringsComeBackEqual) {
   EXPECT_EQ(team[0].call<std::string>("b", "echo", "a literal"), "a literal");
 }
 
+TEST_F(Values, BytesMayStandForAStringButNotTheOtherWayRound) {
+  EXPECT_EQ(echo(Bytes{"\xff"}), Bytes{"\xff"});
+  EXPECT_EQ(team[0].call<std::string>("b", "echo", Bytes{"a"}), "a");
+  EXPECT_TRUE(throws<Error>("expected bytes, got a string",
+                            [&] { team[0].call<Bytes>("b", "echo", "a"); }));
+}
+
 TEST_F(Values, ContainersComeBackEqual) {
   const std::map<std::string, std::vector<std::optional<int>>> nested{{"x", {1, {}}}, {"", {}}};
   EXPECT_EQ(echo(nested), nested);

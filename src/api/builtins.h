@@ -1,0 +1,28 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "api/functions.h"
+
+/// The functions that every worker serves by name, whatever its language.
+namespace gradwire {
+
+inline bool is_builtin(std::string_view name) {
+  return name.starts_with("gradwire.");
+}
+
+/// Throws unless a user may define a function of this name.
+void check_function_name(std::string_view name);
+
+/// They hold no worker: each finds its own through the references that it is given.
+std::shared_ptr<Functions> make_builtins(const std::string& language);
+
+/// On the owner: the tensor itself, in whichever language it was made. Waits until it exists.
+/// For any other value, throws an Error that begins with `demand`.
+at::Tensor local_tensor(const Reference& reference, std::string_view demand);
+
+}  // namespace gradwire

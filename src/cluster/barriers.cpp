@@ -1,0 +1,253 @@
+#include "cluster/barriers.h"
+
+#include <algorithm>
+#include <functional>
+
+#include "base/text.h"
+
+namespace gradwire {
+namespace {
+
+constexpr std::string_view kActivity = "a barrier or gather";
+
+/// How long past its timeout a member waits to hear from the leader who is absent.
+constexpr Duration kGrace = std::chrono::seconds(1);
+
+/// It names no worker until `blame` does.
+Failure timed_out(Duration timeout) {
+  return {Failure::Kind::kTimeout,
+          concat("RPC ran for more than its timeout of ", to_milliseconds(timeout),
+                 " ms: ", kActivity, " was waiting for ")};
+}
+
+Failure blame(Failure timeout, const Member& absent) {
+  timeout.worker = absent.name;
+  timeout.message += concat("worker '", absent.name, "'");
+  return timeout;
+}
+
+}  // namespace
+
+Barriers::Barriers(const Environment& env, Peers& peers, Activity& activity)
+    : env_(env), peers_(peers), activity_(activity) {
+  peers.handle(Kind::kBarrier, [this](PeerId from, Reader& in, Frame&) { on_message(from, in); });
+  peers.on_lost([this](PeerId lost) { on_lost(lost); });
+}
+
+Writer Barriers::head(Step step, uint64_t ticket) {
+  Writer out = message(Kind::kBarrier);
+  out.put(step).put(ticket);
+  return out;
+}
+
+Writer Barriers::outcome(uint64_t ticket, uint64_t receipt, const std::optional<Failure>& failure) {
+  Writer out = head(Step::kOutcome, ticket);
+  out.put(receipt).put(failure.has_value());
+  if (failure) failure->write(out);
+  return out;
+}
+
+void Barriers::normalise(Meeting& meeting) const {
+  env_.refuse_if_inherited();
+  std::vector<PeerId>& members = meeting.members;
+  std::ranges::sort(members);
+  members.erase(std::ranges::unique(members).begin(), members.end());
+  if (!std::ranges::binary_search(members, peers_.self().id)) {
+    throw Error(
+        concat("worker '", peers_.self().name, "' is not one of the workers that it waits for"));
+  }
+}
+
+void Barriers::tell_leader(Step step, const Meeting& meeting, uint64_t ticket,
+                           const Failure* failure) {
+  Writer out = head(step, ticket);
+  out.put(meeting.topic).put(meeting.members);
+  if (failure != nullptr) failure->write(out);
+  peers_.send(meeting.members.front(), out);
+}
+
+void Barriers::meet(Meeting meeting, Duration timeout) {
+  normalise(meeting);
+  const Activity::Token token = activity_.begin();
+  const auto waiter = std::make_shared<Waiter>();
+  waiter->leader = meeting.members.front();
+  std::unique_lock lock(mutex_);
+  const uint64_t ticket = next_ticket_++;
+  if (!peers_.watch(waiter->leader)) waiter->outcome.fail(peers_.loss(waiter->leader, kActivity));
+  waiters_[ticket] = waiter;
+  lock.unlock();
+  const auto leave = [&] {
+    const std::lock_guard leaving(mutex_);
+    waiters_.erase(ticket);
+  };
+  try {
+    tell_leader(Step::kArrive, meeting, ticket, nullptr);
+    wait(meeting, ticket, *waiter, timeout);
+  } catch (...) {
+    leave();
+    const std::string cause = env_.host.describe(std::current_exception()).message;
+    const std::string& name = peers_.self().name;
+    const Failure failure{
+        Failure::Kind::kRemote,
+        concat("worker '", name, "' gave up ", kActivity, ": ", cause.substr(0, cause.find('\n'))),
+        name};
+    tell_leader(Step::kGiveUp, meeting, ticket, &failure);
+    throw;
+  }
+  leave();
+  if (waiter->outcome.failure()) env_.host.raise(*waiter->outcome.failure());
+}
+
+void Barriers::wait(const Meeting& meeting, uint64_t ticket, Waiter& waiter, Duration timeout) {
+  Scheduler& scheduler = env_.scheduler;
+  const TimePoint deadline = deadline_after(scheduler.now(), timeout);
+  if (!scheduler.wait(waiter.outcome.done(), deadline)) {
+    const Failure late = timed_out(timeout);
+    tell_leader(Step::kGiveUp, meeting, ticket, &late);
+    scheduler.wait(waiter.outcome.done(), scheduler.now() + kGrace);
+    waiter.outcome.fail(blame(late, peers_.member(waiter.leader)));
+  }
+  std::unique_lock lock(mutex_);
+  if (waiter.unseen.empty()) return;
+  lock.unlock();
+  // Were the leader to go on, it might exit before its messages have left.
+  scheduler.wait(waiter.seen_by_all, std::max(deadline, scheduler.now() + kGrace));
+}
+
+void Barriers::abandon(Meeting meeting, const Failure& failure) {
+  normalise(meeting);
+  tell_leader(Step::kAbandon, meeting, /*ticket=*/0, &failure);
+}
+
+size_t Barriers::size() {
+  const std::lock_guard lock(mutex_);
+  size_t count = waiters_.size();
+  for (const auto& [meeting, series] : led_) count += series.open.size();
+  return count;
+}
+
+void Barriers::on_message(PeerId from, Reader& in) {
+  const Step step = in.get_enum(Step::kSeen);
+  const auto ticket = in.get<uint64_t>();
+  Outbox outbox;
+  if (step == Step::kOutcome) {
+    on_outcome(from, ticket, in);
+  } else if (step == Step::kSeen) {
+    const std::lock_guard lock(mutex_);
+    const auto found = waiters_.find(ticket);
+    if (found != waiters_.end()) found->second->note_seen(from);
+  } else {
+    const Meeting meeting = read_meeting(from, in);
+    std::optional<Failure> failure;
+    if (step != Step::kArrive) failure = Failure::read(in);
+    const std::lock_guard lock(mutex_);
+    if (step == Step::kGiveUp) {
+      give_up(meeting, from, ticket, std::move(*failure), outbox);
+    } else {
+      arrive(meeting, from, ticket, failure, outbox);
+    }
+  }
+  for (const auto& [to, out] : outbox) peers_.send(to, out);
+}
+
+Barriers::Meeting Barriers::read_meeting(PeerId from, Reader& in) {
+  Meeting meeting;
+  meeting.topic = in.get<uint64_t>();
+  const std::vector<PeerId>& members = meeting.members = in.get_list<PeerId>();
+  if (std::ranges::adjacent_find(members, std::greater_equal()) != members.end() ||
+      !std::ranges::binary_search(members, from) || members.front() != peers_.self().id) {
+    throw ProtocolError("a barrier that is not the sender's, or not led here");
+  }
+  peers_.member(members.back());  // ids have no gaps
+  return meeting;
+}
+
+void Barriers::on_outcome(PeerId from, uint64_t ticket, Reader& in) {
+  const auto receipt = in.get<uint64_t>();
+  std::optional<Failure> failure;
+  if (in.get<bool>()) failure = Failure::read(in);
+  if (receipt != 0) peers_.send(from, head(Step::kSeen, receipt));
+  const std::lock_guard lock(mutex_);
+  const auto found = waiters_.find(ticket);
+  if (found == waiters_.end() || found->second->leader != from) return;
+  Eventual<bool>& awaited = found->second->outcome;
+  failure ? awaited.fail(std::move(*failure)) : awaited.succeed(true);
+}
+
+void Barriers::arrive(const Meeting& meeting, PeerId from, uint64_t ticket,
+                      const std::optional<Failure>& failure, Outbox& outbox) {
+  if (!led_.contains(meeting)) {
+    for (const PeerId member : meeting.members) {
+      if (peers_.watch(member)) continue;
+      outbox.emplace_back(from, outcome(ticket, 0, peers_.loss(member, kActivity)));
+      return;
+    }
+  }
+  Series& series = led_[meeting];
+  ++series.all_arrivals;
+  const uint64_t number = series.arrivals[from]++;
+  if (number == series.opened) series.open[series.opened++] = {};
+  if (const auto round = series.open.find(number); round != series.open.end()) {
+    round->second[from] = ticket;
+    if (failure) series.last_failure = *failure;
+    if (failure || round->second.size() == meeting.members.size()) {
+      announce(series.open.extract(round).mapped(), failure, outbox);
+    }
+  } else {
+    // It has ended without this member, so it has failed.
+    outbox.emplace_back(from, outcome(ticket, 0, series.last_failure));
+  }
+  if (series.all_arrivals == series.opened * meeting.members.size()) led_.erase(meeting);
+}
+
+void Barriers::give_up(const Meeting& meeting, PeerId from, uint64_t ticket, Failure failure,
+                       Outbox& outbox) {
+  const auto found = led_.find(meeting);
+  if (found == led_.end()) return;
+  Series& series = found->second;
+  const auto round = std::ranges::find_if(series.open, [&](const auto& each) {
+    return each.second.contains(from) && each.second.at(from) == ticket;
+  });
+  if (round == series.open.end()) return;
+  if (failure.worker.empty()) {
+    const auto absent = std::ranges::find_if(
+        meeting.members, [&](PeerId member) { return !round->second.contains(member); });
+    failure = blame(std::move(failure), peers_.member(*absent));
+  }
+  series.last_failure = failure;
+  announce(series.open.extract(round).mapped(), failure, outbox);
+}
+
+void Barriers::announce(const Round& round, const std::optional<Failure>& failure, Outbox& outbox) {
+  const PeerId self = peers_.self().id;
+  const auto own = round.contains(self) ? waiters_.find(round.at(self)) : waiters_.end();
+  for (const auto& [member, ticket] : round) {
+    const bool wants_receipt = own != waiters_.end() && member != self && !peers_.is_lost(member);
+    if (wants_receipt) own->second->unseen.insert(member);
+    outbox.emplace_back(member, outcome(ticket, wants_receipt ? own->first : 0, failure));
+  }
+}
+
+void Barriers::on_lost(PeerId lost) {
+  Outbox outbox;
+  {
+    const std::lock_guard lock(mutex_);
+    for (auto each = led_.begin(); each != led_.end();) {
+      if (!std::ranges::binary_search(each->first.members, lost)) {
+        ++each;
+        continue;
+      }
+      for (const auto& [number, round] : each->second.open) {
+        announce(round, peers_.loss(lost, kActivity), outbox);
+      }
+      each = led_.erase(each);
+    }
+    for (const auto& [ticket, waiter] : waiters_) {
+      if (waiter->leader == lost) waiter->outcome.fail(peers_.loss(lost, kActivity));
+      waiter->note_seen(lost);
+    }
+  }
+  for (const auto& [to, out] : outbox) peers_.send(to, out);
+}
+
+}  // namespace gradwire

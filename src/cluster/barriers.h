@@ -1,0 +1,102 @@
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "base/eventual.h"
+#include "cluster/activity.h"
+#include "cluster/peers.h"
+
+namespace gradwire {
+
+/// Lets some workers wait for each other. Thread-safe.
+///
+/// The member with the lowest id leads. It counts each member's arrivals, so that the n-th of one
+/// meets the n-th of the others in a round, and it alone decides how a round ends.
+class Barriers {
+ public:
+  /// Only arrivals with the same members, in any order, and the same topic meet.
+  struct Meeting {
+    std::vector<PeerId> members;
+    uint64_t topic = 0;
+
+    auto operator<=>(const Meeting&) const = default;
+  };
+
+  Barriers(const Environment& env, Peers& peers, Activity& activity);
+
+  /// Waits for the other members. Raises through the Host if one is lost or gives up, or at the
+  /// timeout (zero for never). A round that fails does so for all, also for those that come later.
+  void meet(Meeting meeting, Duration timeout);
+
+  /// Takes this worker's turn, and fails that round with `failure`.
+  void abandon(Meeting meeting, const Failure& failure);
+
+  /// How many threads wait here, and how many of the rounds that this worker leads are open.
+  size_t size();
+
+ private:
+  enum class Step : uint8_t { kArrive, kAbandon, kGiveUp, kOutcome, kSeen };
+
+  struct Waiter {
+    PeerId leader = 0;
+    Eventual<bool> outcome;
+    /// On the leader: the members that may not have the outcome yet.
+    std::set<PeerId> unseen;  // guarded by `mutex_`
+    Event seen_by_all;
+
+    void note_seen(PeerId member) {
+      if (unseen.erase(member) != 0 && unseen.empty()) seen_by_all.set();
+    }
+  };
+
+  /// The ticket of each member that has arrived.
+  using Round = std::map<PeerId, uint64_t>;
+
+  /// A meeting's rounds. It is forgotten whenever all members have been to all of them.
+  struct Series {
+    std::map<PeerId, uint64_t> arrivals;
+    uint64_t all_arrivals = 0;
+    uint64_t opened = 0;
+    std::map<uint64_t, Round> open;
+    Failure last_failure;
+  };
+  using Outbox = std::vector<std::pair<PeerId, Writer>>;
+
+  static Writer head(Step step, uint64_t ticket);
+  static Writer outcome(uint64_t ticket, uint64_t receipt, const std::optional<Failure>& failure);
+
+  void normalise(Meeting& meeting) const;
+  void tell_leader(Step step, const Meeting& meeting, uint64_t ticket, const Failure* failure);
+  void wait(const Meeting& meeting, uint64_t ticket, Waiter& waiter, Duration timeout);
+
+  void on_message(PeerId from, Reader& in);
+  Meeting read_meeting(PeerId from, Reader& in);
+  void on_outcome(PeerId from, uint64_t ticket, Reader& in);
+  void on_lost(PeerId lost);
+
+  /// These need `mutex_`.
+  void arrive(const Meeting& meeting, PeerId from, uint64_t ticket,
+              const std::optional<Failure>& failure, Outbox& outbox);
+  void give_up(const Meeting& meeting, PeerId from, uint64_t ticket, Failure failure,
+               Outbox& outbox);
+  void announce(const Round& round, const std::optional<Failure>& failure, Outbox& outbox);
+
+  const Environment& env_;
+  Peers& peers_;
+  Activity& activity_;
+
+  std::mutex mutex_;  // guards everything below
+  uint64_t next_ticket_ = 1;
+  std::map<uint64_t, std::shared_ptr<Waiter>> waiters_;
+  std::map<Meeting, Series> led_;
+};
+
+}  // namespace gradwire
