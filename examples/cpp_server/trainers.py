@@ -1,0 +1,78 @@
+"""Two Python trainers train a model that lives in a C++ process, server.cpp.
+
+After `make build`: .venv/bin/python examples/cpp_server/trainers.py build/examples/cpp_server
+"""
+
+import argparse
+import os
+import socket
+import subprocess
+
+import torch
+from torch import Tensor
+
+from gradwire import autograd, rpc
+from gradwire.optim import DistributedOptimizer
+
+TRAINERS = ["trainer0", "trainer1"]
+STEPS = 60
+
+
+def batch(step: int) -> tuple[Tensor, Tensor]:
+    """Texts of five words, and for each whether most of its words are odd."""
+    words = torch.randint(100, (128, 5), generator=torch.Generator().manual_seed(step))
+    return words, ((words % 2).sum(1) > 2).long()
+
+
+def train(rank: int) -> list[float]:
+    """Each trainer learns from its part of a batch, and the first applies the sum. Returns losses."""
+    if rank == 0:
+        parameters = rpc.rpc_sync("server", "parameters")
+        optimizer = DistributedOptimizer(torch.optim.AdamW, parameters, lr=0.05)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
+    losses = []
+    for step in range(STEPS):
+        words, labels = (each.chunk(len(TRAINERS))[rank] for each in batch(step))
+        with autograd.context():
+            scores = rpc.rpc_sync("server", "forward", args=(words,))
+            loss = torch.nn.functional.cross_entropy(scores, labels)
+            (loss / len(TRAINERS)).backward()  # adds to .grad in the C++ process
+        losses.append(loss.item())
+        rpc.barrier(TRAINERS)
+        if rank == 0:
+            optimizer.clip_grad_norm_(0.1)
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+        rpc.barrier(TRAINERS)
+    return losses
+
+
+def run_trainer(rank: int) -> None:
+    rpc.init_rpc(TRAINERS[rank], rank=rank)
+    losses = train(rank)
+    print(f"{TRAINERS[rank]}: the loss went from {losses[0]:.3f} to {losses[-1]:.3f}")
+    rpc.shutdown()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("server", help="the program built from server.cpp")
+    program = os.path.abspath(parser.parse_args().server)
+    if not os.access(program, os.X_OK) or os.path.isdir(program):
+        parser.error(f"{program} is not a program; `make build` builds it")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    count = len(TRAINERS)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE=str(count + 1))
+    with subprocess.Popen([program], env={**os.environ, "RANK": str(count)}) as server:
+        try:
+            torch.multiprocessing.start_processes(run_trainer, nprocs=count, start_method="fork")
+        except BaseException:
+            server.kill()
+            raise
+    raise SystemExit(server.returncode)
+
+
+if __name__ == "__main__":
+    main()
