@@ -25,7 +25,7 @@ def batch(step: int) -> tuple[Tensor, Tensor]:
 
 
 def train(rank: int) -> list[float]:
-    """Each trainer learns from its part of a batch, and the first applies the sum. Returns losses."""
+    """Each trainer learns from its part of a batch, and the first one applies the sum."""
     if rank == 0:
         parameters = rpc.rpc_sync("server", "parameters")
         optimizer = DistributedOptimizer(torch.optim.AdamW, parameters, lr=0.05)

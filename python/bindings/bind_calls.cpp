@@ -1,6 +1,5 @@
 #include <optional>
 
-
 #include "api/builtins.h"
 #include "bind.h"
 #include "completion.h"

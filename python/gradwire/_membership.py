@@ -58,8 +58,6 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     leaving = worker()
     try:
         if graceful:
-            for routine in _worker.before_shutdown:
-                routine()
             leaving.shut_down(timeout)
     finally:
         if not graceful or leaving.is_stopped():

@@ -11,8 +11,6 @@ import torch
 from gradwire._extension import native
 
 current: native.Worker | None = None
-# Runs when a shutdown begins, to end waits that nobody will satisfy any more.
-before_shutdown: list[Callable[[], None]] = []
 after_shutdown: list[Callable[[], None]] = []
 _forked = False
 

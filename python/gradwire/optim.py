@@ -8,6 +8,7 @@ import torch
 
 from gradwire._errands import outside_context, run_errands
 from gradwire._extension import native
+from gradwire._optim.cpp_owner import CppOwner
 from gradwire._optim.dealing import deal
 from gradwire._optim.groups import Group, SentOptions, checked, listed, options_of
 from gradwire._optim.owners import Owner
@@ -186,7 +187,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _add_groups(self, groups: list[Group]) -> None:
         with outside_context():
-            untied, hands = deal(groups, self.param_groups, self._owner_of)
+            untied, hands = deal(groups, self.param_groups, self._owners_of)
             # New owners go first, since nothing is left behind if one of them refuses.
             new = [hand for name, hand in hands.items() if name not in self._owners]
             results = run_errands(
@@ -215,8 +216,14 @@ class DistributedOptimizer(torch.optim.Optimizer):
             self.param_groups.append(group)
             self._sent.add(group)
 
-    def _owner_of(self, rref: RRef[Any]) -> Owner:
-        return self._owners.get(rref.owner_name()) or Owner()
+    def _owners_of(self, rrefs: list[RRef[Any]]) -> dict[str, Owner]:
+        """By name. Those that are new are asked for their language."""
+        new = [rref for rref in rrefs if rref.owner_name() not in self._owners]
+        languages = run_errands([(rref, "gradwire.language", ()) for rref in new])
+        return self._owners | {
+            name: Owner() if language == "python" else CppOwner(name, self._recipe)
+            for name, language in zip(map(RRef.owner_name, new), languages, strict=True)
+        }
 
 
 def _enter(context_id: int | None) -> int:

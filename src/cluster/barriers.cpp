@@ -158,7 +158,6 @@ Barriers::Meeting Barriers::read_meeting(PeerId from, Reader& in) {
       !std::ranges::binary_search(members, from) || members.front() != peers_.self().id) {
     throw ProtocolError("a barrier that is not the sender's, or not led here");
   }
-  peers_.member(members.back());  // ids have no gaps
   return meeting;
 }
 

@@ -29,7 +29,9 @@ class Hand:
 
 
 def deal(
-    groups: list[Group], before: list[Group], owner_of: Callable[[RRef[Any]], Owner]
+    groups: list[Group],
+    before: list[Group],
+    owners_of: Callable[[list[RRef[Any]]], dict[str, Owner]],
 ) -> tuple[list[Group], dict[str, Hand]]:
     """The groups with each tied weight listed once, and the hands by the names of their owners.
 
@@ -39,7 +41,8 @@ def deal(
     owned: dict[str, list[RRef[Any]]] = {}
     for rref in (each for row in rrefs for each in row):
         owned.setdefault(rref.owner_name(), []).append(rref)
-    hands = {name: Hand(owner_of(own[0])) for name, own in owned.items()}
+    owners = owners_of([own[0] for own in owned.values()])
+    hands = {name: Hand(owners[name]) for name in owned}
     answers = run_errands([hands[name].owner.identify(own) for name, own in owned.items()])
     identities = dict(zip(owned, map(iter, answers), strict=True))
 

@@ -144,9 +144,27 @@ def test_the_python_optimizer_resumes_bit_for_bit_on_a_cpp_owner(tmp_path):
 @mixed_job()
 def test_the_python_optimizer_refuses_what_libtorch_lacks():
     rrefs = place(initial()[:1], ["cpp"])
-    for kind, options, text in [
-        (torch.optim.Adadelta, {}, "Adadelta"),
-        (torch.optim.Adam, {"maximize": True}, "maximize"),
-    ]:
-        with pytest.raises((TypeError, ValueError, RuntimeError), match=text):
-            DistributedOptimizer(kind, rrefs, **options)
+    with pytest.raises(TypeError, match=r"'cpp' is a C\+\+ worker, which cannot run Adadelta"):
+        DistributedOptimizer(torch.optim.Adadelta, rrefs)
+    with pytest.raises(ValueError, match="cannot run with maximize=True"):
+        DistributedOptimizer(torch.optim.Adam, rrefs, maximize=True)
+
+
+@mixed_job()
+def test_the_python_optimizer_adds_groups_and_clears_gradients_on_a_cpp_owner():
+    first, second = place(initial()[:2], ["cpp", "cpp"])
+    optimizer = DistributedOptimizer(torch.optim.SGD, [first, cpp("echo", first)], lr=1)
+    optimizer.add_param_group({"params": [second], "lr": 2})
+    with autograd.context():
+        sum(fetch([first, second])).sum().backward()
+    optimizer.step()
+    expected = [initial()[0] - 1, initial()[1] - 2]
+    torch.testing.assert_close(fetch([first, second]), expected)
+    optimizer.zero_grad(set_to_none=False)
+    assert cpp("grad", second).tolist() == [0, 0, 0]
+    with autograd.context() as context:
+        autograd.backward(context, [remote_loss([first, second])])
+        optimizer.zero_grad()
+        optimizer.step(context)
+    assert cpp("grad", second) is None
+    torch.testing.assert_close(fetch([first, second]), expected)
