@@ -1,0 +1,48 @@
+// What workers say about UCX, and the frame that is put together from an announcement.
+#include "base/bytes.h"
+#include "fuzz/target.h"
+#include "transport/ucx/arrival.h"
+
+namespace gradwire::fuzz {
+namespace {
+
+void assemble(const ucx::Announce& announce, size_t other_blobs) {
+  ucx::Arrival arrival(announce);
+  arrival.note_rest({"head", std::vector<Blob>(other_blobs)});
+  arrival.prepare([](const ucx::Part& part) { return Blob::allocate(1 + part.index % 7); });
+  arrival.note_sent();
+  for (uint64_t piece = announce.pieces(); piece > 0; --piece) {
+    require(!arrival.is_complete(), "a frame waits for every piece");
+    arrival.note_piece();
+  }
+  require(arrival.is_complete(), "a frame waits for nothing more");
+  const Frame frame = arrival.take_frame();
+  require(frame.blobs.size() == other_blobs + announce.parts.size(), "no blob is lost");
+  for (const ucx::Part& part : announce.parts) {
+    require(frame.blobs.at(part.index).size() == 1 + part.index % 7, "each part is in its place");
+  }
+}
+
+void run(std::string_view input) {
+  Reader in(input);
+  const auto other_blobs = in.get<uint8_t>();
+  const ucx::Message message = ucx::decode(in.rest());
+  require(in.rest().starts_with(ucx::encode(message)), "encoding undoes decoding");
+  if (const auto* announce = std::get_if<ucx::Announce>(&message)) assemble(*announce, other_blobs);
+}
+
+std::vector<std::string> seeds() {
+  const std::vector<ucx::Message> messages{
+      ucx::Offer{"address"}, ucx::Ready{},
+      ucx::Decline{"why"},   ucx::Announce{1, {{0, 5}, {3, ucx::kPieceBytes + 1}}},
+      ucx::Rest{1, "head"},  ucx::Sent{1}};
+  std::vector<std::string> seeds;
+  seeds.reserve(messages.size());
+  for (const ucx::Message& message : messages) seeds.push_back('\2' + ucx::encode(message));
+  return seeds;
+}
+
+const Target kUcx("ucx", run, seeds);
+
+}  // namespace
+}  // namespace gradwire::fuzz
