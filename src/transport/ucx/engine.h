@@ -61,7 +61,7 @@ class Engine {
   std::list<Operation> running_;  // before `session_`, to own its bytes until UCX is gone
   std::list<Operation> finished_;
   Session session_;
-  const Library& ucx_ = Library::load();
+  const Library& ucx_ = session_.library();
   std::unordered_map<PeerId, Connection> connections_;
   std::vector<void*> closing_;  // requests
   std::optional<EventLoop::Watch> watch_;

@@ -3,9 +3,13 @@
 #include "transport/ucx/library.h"
 
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include <array>
 #include <csignal>
+#include <list>
+#include <optional>
+#include <vector>
 
 #include "base/text.h"
 #include "gradwire/error.h"
@@ -34,8 +38,34 @@ class KeptSignalHandlers {
   std::array<struct sigaction, kSignals.size()> handlers_{};
 };
 
-void* open_library() {
+/// UCX rewrites the code of mmap and its kin as it loads, under the feet of other threads. Only the
+/// environment can forbid that. Unlike setenv, this frees nothing that those threads may be
+/// reading.
+class NoMemoryHooks {
+ public:
+  NoMemoryHooks() {
+    static auto& kept = *new std::list<std::vector<char*>>;
+    static std::array<char, 18> setting{"UCX_MEM_EVENTS=no"};
+    std::vector<char*>& variables = kept.emplace_back(1, setting.data());
+    for (char** each = environ; each != nullptr && *each != nullptr; ++each)
+      variables.push_back(*each);
+    variables.push_back(nullptr);
+    environ = ours_ = variables.data();
+  }
+  NoMemoryHooks(const NoMemoryHooks&) = delete;
+  NoMemoryHooks& operator=(const NoMemoryHooks&) = delete;
+  ~NoMemoryHooks() {
+    if (environ == ours_) environ = ours_ + 1;  // else somebody has added a variable since
+  }
+
+ private:
+  char** ours_ = nullptr;
+};
+
+void* open_library(bool memory_hooks) {
   const KeptSignalHandlers kept;
+  std::optional<NoMemoryHooks> no_hooks;
+  if (!memory_hooks && !environment("UCX_MEM_EVENTS")) no_hooks.emplace();
   if (void* handle = dlopen("libucp.so.0", RTLD_NOW | RTLD_LOCAL)) return handle;
   throw Error(dlerror());  // NOLINT(concurrency-mt-unsafe): glibc keeps it per thread
 }
@@ -48,9 +78,9 @@ void find(void* handle, const char* name, Function& function) {
 
 }  // namespace
 
-const Library& Library::load() {
-  static const Library loaded = [] {
-    void* handle = open_library();
+const Library& Library::load(bool memory_hooks) {
+  static const Library loaded = [&] {
+    void* handle = open_library(memory_hooks);
     Library library;
 #define GRADWIRE_UCX_FIND(name) find(handle, #name, library.name);
     GRADWIRE_UCX_FUNCTIONS(GRADWIRE_UCX_FIND)

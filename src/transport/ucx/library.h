@@ -40,7 +40,8 @@ struct Library {
 #undef GRADWIRE_UCX_POINTER
 
   /// Loads UCX for good, and leaves the process's signal handlers as they were. Throws Error.
-  static const Library& load();
+  /// The first call decides whether UCX may patch mmap and its kin.
+  static const Library& load(bool memory_hooks);
 };
 
 }  // namespace gradwire::ucx

@@ -8,7 +8,6 @@
 
 #include "base/text.h"
 #include "gradwire/error.h"
-#include "transport/ucx/adapters.h"
 #include "transport/ucx/log_capture.h"
 
 namespace gradwire::ucx {
@@ -19,12 +18,16 @@ std::atomic<pid_t> their_process = 0;
 
 using Config = std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)>;
 
-Config configure(const Library& ucx, const LogCapture& log, const std::string& host) {
-  const Adapters adapters = Adapters::of(host);
+Adapters choose_adapters(const std::string& host) {
+  Adapters adapters = Adapters::of(host);
   if (adapters.list().empty()) {
     throw Error(concat("UCX_NET_DEVICES allows neither an active RDMA port nor the interface of ",
                        host, ", which is this worker's address"));
   }
+  return adapters;
+}
+
+Config configure(const Library& ucx, const LogCapture& log, const Adapters& adapters) {
   ucp_config_t* read = nullptr;
   log.check(ucx.ucp_config_read(nullptr, nullptr, &read));
   Config config(read, ucx.ucp_config_release);
@@ -39,8 +42,6 @@ Config configure(const Library& ucx, const LogCapture& log, const std::string& h
   if (unset("TLS")) set("TLS", "^tcp,sysv");
   // The link finds dead peers, and an idle worker stays asleep.
   if (unset("KEEPALIVE_INTERVAL")) set("KEEPALIVE_INTERVAL", "inf");
-  // The cache of registered memory patches mmap and its kin, which is worth it only for RDMA.
-  if (unset("RCACHE_ENABLE") && adapters.rdma_ports.empty()) set("RCACHE_ENABLE", "n");
   // Without this, shared memory is not offered to endpoints that outlive their peers.
   if (unset("MM_ERROR_HANDLING")) set("MM_ERROR_HANDLING", "y");
   // One unreachable peer must not block the others. The name depends on UCX's version.
@@ -89,9 +90,9 @@ Session::ForkGuard::~ForkGuard() {
   --live_sessions;
 }
 
-Session::Session(const std::string& host) {
+Session::Session(const std::string& host) : adapters_(choose_adapters(host)) {
   const LogCapture log(ucx_);
-  const Config config = configure(ucx_, log, host);
+  const Config config = configure(ucx_, log, adapters_);
 
   ucp_params_t features{};
   features.field_mask = UCP_PARAM_FIELD_FEATURES;

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "transport/ucx/adapters.h"
 #include "transport/ucx/library.h"
 
 namespace gradwire::ucx {
@@ -18,6 +19,7 @@ class Session {
   Session& operator=(const Session&) = delete;
   ~Session();
 
+  const Library& library() const { return ucx_; }
   ucp_worker_h worker() const { return worker_.get(); }
   /// Readable when an armed worker has something to do.
   int descriptor() const { return descriptor_; }
@@ -36,7 +38,9 @@ class Session {
   };
 
   const ForkGuard fork_guard_;
-  const Library& ucx_ = Library::load();
+  const Adapters adapters_;
+  /// The hooks keep the cache of registered memory right, which only RDMA needs.
+  const Library& ucx_ = Library::load(!adapters_.rdma_ports.empty());
   std::unique_ptr<ucp_context, void (*)(ucp_context_h)> context_{nullptr, ucx_.ucp_cleanup};
   std::unique_ptr<ucp_worker, void (*)(ucp_worker_h)> worker_{nullptr, ucx_.ucp_worker_destroy};
   int descriptor_ = -1;

@@ -1,5 +1,6 @@
 """With UCX, a lost peer is still an exception, and a failure of UCX a warning."""
 
+import ctypes
 import os
 import re
 import signal
@@ -261,9 +262,12 @@ def test_ucx_is_not_loaded_unless_it_is_asked_for(cluster):
     shut_down(w0, w1)
 
 
-def test_loading_ucx_leaves_signal_handlers_as_they_were(cluster, ucx_tcp):
-    def caught_signals():
-        return [s for s in Path("/proc/self/status").read_text().splitlines() if "SigCgt" in s]
+def test_loading_ucx_leaves_signal_handlers_mmap_and_the_environment_alone(cluster, ucx_tcp):
+    def state():
+        libc = ctypes.CDLL(None)
+        caught = re.findall("SigCgt.*", Path("/proc/self/status").read_text())
+        code = ctypes.string_at(ctypes.cast(libc.mmap, ctypes.c_void_p), 16)
+        return caught, code, libc.getenv(b"UCX_MEM_EVENTS")
 
     def reset_handlers():
         for number in (signal.SIGHUP, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL):
@@ -272,10 +276,10 @@ def test_loading_ucx_leaves_signal_handlers_as_they_were(cluster, ucx_tcp):
     worker = cluster.puppet().join("w0", 0, 1)  # the C library takes a signal with its first thread
     shut_down(worker)
     worker.run(reset_handlers)
-    before = worker.run(caught_signals)
+    before = worker.run(state)
     worker.join("w0", 0, 1, **OPTIONS)
     assert "/libucp" in procfs.mappings(worker.pid)
-    assert worker.run(caught_signals) == before
+    assert worker.run(state) == before
 
 
 @pytest.mark.parametrize(("transports", "ports"), [(None, 1), ("all", 2)])
