@@ -5,6 +5,7 @@ torchrun --nproc-per-node 5 examples/training/experts.py
 
 import os
 from collections.abc import Iterable, Iterator
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -32,13 +33,13 @@ class Mixture(nn.Module):
         weights, choices = self.router(rows).softmax(-1).max(-1)
         answers = [
             (chosen, module.forward_async(rows[chosen]))  # the experts work at the same time
-            for index, module in enumerate(self.experts)
-            if isinstance(module, RemoteModule) and (chosen := choices == index).any()
+            for index, module in enumerate(cast(Iterable[RemoteModule], self.experts))
+            if (chosen := choices == index).any()
         ]
         outputs = torch.zeros_like(rows)
         for chosen, answer in answers:
             outputs[chosen] = answer.wait()
-        return outputs * weights[:, None]
+        return outputs.mul(weights[:, None])
 
 
 def train(model: Mixture, batches: Iterable[tuple[Tensor, Tensor]]) -> Iterator[float]:

@@ -5,6 +5,7 @@ torchrun --nproc-per-node 4 examples/training/sharded_embedding.py
 
 import os
 from collections.abc import Iterable, Iterator
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -32,7 +33,8 @@ class ShardedEmbedding(nn.Module):
 
     def forward(self, items: Tensor) -> Tensor:
         rows, homes = items // len(self.shards), items % len(self.shards)
-        lookups = [shard.forward_async(rows[homes == i]) for i, shard in enumerate(self.shards)]
+        shards = cast(Iterable[RemoteModule], self.shards)
+        lookups = [shard.forward_async(rows[homes == i]) for i, shard in enumerate(shards)]
         vectors = torch.zeros(*items.shape, WIDTH)
         for i, lookup in enumerate(lookups):
             vectors[homes == i] = lookup.wait()

@@ -112,7 +112,7 @@ class RemoteModule(Handle):
 
     def _apply(self: M, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> M:
         self.device = self._on_owner(placement.convert, self.device, fn, recurse)
-        super()._apply(fn, recurse)
+        torch.nn.Module._apply(self, fn, recurse)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

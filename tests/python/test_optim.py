@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from gradwire import autograd, rpc
+from gradwire import _worker, autograd, rpc
 from gradwire.optim import DistributedOptimizer
 from jobs import job
 
@@ -192,6 +192,23 @@ def test_owners_step_at_the_same_time():
     rrefs = [ones(owner) for owner in ("w0", "w1", "w2")]
     step_on_sum(DistributedOptimizer(Meeting, rrefs, lr=1), rrefs)
     assert [rref.to_here().tolist() for rref in rrefs] == [[0, 0]] * 3
+
+
+@job(workers=3)
+def test_a_step_sends_one_message_to_each_owner_also_under_a_schedule():
+    rrefs = [ones(owner) for owner in ("w1", "w2") * 5]
+    optimizer = DistributedOptimizer(torch.optim.SGD, [{"params": rref} for rref in rrefs])
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+    def sent():
+        return {link["peer"]: link["messages_sent"] for link in _worker.worker().links()}
+
+    before = sent()
+    for _ in range(50):
+        optimizer.step()
+        schedule.step()
+    # Heartbeats and batched releases may fall in between, but none comes with each step.
+    assert [(sent()[owner] - before[owner]) // 50 for owner in ("w1", "w2")] == [1, 1]
 
 
 @job(workers=3)
