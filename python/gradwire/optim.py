@@ -219,11 +219,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def _owners_of(self, rrefs: list[RRef[Any]]) -> dict[str, Owner]:
         """By name. Those that are new are asked for their language."""
         new = [rref for rref in rrefs if rref.owner_name() not in self._owners]
-        languages = run_errands([(rref, "gradwire.language", ()) for rref in new])
-        return self._owners | {
-            name: Owner() if language == "python" else CppOwner(name, self._recipe)
-            for name, language in zip(map(RRef.owner_name, new), languages, strict=True)
-        }
+        far = [rref for rref in new if not rref.is_owner()]
+        languages = run_errands([(rref, "gradwire.language", ()) for rref in far])
+        owners = self._owners | {rref.owner_name(): Owner() for rref in new}
+        for name, language in zip(map(RRef.owner_name, far), languages, strict=True):
+            if language != "python":
+                owners[name] = CppOwner(name, self._recipe)
+        return owners
 
 
 def _enter(context_id: int | None) -> int:
