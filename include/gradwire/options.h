@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 
@@ -39,6 +40,13 @@ struct Options {
   /// Moves large tensors by UCX, to workers that set this too. Needs `encrypt` off. See
   /// docs/ucx.md.
   bool ucx = false;
+
+  /// By the name of a callee: on which of its devices the tensors from each of this worker's
+  /// arrive, such as "cuda:0" to "cuda:1" or to "cpu". Replies take the inverse.
+  std::map<std::string, std::map<std::string, std::string>> device_maps = {};
+
+  /// Adds to the map for `to`. Throws Error, and changes nothing, unless it stays one to one.
+  void set_device_map(const std::string& to, const std::map<std::string, std::string>& map);
 };
 
 }  // namespace gradwire

@@ -14,6 +14,7 @@ void bind_membership(py::module_& module, WorkerClass& worker);
 void bind_placement(py::module_& module);
 void bind_calls(py::module_& module, WorkerClass& worker);
 void bind_references(py::module_& module, WorkerClass& worker);
+void bind_devices(py::module_& module);
 void bind_autograd(py::module_& module, WorkerClass& worker);
 void bind_optim(py::module_& module, WorkerClass& worker);
 void bind_observing(py::module_& module, WorkerClass& worker);

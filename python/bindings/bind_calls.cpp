@@ -73,6 +73,7 @@ void bind_calls(py::module_& module, WorkerClass& worker) {
 
   py::class_<Completion, std::shared_ptr<Completion>>(module, "Completion")
       .def("wait", &Completion::wait)
+      .def("succeed", &Completion::succeed)
       .def("fail", &Completion::fail)
       .def("cancel_if_unsent", &Completion::cancel_if_unsent)
       .def("note_callback", &Completion::note_callback)

@@ -27,6 +27,10 @@ Options to_options(const py::object& source, std::optional<int> rank,
   options.transport = tcp ? Transport::kTcp : Transport::kAuto;
   options.encrypt = source.attr("encrypt").cast<bool>();
   options.ucx = source.attr("ucx").cast<bool>();
+  for (const auto& [to, map] : py::dict(source.attr("device_maps"))) {
+    auto& names = options.device_maps[py::str(to)];
+    for (const auto& [from, onto] : map.cast<py::dict>()) names[py::str(from)] = py::str(onto);
+  }
   return options;
 }
 

@@ -2,10 +2,12 @@
 
 #include <optional>
 
+#include "devices.h"
 #include "errors.h"
 #include "hooks.h"
 #include "host.h"
 #include "rpc/call_wait.h"
+#include "values.h"
 #include "waits.h"
 
 namespace gradwire::python {
@@ -92,9 +94,14 @@ void Completion::complete() {
     return;
   }
   py::object result = py::none();
+  OnRead on_read;
   try {
     // The reply to a creation says only that the value exists.
-    if (call_->request.service != Request::Service::kCreate) result = result_of(*runtime_, *call_);
+    if (call_->request.service != Request::Service::kCreate) {
+      const Payload reply = reply_of(*runtime_, *call_);
+      result = decode(reply);
+      on_read = on_read_of_reply(reply);
+    }
   } catch (const std::exception&) {
     const py::object error = to_exception(std::current_exception());
     fail(error);
@@ -103,7 +110,12 @@ void Completion::complete() {
     return;
   }
   // Unpickling lets other threads run, and one may have completed the future.
-  if (!future_.is_done()) future_.set_result(std::move(result));
+  if (!future_.is_done()) future_.set_result(std::move(result), std::move(on_read));
+}
+
+void Completion::succeed(py::object result) const {
+  OnRead on_read = on_read_of_value(result);
+  future_.set_result(std::move(result), std::move(on_read));
 }
 
 void Completion::fail(py::handle exception) const {

@@ -27,6 +27,7 @@ class Completion {
   Scope scope() const { return call_ ? call_->scope : Scope(); }
 
   void wait();
+  void succeed(py::object result) const;
   void fail(py::handle exception) const;
   bool cancel_if_unsent();
 

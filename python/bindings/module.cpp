@@ -38,6 +38,7 @@ void define_module(py::module_& module) {
   bind_placement(module);
   bind_calls(module, worker);
   bind_references(module, worker);
+  bind_devices(module);
   bind_autograd(module, worker);
   bind_optim(module, worker);
   bind_observing(module, worker);

@@ -8,9 +8,13 @@ namespace {
 /// torch's own holder needs symbols that it does not export. A future only hands the object back.
 class ResultHolder final : public c10::ivalue::PyObjectHolder {
  public:
-  explicit ResultHolder(py::object result) : address_(result.ptr()), result_(std::move(result)) {}
+  ResultHolder(py::object result, std::function<void()> on_read)
+      : address_(result.ptr()), result_(std::move(result)), on_read_(std::move(on_read)) {}
 
-  PyObject* getPyObject() override { return address_; }
+  PyObject* getPyObject() override {
+    if (on_read_) on_read_();
+    return address_;
+  }
   c10::InferredType tryToInferType() override { return {std::string(kOpaque)}; }
   c10::IValue toIValue(const c10::TypePtr& /*type*/, std::optional<int32_t> /*size*/) override {
     throw std::runtime_error(kOpaque);
@@ -23,6 +27,7 @@ class ResultHolder final : public c10::ivalue::PyObjectHolder {
 
   PyObject* const address_;
   const Held result_;
+  const std::function<void()> on_read_;
 };
 
 }  // namespace
@@ -36,9 +41,9 @@ bool TorchFuture::is_done() const {
   return future_->completed();
 }
 
-void TorchFuture::set_result(py::object result) const {
+void TorchFuture::set_result(py::object result, std::function<void()> on_read) const {
   c10::intrusive_ptr<c10::ivalue::PyObjectHolder> holder =
-      c10::make_intrusive<ResultHolder>(std::move(result));
+      c10::make_intrusive<ResultHolder>(std::move(result), std::move(on_read));
   future_->markCompleted(std::move(holder));
 }
 

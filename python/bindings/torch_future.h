@@ -19,7 +19,8 @@ class TorchFuture {
   explicit TorchFuture(py::handle future);
 
   bool is_done() const;
-  void set_result(py::object result) const;
+  /// `on_read`, if any, runs on each thread that takes the result, by whatever function of torch's.
+  void set_result(py::object result, std::function<void()> on_read) const;
   void set_error(std::exception_ptr error) const;
   void when_done(std::function<void()> job) const;
 

@@ -4,6 +4,7 @@
 
 #include <span>
 
+#include "devices.h"
 #include "hooks.h"
 #include "neutral.h"
 #include "rref/references.h"
@@ -174,6 +175,7 @@ Payload encode(py::handle value) {
 }
 
 py::object decode(const Payload& payload) {
+  start_accelerators(payload);
   if (payload.format == Payload::Format::kMessagePack) {
     msgpack::zone zone(message_pack::kZoneBytes);
     return decode_plain(message_pack::unpack(payload, zone), payload);
@@ -205,7 +207,8 @@ WithoutGilIfLarge::WithoutGilIfLarge(const Payload& payload) {
   constexpr size_t kLarge = 512 * limits::kKiB;
   size_t size = payload.bytes.size();
   for (const at::Tensor& tensor : payload.tensors) {
-    size += tensor.layout() == at::kStrided ? tensor.numel() * tensor.element_size() : kLarge;
+    const bool plain = tensor.is_cpu() && tensor.layout() == at::kStrided;
+    size += plain ? tensor.numel() * tensor.element_size() : kLarge;
   }
   if (size >= kLarge) released_.emplace();
 }

@@ -29,12 +29,14 @@ void wait_for(Runtime& runtime, Event& event) {
   runtime.env().scheduler.wait(event, kNever);
 }
 
-py::object result_of(Runtime& runtime, Call& call) {
+Payload reply_of(Runtime& runtime, Call& call) {
   if (call.failure()) {
     call.unheard.hear();
     runtime.env().host.raise(*call.failure());
   }
-  return decode(runtime.courier.open(std::move(call.value())));
+  std::optional<WithoutGil> released;  // while tensors are copied to an accelerator
+  if (!call.request.devices.empty() && !call.value().frame.blobs.empty()) released.emplace();
+  return runtime.courier.open(std::move(call.value()));
 }
 
 py::object await_result(Runtime& runtime, Call& call) {
@@ -45,7 +47,7 @@ py::object await_result(Runtime& runtime, Call& call) {
     runtime.calls.cancel_if_unsent(call);
     throw;
   }
-  return result_of(runtime, call);
+  return decode(reply_of(runtime, call));
 }
 
 py::object await_local_value(const Reference& reference, Duration timeout) {

@@ -13,8 +13,8 @@ std::optional<Duration> to_timeout(py::handle seconds);
 
 void wait_for(Runtime& runtime, Event& event);
 
-/// The result of a call that is done. Raises its failure.
-py::object result_of(Runtime& runtime, Call& call);
+/// The reply to a call that is done. Raises its failure.
+Payload reply_of(Runtime& runtime, Call& call);
 
 /// Waits for `call` first. If that is interrupted, drops the request if it has not left yet.
 py::object await_result(Runtime& runtime, Call& call);

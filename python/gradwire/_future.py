@@ -60,7 +60,7 @@ class Future(torch.futures.Future[T]):
             except BaseException as error:
                 _chain.complete(child._fail, error)
             else:
-                _chain.complete(child.set_result, result)
+                _chain.complete(native.on_current_streams(child._completion.succeed), result)
 
         self._when_done(child._scope, run)
         return child
@@ -88,6 +88,8 @@ class Future(torch.futures.Future[T]):
         return here if here.context else self._scope or Scope(*self._completion.scope())
 
     def _when_done(self, scope: Scope, job: Callable[[], object]) -> None:
+        job = native.on_current_streams(job)
+
         def run(_: object) -> None:
             with scope.entered():
                 try:

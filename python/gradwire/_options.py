@@ -2,7 +2,10 @@
 
 import dataclasses
 import numbers
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from gradwire._device_maps import DeviceMap, DeviceType, merged
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -25,9 +28,17 @@ class Options:
     """A TCP link is always authenticated, and is encrypted unless both its ends turn this off."""
     ucx: bool = False
     """Moves large tensors by UCX, to workers that set this too. Needs `encrypt=False`."""
+    device_maps: dict[str, DeviceMap] = dataclasses.field(default_factory=dict)
+    """What `set_device_map` has been given, by the name of the callee."""
 
     def __post_init__(self) -> None:
         check(self)
+
+    def set_device_map(self, to: str, device_map: Mapping[Any, DeviceType]) -> None:
+        """Says on which devices of the worker `to` the tensors in this worker's calls arrive, as in
+        `{"cuda:0": "cuda:1"}`. Replies take the inverse. A map may grow, but stays one to one.
+        """
+        self.device_maps[to] = merged(self.device_maps.get(to, {}), to, device_map)
 
 
 def check(options: Options) -> None:
@@ -47,3 +58,6 @@ def check(options: Options) -> None:
             raise TypeError(f"{name} must be {description}, not {value!r}")
     if options.transport not in ("auto", "tcp"):
         raise ValueError(f"transport must be 'auto' or 'tcp', not {options.transport!r}")
+    if not isinstance(options.device_maps, Mapping):
+        raise TypeError(f"device_maps must be a dict by worker, not {options.device_maps!r}")
+    options.device_maps = {to: merged({}, to, each) for to, each in options.device_maps.items()}

@@ -1,5 +1,7 @@
 #include "api/futures.h"
 
+#include <c10/core/StreamGuard.h>
+
 #include <exception>
 #include <mutex>
 
@@ -41,6 +43,7 @@ class Outcome {
 /// What a callback from `then` returns or throws.
 struct Continuation : Eventual<Outcome> {
   Unheard unheard;
+  Handover handover;
 };
 
 /// A future over an Eventual, which a subclass knows how to read.
@@ -82,9 +85,12 @@ class CallFuture final : public Waitable<Call> {
     }
     std::call_once(opened_, [this] {
       reply_ = Outcome([this] {
-        return Box::of(from_payload(runtime().courier.open(std::move(source().value()))));
+        const Payload payload = runtime().courier.open(std::move(source().value()));
+        on_devices_ = on_accelerators(payload.tensors);
+        return Box::of(from_payload(payload));
       });
     });
+    for (const at::Tensor& tensor : on_devices_) keep_for_current_stream(tensor);
     return reply_.get();
   }
 
@@ -96,6 +102,7 @@ class CallFuture final : public Waitable<Call> {
  private:
   std::once_flag opened_;
   Outcome reply_;
+  std::vector<at::Tensor> on_devices_;
 };
 
 class CallbackFuture final : public Waitable<Continuation> {
@@ -105,7 +112,9 @@ class CallbackFuture final : public Waitable<Continuation> {
   Box get() override {
     wait();
     source().unheard.hear();
-    return source().value().get();
+    Box result = source().value().get();
+    source().handover.take([&] { return to_payload(result.encode()).tensors; });
+    return result;
   }
 
   [[noreturn]] void explain(const Error& error) override { throw Error(error.what()); }
@@ -116,14 +125,20 @@ std::shared_ptr<FutureState> Waitable<Source>::then(std::function<Box()> callbac
   const Scope scope = Scope::current().context != 0 ? Scope::current() : scope_;
   auto next = std::make_shared<Continuation>();
   // Moved on whole, so that the user's objects are never dropped on the I/O thread.
-  const auto job = std::make_shared<Job>([&env = runtime_->env(), next,
-                                          callback = std::move(callback)] {
-    Outcome outcome(callback);
-    if (outcome.error()) {
-      next->unheard.hold(env, "a future's callback", env.host.describe(outcome.error()).message);
-    }
-    next->succeed(std::move(outcome));
-  });
+  const auto job = std::make_shared<Job>(
+      [&env = runtime_->env(), next, callback = std::move(callback), streams = current_streams()] {
+        Outcome outcome([&] {
+          const c10::MultiStreamGuard guard(streams);
+          Box result = callback();
+          next->handover.give();
+          return result;
+        });
+        if (outcome.error()) {
+          next->unheard.hold(env, "a future's callback",
+                             env.host.describe(outcome.error()).message);
+        }
+        next->succeed(std::move(outcome));
+      });
   source_->when_done([runtime = runtime_.get(), scope, job] {
     runtime->calls.post(scope, std::exchange(*job, nullptr));
   });

@@ -21,6 +21,18 @@ void check_options(const Options& options) {
   if (options.ucx && options.encrypt) {
     throw Error("UCX neither encrypts nor authenticates, so the option ucx needs encrypt=False");
   }
+  parse_device_maps(options.device_maps);
+}
+
+void check_callees(const DeviceMaps& maps, Peers& peers) {
+  for (const auto& [callee, map] : maps) {
+    try {
+      peers.find(callee);
+    } catch (const Error& error) {
+      throw Error(concat("Node ", peers.self().name,
+                         " has invalid target node names in its device maps: ", error.what()));
+    }
+  }
 }
 
 }  // namespace
@@ -49,6 +61,7 @@ std::shared_ptr<Runtime> Runtime::create(std::unique_ptr<Machine> machine,
         if (!doomed->env_.process.inherited()) delete doomed;
       });
   runtime->env_.owner = runtime;
+  runtime->calls.set_device_maps(parse_device_maps(options.device_maps));
   runtime->machine_->start(runtime);
   return runtime;
 }
@@ -79,8 +92,8 @@ std::shared_ptr<Runtime> Runtime::of(const Reference& reference) {
 
 void Runtime::start() {
   peers.start();
-  if (!peers.is_dynamic()) return;
   try {
+    if (!peers.is_dynamic()) return check_callees(calls.device_maps(), peers);
     Eventual<bool>& entered = admission_.enter();
     env_.scheduler.wait(entered.done(), kNever);
     if (entered.failure()) entered.failure()->raise();

@@ -2,12 +2,14 @@
 
 #include <ATen/Context.h>
 #include <ATen/ops/ones_like.h>
+#include <c10/core/AutogradState.h>
 #include <torch/csrc/autograd/engine.h>
 
 #include "autograd/anomaly.h"
 #include "autograd/context_state.h"
 #include "autograd/gates.h"
 #include "base/text.h"
+#include "device/streams.h"
 
 namespace gradwire {
 namespace {
@@ -50,6 +52,13 @@ edge_list edges_of(const std::vector<at::Tensor>& roots, std::vector<at::Tensor>
   return edges;
 }
 
+bool uses_device_threads(const Part& part) {
+  const auto on_device = [](Node* node) { return node->stream().has_value(); };
+  return c10::AutogradState::get_tls_state().get_multithreading_enabled() &&
+         (std::ranges::any_of(part.others, on_device) ||
+          std::ranges::any_of(part.recvs, on_device));
+}
+
 /// Gives a stopped pass's failure the form that the user's own engine call should throw.
 template <class Action>
 auto raising(Host& host, Pass& pass, const Action& action) {
@@ -89,6 +98,7 @@ class Backward::LinkedRun {
   }
 
   void end() {
+    lead_home_streams();  // for functions that read `.grad`
     ended_ = true;
     backward_->table_.end_as_root(*pass_);
     if (const auto failure = pass_->failure()) backward_->env_.host.raise(*failure);
@@ -109,7 +119,7 @@ Backward::Backward(const Environment& env, Peers& peers, Courier& courier, Calls
       calls_(calls),
       contexts_(contexts),
       activity_(activity),
-      table_(env, peers, courier, contexts,
+      table_(env, peers, courier, calls.outbox(), contexts,
              [this](std::shared_ptr<Pass> pass, Frontier seeds) {
                const Scope scope{pass->plan.context, true};
                calls_.post(scope, [this, pass = std::move(pass), seeds = std::move(seeds)] {
@@ -157,6 +167,13 @@ std::shared_ptr<Pass> Backward::start_linked(Recv& first) {
       plan_for(first.crossing.send.context, torch::autograd::get_current_graph_task_keep_graph(),
                c10::GradMode::is_enabled());
   const Part part = discover_running(first, plan);
+  if (plan.deterministic && uses_device_threads(part)) {
+    // The peers' fixed order needs this worker's Sends to wait in theirs, which takes one thread.
+    plan.deterministic = false;
+    TORCH_WARN(
+        "gradwire: this backward pass is not repeatable, because torch's device threads run "
+        "it. Start it inside its autograd context, and leave multithreading off there.");
+  }
   Activity::Token token = activity_.begin();
   std::shared_ptr<Pass> pass = start(std::move(plan), part);
   pass->linked = true;

@@ -2,6 +2,8 @@
 
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
+#include "device/streams.h"
+
 namespace gradwire {
 
 at::Tensor& Gradients::entry(const at::Tensor& leaf) {
@@ -13,26 +15,40 @@ at::Tensor& Gradients::entry(const at::Tensor& leaf) {
 void Gradients::add(const at::Tensor& leaf, const at::Tensor& gradient) {
   const std::lock_guard lock(mutex_);
   at::Tensor& total = entry(leaf);
+  const bool on_device = !leaf.is_cpu();
+  if (on_device) {
+    follow_home_streams();
+    keep_for_current_stream(gradient);
+    keep_for_current_stream(total);
+  }
   torch::autograd::AccumulateGrad::accumulateGrad(
       leaf, total, gradient, /*num_expected_refs=*/1,
       [&](at::Tensor&& updated) { total = std::move(updated); });
+  if (on_device) lead_home_streams();
 }
 
 void Gradients::replace(const at::Tensor& leaf, at::Tensor gradient) {
   const std::lock_guard lock(mutex_);
   std::swap(entry(leaf), gradient);
+  if (!leaf.is_cpu()) lead_home_streams();
 }
 
 at::Tensor Gradients::of(const at::Tensor& leaf) {
   const std::lock_guard lock(mutex_);
   const auto position = positions_.find(leaf.unsafeGetTensorImpl());
-  return position == positions_.end() ? at::Tensor() : entries_[position->second].second;
+  if (position == positions_.end()) return {};
+  const at::Tensor& gradient = entries_[position->second].second;
+  if (!leaf.is_cpu()) follow_home_streams();
+  keep_for_current_stream(gradient);
+  return gradient;
 }
 
 std::vector<std::pair<at::Tensor, at::Tensor>> Gradients::all() {
   const std::lock_guard lock(mutex_);
   auto entries = entries_;
   std::erase_if(entries, [](const auto& entry) { return !entry.second.defined(); });  // cleared
+  follow_home_streams();
+  for (const auto& [leaf, gradient] : entries) keep_for_current_stream(gradient);
   return entries;
 }
 

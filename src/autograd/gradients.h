@@ -10,7 +10,8 @@
 namespace gradwire {
 
 /// The gradients of this worker's leaves in one context. Thread-safe. Its methods may take the GIL
-/// under their lock, so they must be called without it.
+/// under their lock, so they must be called without it. On an accelerator, the home streams come
+/// after every change, and a reader's streams after them.
 class Gradients {
  public:
   /// Adds as autograd adds to `.grad`, and like it takes `gradient` over if nobody else has it.

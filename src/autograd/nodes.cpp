@@ -29,11 +29,12 @@ variable_list Send::apply(variable_list&& /*inputs*/) {
 }
 
 Recv::Recv(std::shared_ptr<NodeActions> actions, Crossing crossing, edge_list links,
-           GlobalId missing_context)
+           GlobalId missing_context, DeviceId origin)
     : Node(UINT64_MAX, std::move(links)),
       actions(std::move(actions)),
       crossing(std::move(crossing)),
-      missing_context(missing_context) {}
+      missing_context(missing_context),
+      origin(origin) {}
 
 variable_list Recv::apply(variable_list&& inputs) {
   actions->run(*this, inputs.front());

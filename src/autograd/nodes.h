@@ -7,6 +7,7 @@
 #include "autograd/node_ptr.h"
 #include "base/bytes.h"
 #include "base/ids.h"
+#include "transport/blob.h"
 
 /// The two nodes by which a tensor's history crosses workers. docs/backward.md explains them.
 namespace gradwire {
@@ -71,7 +72,7 @@ class Send final : public Node {
 class Recv final : public Node {
  public:
   Recv(std::shared_ptr<NodeActions> actions, Crossing crossing, edge_list links,
-       GlobalId missing_context);
+       GlobalId missing_context, DeviceId origin);
 
   std::string name() const override { return "gradwire::Recv"; }
 
@@ -79,6 +80,8 @@ class Recv final : public Node {
   const Crossing crossing;
   /// If not 0, a link is missing because this context had been released.
   const GlobalId missing_context;
+  /// Where the tensor was on its sender, and so where its gradient goes.
+  const DeviceId origin;
 
  private:
   variable_list apply(variable_list&& inputs) override;

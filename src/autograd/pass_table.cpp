@@ -1,5 +1,8 @@
 #include "autograd/pass_table.h"
 
+#include "base/text.h"
+#include "device/devices.h"
+
 namespace gradwire {
 namespace {
 
@@ -31,9 +34,14 @@ void refuse_if_batched(const at::Tensor& gradient) {
 
 }  // namespace
 
-PassTable::PassTable(const Environment& env, Peers& peers, const Courier& courier,
+PassTable::PassTable(const Environment& env, Peers& peers, const Courier& courier, Outbox& outbox,
                      Contexts& contexts, Serve serve)
-    : env_(env), peers_(peers), courier_(courier), contexts_(contexts), serve_(std::move(serve)) {
+    : env_(env),
+      peers_(peers),
+      courier_(courier),
+      outbox_(outbox),
+      contexts_(contexts),
+      serve_(std::move(serve)) {
   peers.handle(Kind::kStartPass, [this](PeerId from, Reader& in, Frame&) { on_start(from, in); });
   peers.handle(Kind::kGradient,
                [this](PeerId from, Reader& in, Frame& frame) { on_gradient(from, in, frame); });
@@ -149,7 +157,10 @@ void PassTable::post_gradient(Pass& pass, const Recv& recv, const at::Tensor& gr
   // For a second derivative, the gradient crosses like any other tensor of the context.
   const bool recorded = pass.plan.create_graph;
   Payload payload;
+  DeviceMap devices;
   if (gradient.defined()) {
+    if (!gradient.is_cpu() || recv.origin != kHostMemory)
+      devices = {id_of(gradient.device()), recv.origin};
     refuse_if_batched(gradient);
     payload.tensors.push_back(recorded || !gradient.requires_grad() ? gradient : gradient.detach());
   }
@@ -157,7 +168,26 @@ void PassTable::post_gradient(Pass& pass, const Recv& recv, const at::Tensor& gr
   head.put(pass.id).put(send.id).put(pass.gradients_posted++);
   const PeerId to = creator_of(send.id);
   const Scope scope{recorded ? send.context : 0, recorded};
-  peers_.send(to, courier_.pack(std::move(head), to, scope, payload).view());
+  Outgoing outgoing = courier_.pack(std::move(head), to, scope, payload, devices);
+  if (outgoing.is_on_device()) return send_from_device(pass.id, to, std::move(outgoing));
+  peers_.send(to, outgoing.view());
+}
+
+void PassTable::send_from_device(GlobalId pass, PeerId to, Outgoing gradient) {
+  // This worker's part may have ended by the time of a failure, so the root is told directly.
+  const auto fail = [this, pass](const std::string& reason) {
+    const std::string& name = peers_.self().name;
+    const Failure failure{Failure::Kind::kBackward,
+                          concat("The backward pass failed on worker '", name,
+                                 "': a gradient could not be sent: ", reason),
+                          name};
+    Writer done = message(Kind::kPassDone);
+    failure.write(done.put(pass).put(true));
+    peers_.send(creator_of(pass), done);
+  };
+  outbox_.send(
+      to, std::move(gradient), [this, to](const Outgoing& ready) { peers_.send(to, ready.view()); },
+      fail);
 }
 
 at::Tensor PassTable::open_gradient(Parcel parcel) const {

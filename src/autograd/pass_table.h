@@ -8,6 +8,7 @@
 #include "autograd/contexts.h"
 #include "autograd/discovery.h"
 #include "autograd/pass.h"
+#include "rpc/outbox.h"
 
 namespace gradwire {
 
@@ -19,8 +20,8 @@ class PassTable {
   /// Called under the rules of Network::Listener. It must see to it that `end_as_peer` follows.
   using Serve = std::function<void(std::shared_ptr<Pass>, Frontier seeds)>;
 
-  PassTable(const Environment& env, Peers& peers, const Courier& courier, Contexts& contexts,
-            Serve serve);
+  PassTable(const Environment& env, Peers& peers, const Courier& courier, Outbox& outbox,
+            Contexts& contexts, Serve serve);
 
   /// Starts every worker that is upstream of `part`, with one message each.
   std::shared_ptr<Pass> start_as_root(Plan plan, const Part& part);
@@ -41,6 +42,7 @@ class PassTable {
  private:
   std::shared_ptr<Pass> find(GlobalId id);
   void forget(const Pass& pass);
+  void send_from_device(GlobalId pass, PeerId to, Outgoing gradient);
   void abort_peers(Pass& pass);
   void on_start(PeerId root, Reader& in);
   void on_gradient(PeerId from, Reader& in, Frame& frame);
@@ -50,6 +52,7 @@ class PassTable {
   const Environment& env_;
   Peers& peers_;
   const Courier& courier_;
+  Outbox& outbox_;
   Contexts& contexts_;
   const Serve serve_;
 

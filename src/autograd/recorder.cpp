@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "autograd/context_state.h"
+#include "device/devices.h"
 
 namespace gradwire {
 namespace {
@@ -57,7 +58,7 @@ void Recorder::attach(PeerId to, Scope scope, const Payload& payload, Writer& se
       // In a released context the Send is dropped at once, and a pass that needs it says so.
       if (!state) state = std::make_shared<ContextState>();
       record_send(to, scope.context, *state, std::move(history),
-                  section.put(index).put(Arrival::kRecorded));
+                  section.put(index).put(Arrival::kRecorded).put(id_of(tensor.device())));
     } else if (tensor.is_leaf()) {
       section.put(index).put(Arrival::kLeaf);
     }
@@ -98,6 +99,7 @@ void Recorder::open(Scope scope, Reader section, Payload& payload) {
 }
 
 void Recorder::record_recv(GlobalId context, Reader& section, at::Tensor& tensor) {
+  const DeviceId origin = read_device(section);
   const SendName send{section.get<GlobalId>(), context};
   const auto depth = section.get<uint64_t>();
   Crossing crossing{send, read_frontier(section), depth};
@@ -118,7 +120,7 @@ void Recorder::record_recv(GlobalId context, Reader& section, at::Tensor& tensor
                            [](const Edge& link) { return link.function->sequence_nr(); });
   torch::autograd::create_gradient_edge(
       tensor, make_node<Recv>(env_.share(&actions_), std::move(crossing), std::move(links),
-                              missing_context));
+                              missing_context, origin));
 }
 
 }  // namespace gradwire

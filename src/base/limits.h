@@ -21,6 +21,8 @@ inline constexpr size_t kNesting = 64;
 inline constexpr size_t kCallsInFlight = 1'000'000;
 /// Bytes of requests that may wait for one slow peer.
 inline constexpr size_t kHeldBackBytes = 2 * kGiB;
+/// Bytes of messages that may wait, as copies, for an accelerator to compute them.
+inline constexpr size_t kOutboxBytes = 256 * kMiB;
 inline constexpr size_t kPendingHandshakes = 128;
 inline constexpr size_t kNameLength = 127;
 

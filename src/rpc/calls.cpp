@@ -16,6 +16,7 @@ Calls::Calls(const Environment& env, Peers& peers, const Courier& courier, Activ
       courier_(courier),
       activity_(activity),
       flow_(env, peers, courier),
+      outbox_(env, courier, activity),
       default_timeout_(default_timeout) {
   serve(Request::Service::kCall, [this](const auto& invocation) { run_function(invocation); });
   peers.handle(Kind::kRequest,
@@ -58,16 +59,19 @@ void Calls::run_function(const std::shared_ptr<Invocation>& invocation) {
 std::shared_ptr<Call> Calls::start(PeerId to, Request request, const Payload& arguments,
                                    std::optional<Duration> timeout, Job settled) {
   env_.refuse_if_inherited();
+  request.devices = devices_for(to);
   auto call = std::make_shared<Call>(next_number_++, to, std::move(request), Scope::current(),
                                      timeout.value_or(default_timeout_));
-  Writer head = message(Kind::kRequest);
-  call->request.write(head.put(call->number));
-  const Outgoing outgoing = courier_.pack(std::move(head), to, call->scope, arguments);
+  Outgoing outgoing = pack(*call, arguments);
   env_.timeline.begin({Mark::Kind::kCall, to, call->number, call->request.name()});
   bool enrolled = false;
   try {
     enrolled = enrol(call, settled);
-    if (enrolled) flow_.send(to, call->number, outgoing);
+    if (enrolled && outgoing.is_on_device()) {
+      send_from_device(*call, std::exchange(outgoing, {}));
+    } else if (enrolled) {
+      flow_.send(to, call->number, outgoing);
+    }
   } catch (...) {
     env_.timeline.end({Mark::Kind::kCall, to, call->number, "it could not be sent"});
     if (enrolled) {
@@ -88,6 +92,39 @@ std::shared_ptr<Call> Calls::start(PeerId to, Request request, const Payload& ar
     if (settled) settled();
   }
   return call;
+}
+
+DeviceMap Calls::devices_for(PeerId callee) {
+  DeviceMap devices;
+  if (!device_maps_.empty()) {
+    const auto found = device_maps_.find(peers_.member(callee).name);
+    if (found != device_maps_.end()) devices = found->second;
+  }
+  if (callee == peers_.self().id) devices.keep_others();
+  return devices;
+}
+
+Outgoing Calls::pack(const Call& call, const Payload& arguments) {
+  Writer head = message(Kind::kRequest);
+  call.request.write(head.put(call.number));
+  try {
+    return courier_.pack(std::move(head), call.callee, call.scope, arguments, call.request.devices);
+  } catch (const DeviceMap::Missing& missing) {
+    throw missing.in_request(peers_.self().name, peers_.member(call.callee).name);
+  }
+}
+
+void Calls::send_from_device(const Call& call, Outgoing outgoing) {
+  const PeerId to = call.callee;
+  const uint64_t number = call.number;
+  outbox_.send(
+      to, std::move(outgoing), [=, this](const Outgoing& ready) { flow_.send(to, number, ready); },
+      [=, this](const std::string& reason) {
+        settle(to, number, [&](Call& unsent) {
+          unsent.fail(
+              {.message = concat(unsent.request.describe(), " could not be sent: ", reason)});
+        });
+      });
 }
 
 /// False if the callee is gone.
@@ -203,9 +240,9 @@ void Calls::on_request(PeerId from, Reader& in, Frame& frame) {
   const size_t size = size_of(frame);
   const auto number = in.get<uint64_t>();
   Request request = Request::read(in);
-  auto invocation =
-      std::make_shared<Invocation>(env_, peers_, courier_, from, number, std::move(request),
-                                   courier_.receive(from, in, frame), activity_.begin());
+  auto invocation = std::make_shared<Invocation>(
+      env_, peers_, courier_, outbox_, from, number, std::move(request),
+      courier_.receive(from, in, frame), activity_.begin());
   serving_.add(*invocation, env_.scheduler.now());
   env_.scheduler.post(Lane::kHandler, [this, size, invocation = std::move(invocation)] {
     flow_.started(invocation->caller(), size);

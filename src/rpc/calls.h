@@ -48,6 +48,10 @@ class Calls {
   /// The runner is held only while it runs: its functions may hold references, and so this worker.
   void set_runner(Request::Language language, std::weak_ptr<Runner> runner);
 
+  /// Also for that time.
+  void set_device_maps(DeviceMaps maps) { device_maps_ = std::move(maps); }
+  const DeviceMaps& device_maps() const { return device_maps_; }
+
   /// Hands `invocation` to the runner for its language.
   void run_function(const std::shared_ptr<Invocation>& invocation);
 
@@ -73,6 +77,7 @@ class Calls {
   /// The failure of something that waited for `worker` for `timeout`.
   Failure timed_out(PeerId worker, Duration timeout, std::string_view activity);
 
+  Outbox& outbox() { return outbox_; }
   bool has_calls_to(PeerId callee);
   size_t in_flight();
   /// The `most` oldest of the calls that this worker has made, and of those that it serves.
@@ -90,6 +95,9 @@ class Calls {
     TimePoint since;
   };
 
+  DeviceMap devices_for(PeerId callee);
+  Outgoing pack(const Call& call, const Payload& arguments);
+  void send_from_device(const Call& call, Outgoing outgoing);
   bool enrol(const std::shared_ptr<Call>& call, Job& settled);
   std::optional<Pending> take(PeerId callee, uint64_t number);
   template <class End>
@@ -106,6 +114,8 @@ class Calls {
   const Courier& courier_;
   Activity& activity_;
   FlowControl flow_;
+  Outbox outbox_;
+  DeviceMaps device_maps_;
   Serving serving_;
   std::array<Service, Request::kServices> services_;
   std::array<std::weak_ptr<Runner>, 2> runners_;

@@ -13,7 +13,8 @@ namespace {
 /// Longer opaque bytes travel as a blob, which a link may set aside for smaller messages.
 constexpr size_t kMostBytesInHead = 16 * limits::kKiB;
 
-void write_contents(const Payload& payload, Writer& out, OutgoingBlobs& blobs) {
+void write_contents(const Payload& payload, const DeviceMap& devices, Writer& out,
+                    OutgoingBlobs& blobs) {
   if (payload.tensors.size() > limits::kTensors) {
     throw Error(concat("cannot send ", payload.tensors.size(),
                        " tensors in one message; the limit is ", limits::kTensors));
@@ -27,7 +28,7 @@ void write_contents(const Payload& payload, Writer& out, OutgoingBlobs& blobs) {
   }
   out.put_count(payload.tensors.size());
   blobs.views.reserve(blobs.views.size() + payload.tensors.size());
-  for (const at::Tensor& tensor : payload.tensors) write_tensor(tensor, out, blobs);
+  for (const at::Tensor& tensor : payload.tensors) write_tensor(tensor, out, blobs, devices);
 }
 
 void read_contents(Reader in, IncomingBlobs blobs, Payload& payload) {
@@ -72,11 +73,12 @@ struct Layout {
 
 }  // namespace
 
-Outgoing Courier::pack(Writer head, PeerId to, Scope scope, const Payload& payload) const {
+Outgoing Courier::pack(Writer head, PeerId to, Scope scope, const Payload& payload,
+                       const DeviceMap& devices) const {
   Outgoing outgoing;
   outgoing.payload_offset = head.view().size();
   head.put(scope.context).put(scope.grad_enabled);
-  head.put_section([&] { write_contents(payload, head, outgoing.blobs); });
+  head.put_section([&] { write_contents(payload, devices, head, outgoing.blobs); });
   size_t attached = head.view().size();
   try {
     for (Attachment* attachment : attachments_) {

@@ -36,7 +36,9 @@ struct Outgoing {
   OutgoingBlobs blobs;
   size_t payload_offset = 0;
 
-  FrameView view() const { return {head, blobs.views}; }
+  FrameView view() const { return {head, blobs.views, blobs.sources}; }
+  /// Then it must leave by way of the Outbox.
+  bool is_on_device() const { return !blobs.sources.empty(); }
 };
 
 /// A message that has arrived. It holds nothing of the user's, so any thread may drop it.
@@ -55,7 +57,8 @@ class Courier {
 
   /// Appends `payload` to `head`. The result must be sent or withdrawn.
   /// Throws Error, with nothing attached, for what cannot be sent.
-  Outgoing pack(Writer head, PeerId to, Scope scope, const Payload& payload) const;
+  Outgoing pack(Writer head, PeerId to, Scope scope, const Payload& payload,
+                const DeviceMap& devices = {}) const;
   void withdraw(PeerId to, std::string_view head, size_t payload_offset) const;
 
   /// `in` points into `frame`, at what `pack` appended.

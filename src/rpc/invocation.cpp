@@ -10,11 +10,13 @@ constexpr size_t kMaxFailureBytes = limits::kHeadBytes / 4;
 
 }  // namespace
 
-Invocation::Invocation(const Environment& env, Peers& peers, const Courier& courier, PeerId caller,
-                       uint64_t call, Request request, Parcel parcel, Activity::Token token)
+Invocation::Invocation(const Environment& env, Peers& peers, const Courier& courier, Outbox& outbox,
+                       PeerId caller, uint64_t call, Request request, Parcel parcel,
+                       Activity::Token token)
     : env_(env.share(&env)),
       peers_(peers),
       courier_(courier),
+      outbox_(outbox),
       caller_(caller),
       call_(call),
       request_(std::move(request)),
@@ -37,6 +39,7 @@ void Invocation::finish(std::shared_ptr<Object> result) {
   if (ended_) return;
   try {
     if (keeps_result()) {
+      result->handover.give();
       slot_->succeed(std::move(result));
       reply({});
     } else {
@@ -50,9 +53,7 @@ void Invocation::finish(std::shared_ptr<Object> result) {
 void Invocation::reply(const Payload& result) {
   Outgoing outgoing;
   try {
-    Writer head = message(Kind::kReply);
-    head.put(call_);
-    outgoing = courier_.pack(std::move(head), caller_, scope_, result);
+    outgoing = pack(result);
   } catch (const std::exception&) {
     fail_here(std::current_exception());
     return;
@@ -62,7 +63,38 @@ void Invocation::reply(const Payload& result) {
     return;
   }
   const Activity::Token token = std::move(token_);
+  if (outgoing.is_on_device()) return send_from_device(std::move(outgoing));
   peers_.send(caller_, outgoing.view());
+}
+
+Outgoing Invocation::pack(const Payload& result) const {
+  Writer head = message(Kind::kReply);
+  head.put(call_);
+  DeviceMap devices = request_.devices.inverse();
+  if (caller_ == peers_.self().id) devices.keep_others();
+  try {
+    return courier_.pack(std::move(head), caller_, scope_, result, devices);
+  } catch (const DeviceMap::Missing& missing) {
+    throw missing.in_reply(peers_.member(caller_).name, peers_.self().name);
+  }
+}
+
+void Invocation::send_from_device(Outgoing outgoing) const {
+  const auto deliver = [&peers = peers_, to = caller_](const Outgoing& ready) {
+    peers.send(to, ready.view());
+  };
+  const auto fail = [&peers = peers_, to = caller_, call = call_,
+                     what = request_.describe()](const std::string& reason) {
+    const std::string& name = peers.self().name;
+    const Failure failure{
+        Failure::Kind::kRemote,
+        concat("On worker '", name, "', in ", what, ": the result could not be sent: ", reason),
+        name};
+    Writer head = message(Kind::kFailure);
+    failure.write(head.put(call));
+    peers.send(to, head);
+  };
+  outbox_.send(caller_, std::move(outgoing), deliver, fail);
 }
 
 void Invocation::fail_here(Failure description) {

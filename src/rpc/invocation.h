@@ -7,7 +7,9 @@
 #include "base/eventual.h"
 #include "cluster/activity.h"
 #include "cluster/peers.h"
+#include "device/streams.h"
 #include "rpc/courier.h"
+#include "rpc/outbox.h"
 #include "rpc/request.h"
 #include "rpc/serving.h"
 
@@ -22,6 +24,13 @@ class Object {
   virtual Payload encode() const = 0;
   /// For a reader of any language.
   virtual Payload encode_neutral() const { return encode(); }
+
+  /// Given where the value is kept.
+  Handover handover;
+  /// Orders this thread's accelerator streams after the work that made the value.
+  void take_over() {
+    handover.take([this] { return encode().tensors; });
+  }
 };
 
 using Slot = Eventual<std::shared_ptr<Object>>;
@@ -30,8 +39,8 @@ using Slot = Eventual<std::shared_ptr<Object>>;
 /// Dropping it unanswered fails the call.
 class Invocation {
  public:
-  Invocation(const Environment& env, Peers& peers, const Courier& courier, PeerId caller,
-             uint64_t call, Request request, Parcel parcel, Activity::Token token);
+  Invocation(const Environment& env, Peers& peers, const Courier& courier, Outbox& outbox,
+             PeerId caller, uint64_t call, Request request, Parcel parcel, Activity::Token token);
   Invocation(const Invocation&) = delete;
   Invocation& operator=(const Invocation&) = delete;
   ~Invocation();
@@ -62,9 +71,13 @@ class Invocation {
   Serving::Place place;
 
  private:
+  Outgoing pack(const Payload& result) const;
+  void send_from_device(Outgoing outgoing) const;
+
   const std::shared_ptr<const Environment> env_;
   Peers& peers_;
   const Courier& courier_;
+  Outbox& outbox_;
   const PeerId caller_;
   const uint64_t call_;
   const Request request_;

@@ -5,6 +5,7 @@
 
 #include "base/bytes.h"
 #include "base/ids.h"
+#include "device/device_map.h"
 
 namespace gradwire {
 
@@ -32,12 +33,16 @@ struct Request {
   Language language = Language::kRegistered;
   std::string function = {};
   GlobalId subject = 0;
+  /// The caller's map for the callee, which Calls fills in. The reply takes its inverse.
+  DeviceMap devices = {};
 
-  void write(Writer& out) const { out.put(service).put(language).put(function).put(subject); }
+  void write(Writer& out) const {
+    devices.write(out.put(service).put(language).put(function).put(subject));
+  }
 
   static Request read(Reader& in) {
     return {in.get_enum(Service::kFetch), in.get_enum(Language::kPython),
-            std::string(in.get_text()), in.get<GlobalId>()};
+            std::string(in.get_text()), in.get<GlobalId>(), DeviceMap::read(in)};
   }
 
   /// For traces and tables.

@@ -1,11 +1,14 @@
 #include "rpc/scope.h"
 
+#include <c10/core/AutogradState.h>
+
 #include <utility>
 
 namespace gradwire {
 namespace {
 
 thread_local GlobalId current_context = 0;
+thread_local bool had_device_threads = true;
 
 }  // namespace
 
@@ -14,6 +17,11 @@ Scope Scope::current() {
 }
 
 GlobalId Scope::exchange_context(GlobalId context) {
+  if ((context == 0) != (current_context == 0)) {
+    c10::AutogradState& engine = c10::AutogradState::get_tls_state();
+    if (context != 0) had_device_threads = engine.get_multithreading_enabled();
+    engine.set_multithreading_enabled(context == 0 && had_device_threads);
+  }
   return std::exchange(current_context, context);
 }
 

@@ -15,6 +15,9 @@ struct Scope {
   static Scope current();
 
   /// Sets this thread's context and returns the one before.
+  ///
+  /// Inside a context, torch's engine runs an accelerator's nodes on this thread too. Its device
+  /// threads would be in no context, so the calls of hooks and checkpoints would go unrecorded.
   static GlobalId exchange_context(GlobalId context);
 };
 

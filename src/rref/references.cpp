@@ -62,6 +62,7 @@ std::shared_ptr<Reference> References::new_handle(PeerId owner) {
 std::shared_ptr<Reference> References::make(std::shared_ptr<Object> value) {
   const PeerId self = peers_.self().id;
   std::shared_ptr<Reference> handle = new_handle(self);
+  value->handover.give();
   values_.begin_creation(handle->id(), self)->succeed(std::move(value));
   return handle;
 }
@@ -138,7 +139,13 @@ void References::serve_fetch(const std::shared_ptr<Invocation>& invocation) {
   const std::shared_ptr<Reference> handle = adopt(invocation->request().subject, peers_.self().id);
   const auto answer = [this, invocation, handle] {
     const std::shared_ptr<Slot> ready = slot(*handle);
-    ready->failure() ? invocation->fail(*ready->failure()) : invocation->finish(ready->value());
+    if (ready->failure()) return invocation->fail(*ready->failure());
+    try {
+      ready->value()->take_over();
+    } catch (const std::exception&) {
+      return invocation->fail_here(std::current_exception());
+    }
+    invocation->finish(ready->value());
   };
   const std::shared_ptr<Slot> value = slot(*handle);
   if (value->done().is_set()) {
@@ -172,6 +179,7 @@ std::shared_ptr<Object> References::await_value(const Reference& reference, Dura
     env_.host.raise(*creation->failure());
   }
   if (value->failure()) env_.host.raise(*value->failure());
+  value->value()->take_over();
   return value->value();
 }
 

@@ -78,7 +78,8 @@ at::ScalarType read_dtype(Reader& in) {
   return dtype;
 }
 
-void write_dense(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs) {
+void write_dense(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs,
+                 DeviceId destination) {
   const bool as_it_lies = tensor.is_non_overlapping_and_dense() && !tensor.is_conj() &&
                           !tensor.is_neg() && !tensor._is_zerotensor();
   const at::Tensor& sent = as_it_lies ? tensor : blobs.temporaries.emplace_back(compacted(tensor));
@@ -89,18 +90,24 @@ void write_dense(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs) {
   if (size > 0 && sent.storage_offset() * sent.element_size() + size > sent.storage().nbytes()) {
     throw Error("cannot send a tensor whose storage has been freed or shrunk");
   }
+  if (!sent.is_cpu() && size > 0) {
+    blobs.on_devices.push_back(std::make_unique<DeviceSource>(sent, size, destination));
+    blobs.sources.resize(blobs.views.size());
+    blobs.sources.push_back(blobs.on_devices.back().get());
+  }
   blobs.views.emplace_back(static_cast<const char*>(sent.const_data_ptr()), size);
 }
 
-at::Tensor read_dense(Reader& in, IncomingBlobs& blobs) {
+at::Tensor read_dense(Reader& in, IncomingBlobs& blobs, c10::Device device) {
   const at::ScalarType dtype = read_dtype(in);
   const at::DimVector sizes = read_shape(in);
   const at::DimVector strides = read_shape(in);
-  Blob blob = blobs.take();
+  Blob blob = device.is_cpu() ? blobs.take() : blobs.take_anywhere();
   if (c10::isQIntType(dtype) || sizes.size() != strides.size() ||
       extent(sizes, strides, c10::elementSize(dtype)) != blob.size()) {
     throw ProtocolError("a tensor does not match its bytes");
   }
+  if (!device.is_cpu()) return place_on_device(std::move(blob), device, dtype, sizes, strides);
   const size_t size = blob.size();
   void* data = blob.data();
   Blob::Owner owner = std::move(blob).release();

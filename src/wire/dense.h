@@ -2,14 +2,15 @@
 
 #include "wire/tensors.h"
 
-/// Strided CPU tensors, of which all other kinds are made.
+/// Strided tensors, of which all other kinds are made.
 namespace gradwire {
 
 void write_shape(c10::IntArrayRef shape, Writer& out);
 at::DimVector read_shape(Reader& in);
 at::ScalarType read_dtype(Reader& in);
 
-void write_dense(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs);
-at::Tensor read_dense(Reader& in, IncomingBlobs& blobs);
+void write_dense(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs,
+                 DeviceId destination = kHostMemory);
+at::Tensor read_dense(Reader& in, IncomingBlobs& blobs, c10::Device device = at::kCPU);
 
 }  // namespace gradwire

@@ -7,12 +7,15 @@
 #include <ATen/ops/_sparse_compressed_tensor_unsafe.h>
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/empty_strided.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/safe_numerics.h>
 
 #include <algorithm>
 
 #include "base/text.h"
+#include "device/devices.h"
+#include "device/streams.h"
 #include "wire/dense.h"
 
 namespace gradwire {
@@ -27,10 +30,12 @@ enum class Form : uint8_t {
   kQuantized,
   kNested,
   kMkldnn,
+  /// Followed by an accelerator, and by the form of the tensor that goes there.
+  kPlaced,
 };
 
-void write_part(at::Tensor part, Writer& out, OutgoingBlobs& blobs) {
-  write_dense(part, out, blobs);
+void write_part(at::Tensor part, Writer& out, OutgoingBlobs& blobs, DeviceId to = kHostMemory) {
+  write_dense(part, out, blobs, to);
   blobs.temporaries.push_back(std::move(part));
 }
 
@@ -46,49 +51,49 @@ at::Tensor read_meta(Reader& in) {
   return at::empty_strided(sizes, read_shape(in), options);
 }
 
-void write_sparse_part(at::Tensor part, Writer& out, OutgoingBlobs& blobs) {
+void write_sparse_part(at::Tensor part, Writer& out, OutgoingBlobs& blobs, DeviceId to) {
   out.put(part.is_meta());
-  part.is_meta() ? write_meta(part, out) : write_part(std::move(part), out, blobs);
+  part.is_meta() ? write_meta(part, out) : write_part(std::move(part), out, blobs, to);
 }
 
-at::Tensor read_sparse_part(Reader& in, IncomingBlobs& blobs) {
-  return in.get<bool>() ? read_meta(in) : read_dense(in, blobs);
+at::Tensor read_sparse_part(Reader& in, IncomingBlobs& blobs, c10::Device device) {
+  return in.get<bool>() ? read_meta(in) : read_dense(in, blobs, device);
 }
 
-void write_coordinates(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs) {
+void write_coordinates(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs, DeviceId to) {
   write_shape(tensor.sizes(), out);
   out.put(tensor.is_coalesced());
-  write_sparse_part(tensor._indices(), out, blobs);
-  write_sparse_part(tensor._values(), out, blobs);
+  write_sparse_part(tensor._indices(), out, blobs, to);
+  write_sparse_part(tensor._values(), out, blobs, to);
 }
 
 // The indices of sparse tensors are not checked, as in torch itself: they come from a peer that
 // holds the key, and a tensor that torch let it build must arrive.
-at::Tensor read_coordinates(Reader& in, IncomingBlobs& blobs) {
+at::Tensor read_coordinates(Reader& in, IncomingBlobs& blobs, c10::Device device) {
   const at::DimVector sizes = read_shape(in);
   const bool coalesced = in.get<bool>();
-  const at::Tensor indices = read_sparse_part(in, blobs);
-  const at::Tensor values = read_sparse_part(in, blobs);
+  const at::Tensor indices = read_sparse_part(in, blobs, device);
+  const at::Tensor values = read_sparse_part(in, blobs, device);
   return at::_sparse_coo_tensor_unsafe(indices, values, sizes, values.options().layout(at::kSparse),
                                        coalesced);
 }
 
-void write_compressed(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs) {
+void write_compressed(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs, DeviceId to) {
   out.put(tensor.layout());
   write_shape(tensor.sizes(), out);
   auto [compressed, plain] = at::sparse_csr::getCompressedPlainIndices(tensor);
-  write_sparse_part(std::move(compressed), out, blobs);
-  write_sparse_part(std::move(plain), out, blobs);
-  write_sparse_part(tensor.values(), out, blobs);
+  write_sparse_part(std::move(compressed), out, blobs, to);
+  write_sparse_part(std::move(plain), out, blobs, to);
+  write_sparse_part(tensor.values(), out, blobs, to);
 }
 
-at::Tensor read_compressed(Reader& in, IncomingBlobs& blobs) {
+at::Tensor read_compressed(Reader& in, IncomingBlobs& blobs, c10::Device device) {
   const auto layout = in.get_enum(at::Layout::SparseBsc);
   if (!at::sparse_csr::is_sparse_compressed(layout)) throw ProtocolError("an unknown layout");
   const at::DimVector sizes = read_shape(in);
-  const at::Tensor compressed = read_sparse_part(in, blobs);
-  const at::Tensor plain = read_sparse_part(in, blobs);
-  const at::Tensor values = read_sparse_part(in, blobs);
+  const at::Tensor compressed = read_sparse_part(in, blobs, device);
+  const at::Tensor plain = read_sparse_part(in, blobs, device);
+  const at::Tensor values = read_sparse_part(in, blobs, device);
   return at::_sparse_compressed_tensor_unsafe(compressed, plain, values, sizes,
                                               values.options().layout(layout));
 }
@@ -165,11 +170,11 @@ at::Tensor read_mkldnn(Reader& in, IncomingBlobs& blobs) {
 
 Form form_of(const at::Tensor& tensor) {
   if (!tensor.defined()) return Form::kUndefined;
-  if (tensor.unsafeGetTensorImpl()->is_python_dispatch() ||
-      !(tensor.is_cpu() || tensor.is_meta())) {
-    throw Error(tensor.is_cpu() || tensor.is_meta()
-                    ? "cannot send the gradient of a tensor subclass that has __torch_dispatch__"
-                    : concat("cannot send a tensor on ", tensor.device(), "; move it to the CPU"));
+  if (tensor.unsafeGetTensorImpl()->is_python_dispatch()) {
+    throw Error("cannot send the gradient of a tensor subclass that has __torch_dispatch__");
+  }
+  if (!tensor.is_cpu() && !tensor.is_meta() && !is_on_accelerator(tensor)) {
+    throw Error(concat("cannot send a tensor on ", tensor.device(), "; move it to the CPU"));
   }
   constexpr c10::DispatchKeySet kTransformed({c10::DispatchKey::FuncTorchGradWrapper,
                                               c10::DispatchKey::FuncTorchBatched,
@@ -185,24 +190,23 @@ Form form_of(const at::Tensor& tensor) {
   return tensor.is_sparse() ? Form::kCoordinates : Form::kCompressed;
 }
 
-}  // namespace
-
-void write_tensor(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs) {
-  const Form form = form_of(tensor);
+// Quantized and nested tensors change device by torch's own copy, which waits for its stream.
+void write_form(Form form, const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs,
+                DeviceId to) {
   out.put(form);
-  if (form == Form::kDense) return write_dense(tensor, out, blobs);
+  if (form == Form::kDense) return write_dense(tensor, out, blobs, to);
   const c10::AutoGradMode no_grad(false);
   switch (form) {
     case Form::kMeta:
       return write_meta(tensor, out);
     case Form::kCoordinates:
-      return write_coordinates(tensor, out, blobs);
+      return write_coordinates(tensor, out, blobs, to);
     case Form::kCompressed:
-      return write_compressed(tensor, out, blobs);
+      return write_compressed(tensor, out, blobs, to);
     case Form::kQuantized:
-      return write_quantized(tensor, out, blobs);
+      return write_quantized(tensor.cpu(), out, blobs);
     case Form::kNested:
-      return write_nested(tensor, out, blobs);
+      return write_nested(tensor.cpu(), out, blobs);
     case Form::kMkldnn:
       return write_part(tensor.to_dense().contiguous(), out, blobs);
     default:
@@ -210,26 +214,50 @@ void write_tensor(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs) {
   }
 }
 
-at::Tensor read_tensor(Reader& in, IncomingBlobs& blobs) {
-  switch (in.get_enum(Form::kMkldnn)) {
+at::Tensor read_form(Form form, Reader& in, IncomingBlobs& blobs, c10::Device device) {
+  switch (form) {
     case Form::kDense:
-      return read_dense(in, blobs);
+      return read_dense(in, blobs, device);
     case Form::kMeta:
       return read_meta(in);
     case Form::kCoordinates:
-      return read_coordinates(in, blobs);
+      return read_coordinates(in, blobs, device);
     case Form::kCompressed:
-      return read_compressed(in, blobs);
+      return read_compressed(in, blobs, device);
     case Form::kQuantized:
-      return read_quantized(in, blobs);
+      return read_quantized(in, blobs).to(device);
     case Form::kNested:
-      return read_nested(in, blobs);
+      return read_nested(in, blobs).to(device);
     case Form::kMkldnn:
       return read_mkldnn(in, blobs);
     case Form::kUndefined:
+    case Form::kPlaced:
       break;
   }
   return {};
+}
+
+}  // namespace
+
+void write_tensor(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs,
+                  const DeviceMap& devices) {
+  const Form form = form_of(tensor);
+  const bool movable = form != Form::kUndefined && form != Form::kMkldnn && !tensor.is_meta();
+  const DeviceId to =
+      movable ? devices.target_of(tensor.is_cpu() ? kHostMemory : id_of(tensor.device()))
+              : kHostMemory;
+  if (to != kHostMemory) out.put(Form::kPlaced).put(to);
+  write_form(form, tensor, out, blobs, to);
+  if (!blobs.sources.empty()) blobs.sources.resize(blobs.views.size());
+}
+
+at::Tensor read_tensor(Reader& in, IncomingBlobs& blobs) {
+  const Form form = in.get_enum(Form::kPlaced);
+  if (form != Form::kPlaced) return read_form(form, in, blobs, at::kCPU);
+  const c10::Device device = device_of(read_device(in));
+  require(device);
+  const c10::DeviceGuard guard(device);
+  return read_form(in.get_enum(Form::kNested), in, blobs, device);
 }
 
 }  // namespace gradwire

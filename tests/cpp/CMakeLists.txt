@@ -12,7 +12,7 @@ file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.cpp)
 list(REMOVE_ITEM test_sources ${simulation_sources})
 add_executable(gradwire_tests ${test_sources} "${PROJECT_SOURCE_DIR}/examples/split_rnn/text.cpp")
 target_include_directories(gradwire_tests PRIVATE . "${PROJECT_SOURCE_DIR}/examples")
-target_link_libraries(gradwire_tests PRIVATE simulation gradwire gradwire_internal GTest::gtest)
+target_link_libraries(gradwire_tests PRIVATE simulation gradwire gradwire_internal lag_device GTest::gtest)
 target_compile_options(gradwire_tests PRIVATE -O0) # halves the time to build them
 set_source_files_properties(simulation/link_end.cpp simulation/node.cpp PROPERTIES COMPILE_OPTIONS -O2)
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from gradwire import _membership, _worker
+from gradwire import _membership
 from gradwire._options import Options
 from gradwire.compat.rpc.backend_registry import BackendType
 from gradwire.compat.rpc.options import RpcBackendOptions, TensorPipeRpcBackendOptions
@@ -30,10 +30,10 @@ def init_rpc(
     except RuntimeError as error:
         if "expected, but not set" in str(error):
             raise _MissingSetting(*error.args) from None
+        if "invalid target node names" in str(error):
+            raise ValueError(*error.args) from None
         raise
     options_in_use = extras or TensorPipeRpcBackendOptions()
-    if extras and not _worker.worker().is_dynamic():
-        _check_targets(name, extras)
 
 
 class _MissingSetting(ValueError, RuntimeError):
@@ -76,10 +76,3 @@ def _exists(device: torch.device) -> bool:
     if accelerator is None or device.type != accelerator.type:
         return False
     return (device.index or 0) < torch.accelerator.device_count()
-
-
-def _check_targets(name: str, options: TensorPipeRpcBackendOptions) -> None:
-    members = {member for member, _ in _worker.worker().members()}
-    if unknown := sorted(options.device_maps.keys() - members):
-        _membership.shutdown(graceful=False)
-        raise ValueError(f"Node {name} has invalid target node names in its device maps: {unknown}")

@@ -1,0 +1,71 @@
+#include "devices.h"
+
+#include <c10/core/StreamGuard.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/device_lazy_init.h>
+
+#include <memory>
+
+#include "bind.h"
+#include "device/device_map.h"
+#include "device/streams.h"
+#include "values.h"
+
+namespace gradwire::python {
+namespace {
+
+OnRead handing_over(Handover::Tensors tensors) {
+  auto handover = std::make_shared<Handover>();
+  handover->give();
+  return [handover, tensors = std::move(tensors)] { handover->take(tensors); };
+}
+
+py::object on_current_streams(py::object function) {
+  std::vector<c10::Stream> streams = current_streams();
+  if (streams.empty()) return function;
+  return py::cpp_function([streams = std::move(streams), function](const py::args& arguments) {
+    const c10::MultiStreamGuard guard(streams);
+    return call_with(function, arguments);
+  });
+}
+
+void check_device_map(const DeviceMap::Names& names) {
+  try {
+    DeviceMap::parse(names);
+  } catch (const Error& error) {
+    throw py::value_error(error.what());
+  }
+}
+
+}  // namespace
+
+OnRead on_read_of_reply(const Payload& payload) {
+  std::vector<at::Tensor> tensors = on_accelerators(payload.tensors);
+  if (tensors.empty()) return nullptr;
+  // Unpickling can run kernels. Otherwise the tensors are there for any stream.
+  if (payload.format == Payload::Format::kPickle) {
+    return handing_over([tensors = std::move(tensors)] { return tensors; });
+  }
+  return [tensors = std::move(tensors)] {
+    for (const at::Tensor& tensor : tensors) keep_for_current_stream(tensor);
+  };
+}
+
+OnRead on_read_of_value(py::handle value) {
+  if (current_streams().empty()) return nullptr;
+  return handing_over([value] { return encode(value).tensors; });
+}
+
+void start_accelerators(const Payload& payload) {
+  for (const at::Tensor& tensor : payload.tensors) {
+    if (!is_on_accelerator(tensor)) continue;
+    at::Device device = tensor.device();
+    torch::utils::maybe_initialize_device(device);
+  }
+}
+
+void bind_devices(py::module_& module) {
+  module.def("check_device_map", check_device_map).def("on_current_streams", on_current_streams);
+}
+
+}  // namespace gradwire::python

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <ATen/DeviceAccelerator.h>
+#include <ATen/core/Tensor.h>
+#include <c10/core/Event.h>
+#include <c10/core/Stream.h>
+
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+/// Orders accelerator work between threads, by events and never by waiting for a whole device.
+///
+/// Functions and other workers' backward passes run on each device's *home* stream, the one that a
+/// thread has until it chooses another: CUDA's default stream. So they see each other's work, and
+/// only a thread on a *side* stream has anything to do here. Nothing here starts an accelerator.
+namespace gradwire {
+
+c10::Stream current_stream(c10::Device device);
+c10::Stream home_stream(c10::Device device);
+
+/// This thread's, one for each device. Empty while the process uses no accelerator.
+std::vector<c10::Stream> current_streams();
+
+inline bool is_on_accelerator(const at::Tensor& tensor) {
+  return tensor.defined() && !tensor.is_cpu() && at::isAccelerator(tensor.device().type());
+}
+std::vector<at::Tensor> on_accelerators(const std::vector<at::Tensor>& tensors);
+
+/// The work that a stream had been given when this was made.
+class StreamEvent {
+ public:
+  explicit StreamEvent(c10::Stream stream);
+  StreamEvent(StreamEvent&& other) noexcept
+      : stream_(other.stream_), event_(std::exchange(other.event_, std::nullopt)) {}
+  StreamEvent& operator=(StreamEvent&&) = delete;
+  ~StreamEvent();
+
+  c10::Stream stream() const { return stream_; }
+
+  /// Makes `other`, of the same device, wait for it. The thread goes on.
+  void precede(c10::Stream other) const;
+  /// Makes this thread wait for it.
+  void wait() const;
+
+ private:
+  const c10::Stream stream_;
+  std::optional<c10::Event> event_;
+};
+
+/// For state that a worker's threads share: this thread's streams wait for what the home streams
+/// have been given so far, and the other way round.
+void follow_home_streams();
+void lead_home_streams();
+
+/// Once `tensor` is freed, its memory is not reused before what `stream` was given until then.
+void keep_for(const at::Tensor& tensor, c10::Stream stream);
+/// For this thread's stream on the tensor's device, if it is on an accelerator.
+void keep_for_current_stream(const at::Tensor& tensor);
+
+/// Takes a value from the streams of the thread that made it to those of the threads that use it.
+class Handover {
+ public:
+  using Tensors = std::function<std::vector<at::Tensor>()>;
+
+  /// On the thread that made the value, before any other sees it.
+  void give();
+
+  /// Thread-safe. `tensors` lists those in the value. It is called only for a change of stream,
+  /// once, and may throw if it cannot tell.
+  void take(const Tensors& tensors);
+
+ private:
+  std::vector<StreamEvent> made_;
+  std::mutex mutex_;
+  std::vector<c10::Stream> takers_;  // guarded by `mutex_`
+};
+
+}  // namespace gradwire

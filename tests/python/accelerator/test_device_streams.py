@@ -1,0 +1,358 @@
+"""Each test here fails, with a wrong value, if one particular wait is missing."""
+
+import asyncio
+import contextlib
+
+import pytest
+import torch
+
+import devices
+from devices import FIRST, SECOND, assert_is, delay, held, job, late, side_stream, simulated_only
+from gradwire import CallTimeout, rpc
+from latches import Latch
+
+VALUES = torch.arange(1.0, 9.0)
+MIB = 2**20
+kept = []
+
+
+def echo(value):
+    return value
+
+
+def on_host(*tensors):
+    return [tensor.cpu() for tensor in tensors]
+
+
+def make(values=VALUES):
+    return late(values, SECOND)
+
+
+def pattern(mebibytes):
+    return torch.arange(mebibytes * MIB // 4, dtype=torch.int32)
+
+
+@job()
+def test_a_send_waits_for_the_streams_that_made_its_tensors():
+    with side_stream(FIRST), side_stream(SECOND):
+        first, second = rpc.rpc_sync("w1", on_host, (late(VALUES), late(-VALUES, SECOND)))
+    assert_is(first, VALUES)
+    assert_is(second, -VALUES)
+
+
+@job()
+def test_a_reply_waits_for_the_stream_of_its_function():
+    assert_is(rpc.rpc_sync("w1", make), VALUES, FIRST)
+
+
+@job()
+def test_a_call_does_not_wait_for_the_device_and_sends_the_values_as_of_the_call():
+    tensor, on_cpu = VALUES.to(FIRST), VALUES.clone()
+    with held():
+        futures = []
+        for _ in range(3):
+            futures.append(rpc.rpc_async("w1", on_host, (tensor.mul_(2), on_cpu.mul_(2))))
+        tensor.zero_()
+        on_cpu.zero_()
+        assert rpc.rpc_sync("w1", echo, (1,)) == 1
+    for count, future in enumerate(futures, 1):
+        for arrived in future.wait():
+            assert_is(arrived, VALUES * 2**count)
+
+
+@job()
+def test_a_reference_is_usable_while_its_arguments_wait_for_the_device():
+    tensor = VALUES.to(FIRST)
+    with held():
+        made = rpc.remote("w1", echo, (tensor.add_(1),))
+        total = made.rpc_async().sum()
+    assert total.wait().item() == (VALUES + 1).sum()
+
+
+@simulated_only
+@job()
+def test_a_call_times_out_while_it_waits_for_the_device():
+    tensor = VALUES.to(FIRST)
+    with held(), pytest.raises(CallTimeout):
+        rpc.rpc_sync("w1", echo, (tensor,), timeout=0.05)
+
+
+@job()
+def test_a_message_too_large_to_set_aside_waits_for_its_stream():
+    tensor = late(torch.ones(1, dtype=torch.uint8)).expand(257 * MIB).contiguous()
+    smallest = rpc.rpc_async("w1", ends_of, (tensor,))
+    tensor[-1:].zero_()
+    assert smallest.wait() == (1, 1)
+
+
+def ends_of(tensor):
+    return tensor[0].item(), tensor[-1].item()
+
+
+@simulated_only
+@job()
+def test_copies_wait_for_no_other_stream():
+    with held(), side_stream():
+        assert_is(rpc.rpc_sync("w1", echo, (late(VALUES),)), VALUES)
+        assert_is(rpc.rpc_async("w1", echo, (late(-VALUES),)).wait(), -VALUES)
+    with side_stream():
+        first = VALUES.to(FIRST)
+        devices.hold()
+        stuck = rpc.rpc_async("w1", echo, (first,))
+    assert_is(rpc.rpc_sync("w1", echo, (late(-VALUES),)), -VALUES)
+    assert not stuck.done()
+    devices.release()
+    assert_is(stuck.wait(), VALUES)
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+@job()
+def test_each_piece_waits_for_its_copy_and_for_its_buffer(transport):
+    values = pattern(5)
+    assert torch.equal(rpc.rpc_sync("w1", on_host, (values.to(FIRST),))[0], values)
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+@job()
+def test_many_large_calls_at_once_keep_their_bytes_apart(transport):
+    values = pattern(3)
+    futures = []
+    for number in range(12):
+        with side_stream():
+            futures.append(rpc.rpc_async("w1", echo, (late(values + number),)))
+    for number, future in enumerate(futures):
+        assert torch.equal(future.wait().cpu(), values + number)
+
+
+@simulated_only
+@job()
+def test_pinned_memory_is_small_and_reused():
+    tensor = pattern(8).to(FIRST)
+    for _ in range(3):
+        rpc.rpc_sync("w1", echo, (tensor,))
+    assert 0 < devices.lag().lag_pinned_bytes() <= 4 * MIB
+
+
+@simulated_only
+@job()
+def test_a_failed_kernel_fails_its_call_and_no_other():
+    tensor = VALUES.to(FIRST)
+    devices.lag().lag_hold(0)
+    devices.lag().lag_fail(0)
+    future = rpc.rpc_async("w1", echo, ((tensor, rpc.RRef(1)),))
+    devices.release()
+    with pytest.raises(RuntimeError, match="could not be sent.*illegal instruction"):
+        future.wait()
+    with pytest.raises(RuntimeError, match="On worker 'w1'.*illegal instruction"):
+        rpc.rpc_sync("w1", fail_on_device, (tensor,))
+    assert_is(rpc.rpc_sync("w1", echo, (tensor,)), VALUES)
+
+
+def fail_on_device(tensor):
+    devices.lag().lag_fail(tensor.device.index)
+    return tensor
+
+
+def read_on_another_stream(tensor):
+    with side_stream(tensor.device):
+        return tensor.cpu()
+
+
+@job()
+def test_arguments_are_there_for_any_stream():
+    assert_is(rpc.rpc_sync("w1", read_on_another_stream, (VALUES.to(FIRST),)), VALUES)
+
+
+def keep_doubled(tensor):
+    if not kept:
+        devices.hold(tensor.device)
+    kept.append(tensor * 2)
+
+
+def take_kept():
+    devices.release()
+    return kept
+
+
+@job()
+def test_the_memory_of_arguments_is_not_reused_under_a_functions_kernels():
+    for number in range(4):
+        rpc.rpc_sync("w1", keep_doubled, ((VALUES + number).to(FIRST),))
+    for number, doubled in enumerate(rpc.rpc_sync("w1", take_kept)):
+        assert_is(doubled, (VALUES + number) * 2)
+
+
+def by_wait(future):
+    return future.wait()
+
+
+def by_wait_all(future):
+    return torch.futures.wait_all([future])[0]
+
+
+def by_await(future):
+    async def get():
+        return await future
+
+    return asyncio.run(get())
+
+
+def completed_elsewhere(future):
+    future.add_done_callback(lambda _: None)
+    future._completion.wait()
+    return future
+
+
+def assert_outlives_its_kernels(get, disturb):
+    """`get()` is the last use of VALUES, and `disturb()` would reuse their memory."""
+    tensor = get()
+    with held():
+        doubled = tensor * 2
+        del tensor
+        disturb()
+    assert_is(doubled, VALUES * 2)
+
+
+def receive_others():
+    for _ in range(3):
+        kept.append(rpc.rpc_sync("w1", make, (-VALUES,)))
+
+
+@job()
+def test_the_memory_of_a_result_is_not_reused_under_the_callers_kernels():
+    with side_stream():
+        assert_outlives_its_kernels(lambda: rpc.rpc_sync("w1", make), receive_others)
+
+
+@job()
+def test_a_result_may_go_on_to_the_default_stream():
+    def get():
+        with side_stream():
+            return rpc.rpc_sync("w1", make)
+
+    assert_outlives_its_kernels(get, receive_others)
+
+
+@pytest.mark.parametrize("read", [by_wait, by_wait_all, by_await])
+@job()
+def test_the_memory_of_a_futures_result_is_kept_for_whoever_reads_it(read):
+    def get():
+        return read(completed_elsewhere(rpc.rpc_async("w1", make)))
+
+    with side_stream():
+        assert_outlives_its_kernels(get, receive_others)
+
+
+class Doubling:
+    """Runs a kernel when it is unpickled."""
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __setstate__(self, state):
+        delay(state["tensor"].device)
+        self.tensor = state["tensor"].mul_(2)
+
+
+@job()
+def test_a_futures_result_comes_after_the_kernels_that_unpickled_it():
+    future = completed_elsewhere(rpc.rpc_async("w1", Doubling, (VALUES.to(FIRST),)))
+    with side_stream():
+        assert_is(future.wait().tensor, VALUES * 2)
+
+
+@job()
+def test_a_callback_runs_on_the_streams_of_whoever_added_it():
+    gate = Latch()
+    future = rpc.rpc_async("w1", gate.wait, (VALUES.to(FIRST),))
+    with side_stream():
+        mine = late(VALUES)
+        total = future.then(lambda done: (done.wait() + mine).cpu())
+    gate.open()
+    assert_is(total.wait(), VALUES * 2)
+
+
+@pytest.mark.parametrize("read", [by_wait, by_wait_all])
+@pytest.mark.parametrize("maker", [contextlib.nullcontext, side_stream])
+@job()
+def test_the_result_of_a_callback_comes_after_its_kernels(maker, read):
+    with maker():
+        future = rpc.rpc_async("w1", echo, (VALUES,)).then(lambda done: late(done.wait()))
+    with side_stream():
+        assert_is(read(future), VALUES)
+
+
+@rpc.functions.async_execution
+def relay(tensor):
+    with side_stream(tensor.device):
+        return rpc.rpc_async("w0", on_host, (tensor,)).then(lambda done: make(done.wait()[0]))
+
+
+async def relay_by_await(tensor):
+    return make((await rpc.rpc_async("w0", echo, (tensor,))).cpu())
+
+
+@pytest.mark.parametrize("function", [relay, relay_by_await])
+@job()
+def test_a_function_that_answers_later_replies_after_its_kernels(function):
+    assert_is(rpc.rpc_sync("w1", function, (late(VALUES),)), VALUES, FIRST)
+
+
+def fetch_to_host(reference):
+    return reference.to_here().cpu()
+
+
+def make_on_a_stream_and_stay(values):
+    torch.accelerator.set_stream(side_stream(SECOND))
+    return make(values)
+
+
+@job()
+def test_a_fetch_waits_for_the_stream_that_made_the_value():
+    with side_stream():
+        reference = rpc.RRef(late(VALUES))
+    assert_is(rpc.rpc_sync("w1", fetch_to_host, (reference,)), VALUES)
+
+
+@job()
+def test_a_value_from_a_function_comes_after_that_functions_stream():
+    made = rpc.remote("w0", make_on_a_stream_and_stay, (VALUES,))
+    assert_is(made.to_here(), VALUES)
+
+
+@job()
+def test_an_owner_reads_a_value_after_the_stream_that_made_it():
+    with side_stream():
+        reference = rpc.RRef([late(VALUES)])
+    with side_stream():
+        assert_is(reference.local_value()[0], VALUES)
+
+
+def double_in_place(reference):
+    delay()
+    reference.local_value().mul_(2)
+
+
+@job()
+def test_an_owner_reads_a_value_after_the_functions_that_changed_it():
+    reference = rpc.RRef(VALUES.to(FIRST))
+    rpc.rpc_sync("w0", double_in_place, (reference,))
+    with side_stream():
+        assert_is(reference.to_here(), VALUES * 2)
+
+
+@job()
+def test_the_memory_of_a_value_is_kept_for_whoever_reads_it():
+    maker = side_stream()
+
+    def get():
+        with maker:
+            reference = rpc.RRef({"in a dict": VALUES.to(FIRST)})
+        return reference.local_value().pop("in a dict")
+
+    def disturb():
+        with maker:
+            kept.extend((-VALUES).to(FIRST) for _ in range(3))
+
+    with side_stream():
+        assert_outlives_its_kernels(get, disturb)

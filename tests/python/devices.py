@@ -1,0 +1,143 @@
+"""The accelerator that tests run on: GRADWIRE_TEST_DEVICE, or else that of tests/lag_device.
+
+Only the processes of a job touch it, since no accelerator survives a fork.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+import types
+from pathlib import Path
+
+import pytest
+import torch
+
+from gradwire import _native, rpc
+from jobs import assert_nothing_left, free_port, run_processes
+
+TYPE = os.environ.get("GRADWIRE_TEST_DEVICE", "lag")
+SIMULATED = TYPE == "lag"
+COUNT = 2 if SIMULATED else torch.get_device_module(TYPE).device_count()
+assert COUNT > 0, f"this machine has no {TYPE} device"
+
+FIRST = f"{TYPE}:0"
+SECOND = f"{TYPE}:{min(COUNT - 1, 1)}"
+ABSENT = f"{TYPE}:{COUNT}"
+SWAP = {FIRST: SECOND, SECOND: FIRST}
+
+needs_two = pytest.mark.skipif(COUNT < 2, reason="needs two devices")
+simulated_only = pytest.mark.skipif(not SIMULATED, reason="a real device cannot be told to do this")
+
+# Of a GPU's clock.
+_CYCLES_PER_SECOND = 2 * 10**9
+
+
+@functools.cache
+def lag():
+    return ctypes.CDLL(Path(_native.__file__).parents[2] / "tests/lag_device/liblag_device.so")
+
+
+@functools.cache
+def start():
+    """Call it in each process of a job, before joining."""
+    if not SIMULATED:
+        return
+    lag().lag_register()
+    module = types.ModuleType("lag")
+    vars(module).update(
+        is_available=lambda: True,
+        device_count=lambda: COUNT,
+        current_device=lambda: torch.accelerator.current_device_index(),
+        get_amp_supported_dtype=lambda: [torch.float16],
+        manual_seed_all=lambda seed: None,
+        _is_in_bad_fork=lambda: False,
+    )
+    torch._register_device_module(TYPE, module)
+
+
+def run_job(driver, workers=2, maps=None, **options):
+    """As `jobs.run_job`. `maps[caller][callee]` is a device map; by default all are SWAP."""
+    init_method = f"tcp://127.0.0.1:{free_port()}"
+    names = [f"w{rank}" for rank in range(workers)]
+    if maps is None:
+        maps = {name: {other: SWAP for other in names if other != name} for name in names}
+
+    def body(rank):
+        start()
+        settings = rpc.Options(init_method=init_method, **options)
+        for callee, device_map in maps.get(names[rank], {}).items():
+            settings.set_device_map(callee, device_map)
+        rpc.init_rpc(names[rank], rank=rank, world_size=workers, rpc_backend_options=settings)
+        if rank == 0:
+            driver()
+            assert_nothing_left(names)
+        rpc.shutdown()
+        assert not SIMULATED or lag().lag_device_waits() == 0
+
+    run_processes(workers, body)
+
+
+def job(workers=2, maps=None, **options):
+    """As `jobs.job`."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def run(**parameters):
+            transport = {key: parameters[key] for key in parameters.keys() & {"transport"}}
+            run_job(lambda: test(**parameters), workers, maps, **options, **transport)
+
+        return run
+
+    return decorate
+
+
+def side_stream(device=FIRST):
+    """A new stream, for `with`. It waits for nothing."""
+    return torch.Stream(device)
+
+
+def delay(device=FIRST, seconds=0.1):
+    """Makes the next work of this thread's stream run late, as the test device always does."""
+    if not SIMULATED:
+        with torch.cuda.device(device):
+            torch.cuda._sleep(int(seconds * _CYCLES_PER_SECOND))
+
+
+def late(values, device=FIRST):
+    """A tensor that has `values` only once this thread's stream has caught up."""
+    tensor = (values - 1).to(device)
+    delay(device)
+    return tensor.add_(1)
+
+
+def hold(device=FIRST):
+    """Stops this thread's stream until `release`; on a real device, for two seconds."""
+    if SIMULATED:
+        lag().lag_hold(torch.device(device).index)
+    else:
+        delay(device, seconds=2)
+
+
+def release():
+    if SIMULATED:
+        lag().lag_release()
+
+
+@contextlib.contextmanager
+def held(device=FIRST):
+    """Stops this thread's stream, and checks that nothing in the block has waited for it."""
+    stream = torch.accelerator.current_stream(device)
+    hold(device)
+    try:
+        yield
+        # A real device may wait by itself, to load a kernel or to allocate.
+        assert not SIMULATED or not stream.query()
+    finally:
+        release()
+
+
+def assert_is(tensor, expected, device=None):
+    """Reads `tensor` on this thread's stream."""
+    assert device is None or tensor.device == torch.device(device)
+    torch.testing.assert_close(tensor.detach().cpu(), expected, rtol=0, atol=0)
