@@ -14,11 +14,12 @@ $(foreach name,PYTHON VENV BUILD JOBS TEXT WHAT ARGS FUZZ_SECONDS,$(eval $(call 
 VENV_PYTHON := "$$VENV/bin/python"
 
 .NOTPARALLEL:
-.PHONY: help setup build package demo test sanitize fuzz bench lint format
+.PHONY: help setup build package demo test test-gpu sanitize fuzz bench lint format
 
 help:
 	@echo 'make demo     train the split language model; TEXT=file chooses the text'
 	@echo 'make test     build everything and run the C++ and Python tests'
+	@echo 'make test-gpu run the accelerator tests on CUDA, then compare with torch there'
 	@echo 'make sanitize run the C++ tests under TSan, then under ASan and UBSan'
 	@echo 'make fuzz     fuzz each group of decoders for FUZZ_SECONDS=600; WHAT=name picks one'
 	@echo 'make bench    compare with torch.distributed.rpc; ARGS=--help lists the options'
@@ -47,6 +48,10 @@ demo: package
 test: build
 	ctest --test-dir "$$BUILD" --output-on-failure
 	$(VENV_PYTHON) -m pytest tests/python
+
+test-gpu: package
+	GRADWIRE_TEST_DEVICE=cuda $(VENV_PYTHON) -m pytest tests/python/accelerator
+	@WHAT=accelerator scripts/bench.sh
 
 sanitize: setup
 	@scripts/sanitize.sh

@@ -31,6 +31,7 @@ class Setting:
     backend: str  # "gradwire" or "torch"
     transport: Literal["auto", "tcp"] = "auto"
     encrypt: bool = True
+    devices: tuple[str, str] | None = None  # CALLER's, and where it is mapped to on CALLEE.
 
 
 def torch_has_rpc() -> bool:
@@ -51,6 +52,8 @@ def run_group(setting: Setting, size: int, job: Callable[[int], T]) -> list[T]:
 
     def work(rank: int, folder: Path) -> T:
         options = _options(setting, url, folder)
+        if setting.devices and rank == 0:
+            options.set_device_map(CALLEE, dict([setting.devices]))
         from gradwire import rpc
 
         rpc.init_rpc(name_of(rank), rank=rank, world_size=size, rpc_backend_options=options)
@@ -106,8 +109,9 @@ def _options(setting: Setting, url: str, folder: Path) -> Any:
     # Keeps torch on loopback. It meets in a file because its TCP store listens on every interface.
     os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
     tcp = setting.transport == "tcp"
+    channels = ["mpt_uv", "basic", *(["cuda_basic"] if setting.devices else [])]
     return TensorPipeRpcBackendOptions(
         init_method=f"file://{folder}/store",
         _transports=["uv"] if tcp else None,
-        _channels=["mpt_uv", "basic"] if tcp else None,
+        _channels=channels if tcp else None,
     )

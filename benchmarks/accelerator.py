@@ -1,0 +1,120 @@
+"""Times calls with tensors on an accelerator, on gradwire and on torch.distributed.rpc."""
+
+import argparse
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from compare import print_comparison
+from pair import CALLEE, Setting, backends, run_alone, run_pair
+from timing import Action, measure, summarize
+
+KIB, MIB = 1 << 10, 1 << 20
+
+
+def identity(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def square(tensor: Tensor) -> Tensor:
+    return tensor @ tensor
+
+
+def echo(size: int, device: str) -> Action:
+    from gradwire import rpc
+
+    tensor = torch.rand(size // 4, device=device)
+    return lambda: rpc.rpc_sync(CALLEE, identity, (tensor,))
+
+
+def pipeline(device: str) -> Action:
+    """Both workers compute while tensors travel."""
+    from gradwire import rpc
+
+    matrix = torch.rand(1024, 1024, device=device)
+
+    def run() -> None:
+        futures = [rpc.rpc_async(CALLEE, square, (square(matrix),)) for _ in range(8)]
+        for future in futures:
+            future.wait()
+
+    return run
+
+
+def forward_and_backward(device: str) -> Action:
+    from gradwire import autograd, rpc
+
+    matrix = torch.rand(512, 512, device=device, requires_grad=True)
+
+    def run() -> None:
+        with autograd.context() as context:
+            autograd.backward(context, [rpc.rpc_sync(CALLEE, square, (square(matrix),)).sum()])
+
+    return run
+
+
+WORKLOADS: dict[str, Callable[[str], Action]] = {
+    "Echo 4 KiB": partial(echo, 4 * KIB),
+    "Echo 1 MiB": partial(echo, MIB),
+    "Echo 64 MiB": partial(echo, 64 * MIB),
+    "8 products of 4 MiB, pipelined": pipeline,
+    "Forward and backward, 1 MiB": forward_and_backward,
+}
+
+
+def time_workloads(device: str) -> dict[str, list[float]]:
+    def to_the_end(action: Action) -> None:
+        action()
+        if device != "cpu":
+            torch.accelerator.current_stream(device).synchronize()
+
+    return {name: measure(partial(to_the_end, make(device))) for name, make in WORKLOADS.items()}
+
+
+def find_devices() -> list[str]:
+    """The caller's and the callee's. Run it in a process of its own, or no fork can use them."""
+    accelerator = torch.accelerator.current_accelerator()
+    count = torch.accelerator.device_count()
+    if accelerator is None or count == 0:
+        return []
+    return [f"{accelerator.type}:{index}" for index in (0, min(1, count - 1))]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--devices", nargs=2, metavar=("CALLER", "CALLEE"), help="default: the first two, or one"
+    )
+    parser.add_argument("--rounds", type=int, default=3, help="default: 3")
+    parser.add_argument("--transport", choices=["auto", "tcp"], default="auto")
+    parser.add_argument("--no-encrypt", action="store_true", help="torch never encrypts")
+    args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error(f"--rounds must be at least 1, not {args.rounds}")
+    devices = args.devices or run_alone(Setting("gradwire"), find_devices)
+    if not devices:
+        sys.exit("error: this machine has no accelerator")
+    here, there = devices
+
+    names = backends()
+    rounds: dict[str, dict[str, list[list[float]]]] = defaultdict(lambda: defaultdict(list))
+    for number in range(args.rounds):
+        print(f"Round {number + 1} of {args.rounds}", file=sys.stderr)
+        for backend in reversed(names) if number % 2 else names:
+            setting = Setting(backend, args.transport, not args.no_encrypt, devices=(here, there))
+            for work, times in run_pair(setting, partial(time_workloads, here)).items():
+                rounds[work][backend].append(times)
+    print(f"torch: {torch.__version__}, {here} to {there}, transport: {args.transport}")
+    results = {
+        work: {backend: summarize(times) for backend, times in sides.items()}
+        for work, sides in rounds.items()
+    }
+    print_comparison(results, names)
+
+
+if __name__ == "__main__":
+    main()
