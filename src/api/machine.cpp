@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "base/thread_pool.h"
 #include "cluster/own_address.h"
+#include "device/staging.h"
 #include "gradwire/options.h"
 #include "transport/cpu_quota.h"
 #include "transport/socket_network.h"
@@ -48,7 +49,7 @@ class RealMachine final : public Machine, private Scheduler {
         pool_.post(Lane::kPrompt, [&host, message] { host.warn(message); });
       };
       ucx_.emplace(network_, std::move(fabric),
-                   ucx::UcxNetwork::Settings{options.failure_timeout, warn});
+                   ucx::UcxNetwork::Settings{options.failure_timeout, warn, allocate_on_device});
     } catch (const std::exception& error) {
       host.warn(concat("UCX cannot start, so tensors take the ordinary links: ", error.what()));
     }

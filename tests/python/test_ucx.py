@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+import devices
 from gradwire import _worker, autograd, rpc
-from jobs import job
-from ucx_jobs import OPTIONS, TRANSPORTS, await_ucx, use_ucx
+from jobs import eventually, job
+from ucx_jobs import OPTIONS, TRANSPORTS, await_ucx, collect_warnings, collected_warnings, use_ucx
 
 LARGE = 700_001  # floats: more than one piece, and not a whole number of pages
 
@@ -78,3 +79,20 @@ def test_gradients_through_two_workers_are_those_of_one_process():
         rpc.rpc_sync("w1", square_and_pass_on, (x, weight)).sum().backward()
     assert torch.equal(x.grad, expected[0])
     assert torch.equal(rpc.rpc_sync("w1", gradient_of, (weight,)), expected[1])
+
+
+@devices.simulated_only
+@devices.job(**OPTIONS)
+def test_tensors_on_a_device_that_ucx_cannot_reach_are_staged_with_one_warning():
+    collect_warnings()
+    connect("w1")
+    values = torch.arange(LARGE, dtype=torch.float32) % 1000
+    x = devices.late(values).requires_grad_()
+    with autograd.context():
+        squared = rpc.rpc_sync("w1", torch.mul, (x, x))
+        squared.backward(devices.late(values))
+    devices.assert_is(squared, values * values, devices.FIRST)
+    devices.assert_is(x.grad, 2 * values * values, devices.FIRST)
+    eventually(collected_warnings)
+    (warning,) = collected_warnings()
+    assert "built with CUDA" in warning

@@ -1,9 +1,14 @@
+#include <ATen/ops/arange.h>
+
 #include <array>
 #include <atomic>
 #include <cstring>
 #include <optional>
 #include <utility>
 
+#include "device/devices.h"
+#include "device/staging.h"
+#include "lag_device/lag_device.h"
 #include "support/team.h"
 #include "transport/endpoint.h"
 #include "transport/ucx/messages.h"
@@ -63,23 +68,23 @@ class Tap final : public Fabric {
  private:
   Piece count(Piece piece) {
     if (piece.number != 0)
-      (piece.device == kDevice ? device_bytes : host_bytes) += piece.bytes.size();
+      (piece.device != kHostMemory ? device_bytes : host_bytes) += piece.bytes.size();
     return {piece.number, piece.bytes};
   }
 
   const std::unique_ptr<Fabric> real_ = Fabric::open("127.0.0.1");
 };
 
-Blob allocate_on_device(DeviceId device, size_t size) {
+Blob allocate_plainly(DeviceId device, size_t size) {
   if (device == kFullDevice) throw std::bad_alloc();
   Blob memory = Blob::allocate(size);
   char* data = memory.data();
   return {data, size, std::move(memory).release(), device};
 }
 
-class DeviceSource final : public BlobSource {
+class PlainSource final : public BlobSource {
  public:
-  explicit DeviceSource(size_t size) : bytes(pattern(size)), decoy_(size, '?') {}
+  explicit PlainSource(size_t size) : bytes(pattern(size)), decoy_(size, '?') {}
 
   void read(const Take& take) override {
     take(std::string_view(bytes).substr(0, bytes.size() - 1));
@@ -87,7 +92,7 @@ class DeviceSource final : public BlobSource {
     take({&bytes.back(), 1});
   }
   Blob snapshot() override {
-    Blob copy = allocate_on_device(has_room ? kDevice : kFullDevice, bytes.size());
+    Blob copy = allocate_plainly(has_room ? kDevice : kFullDevice, bytes.size());
     std::memcpy(copy.data(), bytes.data(), bytes.size());
     return copy;
   }
@@ -113,9 +118,9 @@ class DeviceSource final : public BlobSource {
 
 /// A worker's network, with UCX behind a Tap.
 struct Side {
-  Side(PeerId self, std::string_view kind, Duration patience, Tap* made = new Tap)
-      : tap(*made),
-        end(self, kind, std::unique_ptr<Fabric>(made), {patience, nullptr, allocate_on_device}) {}
+  Side(PeerId self, std::string_view kind, Duration patience,
+       AllocateOnDevice allocate = allocate_plainly, Tap* made = new Tap)
+      : tap(*made), end(self, kind, std::unique_ptr<Fabric>(made), {patience, nullptr, allocate}) {}
 
   Tap& tap;
   Endpoint end;
@@ -147,7 +152,7 @@ class UcxLinks : public testing::Test {
   }
 
   /// Where the bytes have landed.
-  DeviceId carry(DeviceSource& source) {
+  DeviceId carry(PlainSource& source) {
     source.send_by(*link);
     const Frame frame = b->end.next();
     EXPECT_TRUE(frame.blobs.at(0).view() == pattern(kSize));
@@ -181,7 +186,7 @@ TEST_F(UcxLinks, GiveUcxTheLargeBlobsAndNothingElse) {
 TEST_F(UcxLinks, LeaveHostMemoryToASharedMemoryLinkButNotDeviceMemory) {
   connect_with_devices("shm");
   expect_to_carry(*link, b->end);
-  DeviceSource source(kSize);
+  PlainSource source(kSize);
   EXPECT_EQ(carry(source), kDevice);
   EXPECT_EQ(a->tap.host_bytes, 0);
   EXPECT_EQ(a->tap.device_bytes, kSize);
@@ -282,16 +287,42 @@ TEST_F(UcxLinks, NeverReuseMemoryThatALostSenderCouldStillWriteTo) {
 
 TEST_F(UcxLinks, MoveDeviceMemoryAsItWasAtTheSendWithNoStopOnTheHost) {
   connect_with_devices();
-  DeviceSource source(kSize);
+  PlainSource source(kSize);
   EXPECT_EQ(carry(source), kDevice);
   EXPECT_EQ(a->tap.device_bytes + b->tap.device_bytes, 2 * kSize);
   EXPECT_EQ(a->tap.host_bytes + b->tap.host_bytes, 0);
   EXPECT_TRUE(a->end.warnings().empty());
 }
 
+TEST_F(UcxLinks, MoveATensorFromOneTestDeviceStraightIntoAnother) {
+  lag_register();
+  a.emplace(0, "tcp", kPatience, allocate_on_device);
+  b.emplace(1, "tcp", kPatience, allocate_on_device);
+  a->tap.has_devices = b->tap.has_devices = true;
+  connect();
+  const c10::Device target(c10::kPrivateUse1, 1);
+  const at::Tensor values = at::arange(700'001, at::kFloat);
+  const at::Tensor sent = values.to(c10::Device(c10::kPrivateUse1, 0));
+  ASSERT_TRUE(sent.cpu().equal(values));  // a source's producer has ended
+
+  DeviceSource source(sent, values.nbytes(), id_of(target));
+  const std::string decoy(values.nbytes(), '?');
+  const std::array<std::string_view, 1> blobs{decoy};
+  const std::array<BlobSource*, 1> sources{&source};
+  link->send({"a tensor", blobs, sources});
+  ASSERT_EQ(sent.zero_().cpu().sum().item<float>(), 0);
+
+  Blob blob = std::move(b->end.next().blobs.at(0));
+  const void* landing = blob.data();
+  const at::Tensor got = place_on_device(std::move(blob), target, at::kFloat, values.sizes(), {1});
+  EXPECT_EQ(got.data_ptr(), landing);
+  EXPECT_TRUE(got.cpu().equal(values));
+  EXPECT_EQ(a->tap.host_bytes + b->tap.host_bytes, 0);
+}
+
 TEST_F(UcxLinks, PassThroughTheHostWhenADeviceIsFull) {
   connect_with_devices();
-  DeviceSource source(kSize);
+  PlainSource source(kSize);
   source.has_room = false;
   source.target = kFullDevice;
   EXPECT_EQ(carry(source), kHostMemory);
@@ -302,7 +333,7 @@ TEST_F(UcxLinks, SaySoAndStageInPiecesWhenUcxCannotReachADevice) {
   make();
   connect();
   const uint64_t before = b->end.accepted->bytes_received();
-  DeviceSource source(kSize);
+  PlainSource source(kSize);
   source.before_last_byte = [&] {
     EXPECT_TRUE(eventually([&] { return b->end.accepted->bytes_received() > before + 4 * kMiB; }));
   };
