@@ -287,6 +287,27 @@ std::string record(bool dynamic, const std::vector<Cue>& cues) {
   return script_of(dynamic, steps);
 }
 
+/// Rounds that the victim leads: two that are given up, and one that a death ends.
+std::string barrier_script() {
+  std::vector<Step> steps;
+  const auto tell = [&](PeerId peer, uint8_t step, uint64_t ticket, const Failure& failure) {
+    Writer out = message(Kind::kBarrier);
+    out.put(step).put(ticket).put(uint64_t{0}).put(std::vector<PeerId>{kVictim, 1, 2});
+    failure.write(out);
+    steps.push_back({Deed::kSend, peer, out.take()});
+  };
+  enum : uint8_t { kArrive, kAbandon, kGiveUp };
+  tell(1, kArrive, 1, {});
+  tell(1, kGiveUp, 1, {Failure::Kind::kTimeout, "waiting for "});
+  tell(2, kArrive, 1, {});
+  tell(2, kAbandon, 0, {Failure::Kind::kRemote, "it gave up", "w2"});
+  tell(1, kArrive, 2, {});
+  tell(1, kArrive, 3, {});
+  tell(2, kArrive, 2, {});
+  steps.push_back({Deed::kDie, 1});
+  return script_of(false, steps);
+}
+
 std::vector<std::string> seeds() {
   using enum Deed;
   const std::vector<std::vector<Cue>> plays{
@@ -315,6 +336,7 @@ std::vector<std::string> seeds() {
   Writer failure = message(Kind::kFailure);
   Failure{Failure::Kind::kRemote, "it failed", "w1", "pickled"}.write(failure.put(uint64_t{1}));
   seeds.push_back(script_of(false, {{kCall, 1}, {kSend, 1, failure.take()}}));
+  seeds.push_back(barrier_script());
   // Whatever kinds these plays lack.
   for (uint8_t kind = 0; kind <= static_cast<uint8_t>(kLastKind); ++kind) {
     const Step guess{kGuess, 1, message(Kind{kind}).take() + std::string(40, '\0')};
