@@ -10,6 +10,7 @@ import subprocess
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.spawn import start_processes
 
 from gradwire import autograd, rpc
 from gradwire.optim import DistributedOptimizer
@@ -67,7 +68,12 @@ def main() -> None:
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE=str(count + 1))
     with subprocess.Popen([program], env={**os.environ, "RANK": str(count)}) as server:
         try:
-            torch.multiprocessing.start_processes(run_trainer, nprocs=count, start_method="fork")
+            trainers = start_processes(run_trainer, nprocs=count, join=False, start_method="fork")
+            while not trainers.join(timeout=1):
+                if server.poll():
+                    for process in trainers.processes:
+                        process.kill()
+                    break
         except BaseException:
             server.kill()
             raise

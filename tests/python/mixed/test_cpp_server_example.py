@@ -1,6 +1,7 @@
 """The example of a C++ parameter server: Python trainers train it as one process would."""
 
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -66,3 +67,8 @@ def test_it_runs_as_its_first_lines_say():
     assert (done.returncode, done.stderr) == (0, "")
     changes = re.findall(r"the loss went from ([\d.]+) to ([\d.]+)", done.stdout)
     assert [float(after) < float(before) for before, after in changes] == [True, True]
+
+
+def test_it_does_not_wait_for_a_server_that_has_failed():
+    command = [sys.executable, EXAMPLE / "trainers.py", shutil.which("false")]
+    assert subprocess.run(command, timeout=LIMIT, check=False).returncode == 1
