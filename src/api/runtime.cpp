@@ -79,7 +79,7 @@ Runtime::Runtime(std::unique_ptr<Machine> machine, std::shared_ptr<Host> host, R
       stepper(env_, contexts),
       backward_(std::make_unique<Backward>(env_, peers, courier, calls, contexts, activity)),
       observer_(std::make_shared<Observer>(
-          env_, peers, StatusService::Sources{calls, references, contexts, *backward_})),
+          env_, peers, StatusService::Sources{calls, references, contexts, *backward_, barriers})),
       admission_(peers),
       shutdown_(peers, activity),
       departure_(env_, peers, activity, [this](PeerId peer) { return calls.has_calls_to(peer); }) {}

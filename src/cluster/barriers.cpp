@@ -47,6 +47,11 @@ Writer Barriers::outcome(uint64_t ticket, uint64_t receipt, const std::optional<
   return out;
 }
 
+PeerId Barriers::first_absent(const Meeting& meeting, const Round& round) {
+  // An open round always lacks one.
+  return *std::ranges::find_if(meeting.members, [&](PeerId each) { return !round.contains(each); });
+}
+
 void Barriers::normalise(Meeting& meeting) const {
   env_.refuse_if_inherited();
   std::vector<PeerId>& members = meeting.members;
@@ -119,6 +124,21 @@ void Barriers::abandon(Meeting meeting, const Failure& failure) {
   tell_leader(Step::kAbandon, meeting, /*ticket=*/0, &failure);
 }
 
+std::vector<Barriers::Wait> Barriers::waits(size_t most) {
+  const std::lock_guard lock(mutex_);
+  std::vector<Wait> waits;
+  for (const auto& [meeting, series] : led_) {
+    for (const auto& [number, round] : series.open) {
+      const PeerId absent = first_absent(meeting, round);
+      for (const auto& [member, arrival] : round) {
+        if (waits.size() == most) return waits;
+        waits.push_back({member, absent, arrival.time});
+      }
+    }
+  }
+  return waits;
+}
+
 size_t Barriers::size() {
   const std::lock_guard lock(mutex_);
   size_t count = waiters_.size();
@@ -187,7 +207,7 @@ void Barriers::arrive(const Meeting& meeting, PeerId from, uint64_t ticket,
   const uint64_t number = series.arrivals[from]++;
   if (number == series.opened) series.open[series.opened++] = {};
   if (const auto round = series.open.find(number); round != series.open.end()) {
-    round->second[from] = ticket;
+    round->second[from] = {ticket, env_.scheduler.now()};
     if (failure) series.last_failure = *failure;
     if (failure || round->second.size() == meeting.members.size()) {
       announce(series.open.extract(round).mapped(), failure, outbox);
@@ -205,13 +225,11 @@ void Barriers::give_up(const Meeting& meeting, PeerId from, uint64_t ticket, Fai
   if (found == led_.end()) return;
   Series& series = found->second;
   const auto round = std::ranges::find_if(series.open, [&](const auto& each) {
-    return each.second.contains(from) && each.second.at(from) == ticket;
+    return each.second.contains(from) && each.second.at(from).ticket == ticket;
   });
   if (round == series.open.end()) return;
   if (failure.worker.empty()) {
-    const auto absent = std::ranges::find_if(
-        meeting.members, [&](PeerId member) { return !round->second.contains(member); });
-    failure = blame(std::move(failure), peers_.member(*absent));
+    failure = blame(std::move(failure), peers_.member(first_absent(meeting, round->second)));
   }
   series.last_failure = failure;
   announce(series.open.extract(round).mapped(), failure, outbox);
@@ -219,11 +237,11 @@ void Barriers::give_up(const Meeting& meeting, PeerId from, uint64_t ticket, Fai
 
 void Barriers::announce(const Round& round, const std::optional<Failure>& failure, Outbox& outbox) {
   const PeerId self = peers_.self().id;
-  const auto own = round.contains(self) ? waiters_.find(round.at(self)) : waiters_.end();
-  for (const auto& [member, ticket] : round) {
+  const auto own = round.contains(self) ? waiters_.find(round.at(self).ticket) : waiters_.end();
+  for (const auto& [member, arrival] : round) {
     const bool wants_receipt = own != waiters_.end() && member != self && !peers_.is_lost(member);
     if (wants_receipt) own->second->unseen.insert(member);
-    outbox.emplace_back(member, outcome(ticket, wants_receipt ? own->first : 0, failure));
+    outbox.emplace_back(member, outcome(arrival.ticket, wants_receipt ? own->first : 0, failure));
   }
 }
 

@@ -39,6 +39,15 @@ class Barriers {
   /// Takes this worker's turn, and fails that round with `failure`.
   void abandon(Meeting meeting, const Failure& failure);
 
+  struct Wait {
+    PeerId member;
+    /// The first of those that have yet to arrive.
+    PeerId absent;
+    TimePoint since;
+  };
+  /// At most `most` of the members that wait in a round that this worker leads.
+  std::vector<Wait> waits(size_t most);
+
   /// How many threads wait here, and how many of the rounds that this worker leads are open.
   size_t size();
 
@@ -57,8 +66,11 @@ class Barriers {
     }
   };
 
-  /// The ticket of each member that has arrived.
-  using Round = std::map<PeerId, uint64_t>;
+  struct Arrival {
+    uint64_t ticket;
+    TimePoint time;
+  };
+  using Round = std::map<PeerId, Arrival>;
 
   /// A meeting's rounds. It is forgotten whenever all members have been to all of them.
   struct Series {
@@ -72,6 +84,8 @@ class Barriers {
 
   static Writer head(Step step, uint64_t ticket);
   static Writer outcome(uint64_t ticket, uint64_t receipt, const std::optional<Failure>& failure);
+
+  static PeerId first_absent(const Meeting& meeting, const Round& round);
 
   void normalise(Meeting& meeting) const;
   void tell_leader(Step step, const Meeting& meeting, uint64_t ticket, const Failure* failure);

@@ -2,6 +2,7 @@
 
 #include "autograd/backward.h"
 #include "base/text.h"
+#include "cluster/barriers.h"
 #include "observe/everyone.h"
 #include "rref/references.h"
 
@@ -99,6 +100,7 @@ StatusReport StatusService::report() {
     served.push_back(
         {creator_of(pass->id), 0, "backward pass", pass->since, CallState::Stage::kRunning});
   }
+  const std::vector<Barriers::Wait> waits = sources_.barriers.waits(kMostCallsReported);
   const TimePoint now = env_.scheduler.now();
 
   StatusReport report;
@@ -107,6 +109,10 @@ StatusReport StatusService::report() {
   }
   for (const CallState& call : served) {
     report.served.push_back(entry_of(call, peers_.member(call.peer), self, now));
+  }
+  for (const auto& [member, absent, since] : waits) {
+    const CallState wait{member, 0, "barrier", since, CallState::Stage::kRunning};
+    report.served.push_back(entry_of(wait, peers_.member(member), peers_.member(absent), now));
   }
   const References::Counts held = sources_.references.counts();
   report.worker.calls = sources_.calls.in_flight();

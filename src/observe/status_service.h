@@ -11,6 +11,7 @@
 namespace gradwire {
 
 class Backward;
+class Barriers;
 class Calls;
 class Contexts;
 class References;
@@ -23,6 +24,7 @@ class StatusService {
     References& references;
     Contexts& contexts;
     Backward& backward;
+    Barriers& barriers;
   };
 
   StatusService(const Environment& env, Peers& peers, const Sources& sources);

@@ -172,6 +172,20 @@ def test_a_members_timeout_names_the_one_that_is_absent_to_everyone():
         assert caught.value.worker == "w2"
 
 
+@job(3)
+def test_the_status_says_who_waits_for_whom():
+    waiting = [rpc.rpc_async(name, rpc.barrier) for name in ("w0", "w2")]
+
+    def rows():
+        calls = gradwire.status().calls
+        return [(call.caller, call.callee) for call in calls if call.function == "barrier"]
+
+    eventually(lambda: sorted(rows()) == [("w0", "w1"), ("w2", "w1")], rows)
+    rpc.rpc_sync("w1", rpc.barrier)
+    assert [each.wait() for each in waiting] == [None, None]
+    assert rows() == []
+
+
 def test_threads_of_one_worker_take_turns():
     def member(rank):
         with ThreadPoolExecutor(4) as threads:
