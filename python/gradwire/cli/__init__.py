@@ -61,6 +61,7 @@ def _add_doctor_options(doctor: argparse.ArgumentParser) -> None:
     doctor.add_argument("--init-method", default="env://", metavar="URL", help="default: env://")
     doctor.add_argument("--transport", choices=["auto", "tcp"], default="auto")
     doctor.add_argument("--no-encrypt", dest="encrypt", action="store_false", help="use plain TCP")
+    doctor.add_argument("--ucx", action="store_true", help="use UCX; implies --no-encrypt")
     for name, default, meaning in [
         ("--join-timeout", 120, "how long to wait for the other ranks"),
         ("--failure-timeout", 10, "how long to wait for a silent rank"),

@@ -11,6 +11,7 @@ from puppets import finish_all
 
 from gradwire.cli import main
 from gradwire.cli._doctor.job import rounds
+from ucx_jobs import use_ucx
 
 MEASUREMENT = r" +[\d,]+ µs round trip +[\d,.]+ MB/s$"
 
@@ -42,6 +43,13 @@ def test_alone_it_shows_the_host_and_its_local_links_but_not_the_key(cluster):
     assert has_line(output, "Local link +tls" + MEASUREMENT)
     assert has_line(output, "Key +from GRADWIRE_KEY")
     assert "sesame" not in output
+
+
+def test_it_shows_that_ucx_is_in_use(cluster, monkeypatch):
+    use_ucx(monkeypatch, "shm")
+    status, output = cluster.puppet().run(doctor, "--ucx")
+    assert status == 0, output
+    assert has_line(output, r"Local link +tcp\+ucx" + MEASUREMENT)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ def examine(arguments: argparse.Namespace) -> int:
         join_timeout=arguments.join_timeout,
         failure_timeout=arguments.failure_timeout,
         transport=arguments.transport,
-        encrypt=arguments.encrypt,
+        encrypt=arguments.encrypt and not arguments.ucx,
+        ucx=arguments.ucx,
     )
     try:
         has_rank = native.launcher() or "rank=" in options.init_method.partition("?")[2]

@@ -17,8 +17,10 @@ def examine_host(options: rpc.Options) -> bool:
     # First, since a process must not fork once it has asked for its devices.
     links, problems = [], []
     for transport in dict.fromkeys([options.transport, "tcp"]):
+        # Only the last may load UCX, which does not survive the next fork.
+        ucx = options.ucx and transport == "tcp"
         try:
-            links.append(_try_link(dataclasses.replace(options, transport=transport)))
+            links.append(_try_link(dataclasses.replace(options, transport=transport, ucx=ucx)))
         except (RuntimeError, OSError) as error:
             problems.append(str(error))
     facts = gather(_meeting_point(options.init_method))
