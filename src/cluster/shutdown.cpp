@@ -12,7 +12,10 @@ Shutdown::Shutdown(Peers& peers, Activity& activity) : peers_(peers), activity_(
       if (unreported_.erase(from) != 0) marks_[from] = mark;
     });
   });
-  peers.handle(Kind::kStop, [this](PeerId, Reader&, Frame&) { finished_.set(); });
+  peers.handle(Kind::kStop, [this](PeerId from, Reader&, Frame&) {
+    peers_.send(from, message(Kind::kReport).put(uint64_t{0}));
+    finished_.set();
+  });
   peers.on_lost([this](PeerId lost) { update([&] { unreported_.erase(lost); }); });
 }
 
@@ -36,7 +39,7 @@ void Shutdown::update(const Change& change) {
   {
     const std::lock_guard lock(mutex_);
     change();
-    if (!begun_ || stopping_ || finished_.is_set()) return;
+    if (!begun_ || finished_.is_set()) return;
     while (coordinator_ != self && !peers_.watch(coordinator_)) ++coordinator_;
     finished = peers_.is_lost(self) || (coordinator_ == self && coordinate(outbox));
     answer_probes(outbox);
@@ -53,18 +56,21 @@ void Shutdown::answer_probes(Outbox& outbox) {
   outbox.emplace_back(coordinator_, message(Kind::kReport).put(*mark));
 }
 
-/// Ends the round if it is complete. True if it was the last.
+/// Ends the round if it is complete. True if it was the last, in which everyone confirms the Stop.
+/// Of two links to a worker, one could otherwise close before the other has brought the Stop, and
+/// that worker would try every other as its coordinator.
 bool Shutdown::coordinate(Outbox& outbox) {
   if (!unreported_.empty()) return false;
+  if (stopping_) return true;
   stopping_ = !marks_.empty() && marks_ == previous_marks_;
   previous_marks_ = std::exchange(marks_, {});
   for (const Member* member : peers_.members()) {
     const bool is_self = member->id == peers_.self().id;
     if (peers_.is_lost(member->id) || (stopping_ && is_self)) continue;
     outbox.emplace_back(member->id, message(stopping_ ? Kind::kStop : Kind::kProbe));
-    if (!stopping_) unreported_.insert(member->id);
+    unreported_.insert(member->id);
   }
-  return stopping_;
+  return stopping_ && unreported_.empty();
 }
 
 }  // namespace gradwire
