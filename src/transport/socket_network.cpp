@@ -138,9 +138,14 @@ void SocketNetwork::dial(const std::shared_ptr<StreamLink>& link, const Address&
   try {
     Descriptor socket = medium == Medium::kLocal ? connect_local(local_name(address.token))
                                                  : connect_tcp(host, address.port);
-    if (medium == Medium::kTcp) {
+    if (medium == Medium::kTcp && settings_.longest_outage > Duration::zero()) {
       outlast_outages(socket, settings_.longest_outage);
-      links_.at(link.get()).unreached = concat(unreached, " (", kNoRoute, ")");
+      loop_.at(Clock::now() + settings_.longest_outage / 2,
+               [this, unreached, weak = std::weak_ptr(link)] {
+                 const auto entry = links_.find(weak.lock().get());
+                 if (entry == links_.end() || !entry->second.dialing) return;
+                 entry->second.unreached = concat(unreached, " (", kNoRoute, ")");
+               });
     }
     links_.at(link.get()).dialing = begin_handshake(std::move(socket), Side::kDialer, medium,
                                                     address.token, {succeeded, failed});
