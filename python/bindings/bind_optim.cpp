@@ -1,3 +1,4 @@
+#include <optional>
 #include <vector>
 
 #include "bind.h"
@@ -14,12 +15,15 @@ std::vector<at::Tensor> to_tensors(const py::iterable& values) {
 }
 
 py::object step(Runtime& runtime, int64_t context, const py::iterable& parameters,
-                py::handle routine) {
+                py::handle routine, bool is_step) {
   const std::vector<at::Tensor> tensors = to_tensors(parameters);
   py::object result;
   {
     const WithoutGil released;
     runtime.stepper.step(context, tensors, [&] {
+      std::optional<Span> span;
+      if (is_step)
+        span.emplace(runtime.env().timeline, Mark{.kind = Mark::Kind::kStep, .text = "step"});
       const WithGil gil;
       result = call(routine);
     });
@@ -46,7 +50,7 @@ void scale(const py::iterable& parameters, double factor) {
 }  // namespace
 
 void bind_optim(py::module_& module, WorkerClass& worker) {
-  worker.def("step", step);
+  worker.def("step", step, py::arg(), py::arg(), py::arg(), py::arg("is_step") = false);
   module.def("gradient_norms", norms_of)
       .def("scale_gradients", scale)
       .def("total_norm",

@@ -94,7 +94,12 @@ class Worker:
     ) -> None: ...
     def gradients(self, context: int, /) -> dict[torch.Tensor, torch.Tensor]: ...
     def step(
-        self, context: int, parameters: Iterable[torch.Tensor], step: Callable[[], _T], /
+        self,
+        context: int,
+        parameters: Iterable[torch.Tensor],
+        step: Callable[[], _T],
+        /,
+        is_step: bool = False,
     ) -> _T: ...
 
 class OwnAddress:

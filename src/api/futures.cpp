@@ -125,20 +125,21 @@ std::shared_ptr<FutureState> Waitable<Source>::then(std::function<Box()> callbac
   const Scope scope = Scope::current().context != 0 ? Scope::current() : scope_;
   auto next = std::make_shared<Continuation>();
   // Moved on whole, so that the user's objects are never dropped on the I/O thread.
-  const auto job = std::make_shared<Job>(
-      [&env = runtime_->env(), next, callback = std::move(callback), streams = current_streams()] {
-        Outcome outcome([&] {
-          const c10::MultiStreamGuard guard(streams);
-          Box result = callback();
-          next->handover.give();
-          return result;
-        });
-        if (outcome.error()) {
-          next->unheard.hold(env, "a future's callback",
-                             env.host.describe(outcome.error()).message);
-        }
-        next->succeed(std::move(outcome));
-      });
+  const auto job = std::make_shared<Job>([runtime = runtime_.get(), next,
+                                          callback = std::move(callback),
+                                          streams = current_streams()] {
+    Outcome outcome([&] {
+      const c10::MultiStreamGuard guard(streams);
+      Box result = callback();
+      next->handover.give();
+      return result;
+    });
+    if (outcome.error() && !runtime->peers.is_lost(runtime->peers.self().id)) {
+      const Environment& env = runtime->env();
+      next->unheard.hold(env, "a future's callback", env.host.describe(outcome.error()).message);
+    }
+    next->succeed(std::move(outcome));
+  });
   source_->when_done([runtime = runtime_.get(), scope, job] {
     runtime->calls.post(scope, std::exchange(*job, nullptr));
   });

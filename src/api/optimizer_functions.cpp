@@ -95,6 +95,8 @@ void add_group(const Share& share, const Record& group) {
 void step(const Share& share, const Changes& changes) {
   exclusively(share, Scope::current().context, [&](LocalOptimizer& optimizer, const Tensors&) {
     change(optimizer, changes);
+    const Span span(reference_in(to_value(share)).table().env().timeline,
+                    {.kind = Mark::Kind::kStep, .text = "step"});
     optimizer.step();
   });
 }

@@ -59,6 +59,10 @@ bool uses_device_threads(const Part& part) {
           std::ranges::any_of(part.recvs, on_device));
 }
 
+Mark mark_of_task(int task) {
+  return {Mark::Kind::kLinkedBackward, 0, static_cast<uint64_t>(task)};
+}
+
 /// Gives a stopped pass's failure the form that the user's own engine call should throw.
 template <class Action>
 auto raising(Host& host, Pass& pass, const Action& action) {
@@ -81,14 +85,13 @@ class Backward::LinkedRun {
         pass_(std::move(pass)),
         token_(std::move(token)) {
     backward.set_pass_of_task(task_, pass_);
-    backward.env_.timeline.begin({Mark::Kind::kLinkedBackward, 0, pass_->id});
   }
   LinkedRun(const LinkedRun&) = delete;
   LinkedRun& operator=(const LinkedRun&) = delete;
 
   ~LinkedRun() {
     backward_->set_pass_of_task(task_, nullptr);
-    backward_->env_.timeline.end({Mark::Kind::kLinkedBackward, 0, pass_->id});
+    backward_->env_.timeline.end(mark_of_task(task_));
     if (ended_) return;
     backward_->table_.fail(*pass_, {.message = "the backward pass failed on its root"});
     try {
@@ -175,6 +178,7 @@ std::shared_ptr<Pass> Backward::start_linked(Recv& first) {
         "it. Start it inside its autograd context, and leave multithreading off there.");
   }
   Activity::Token token = activity_.begin();
+  env_.timeline.begin(mark_of_task(torch::autograd::get_current_graph_task_id()));
   std::shared_ptr<Pass> pass = start(std::move(plan), part);
   pass->linked = true;
   torch::autograd::Engine::get_default_engine().queue_callback(

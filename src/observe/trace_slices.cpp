@@ -116,7 +116,7 @@ class WorkerSlices {
         break;
       default:
         slice.category = "optimizer";
-        slice.name = "optimizer step";
+        slice.name = mark.text.empty() ? "optimizer" : join("optimizer", mark.text);
     }
     if (!finished) slice.details.add("unfinished", 1);
     json_.on_thread(thread.number, slice);

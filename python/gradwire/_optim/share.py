@@ -83,7 +83,7 @@ class Share:
             self._optimizer.step()
 
         routine = change_and_step if changes else self._optimizer.step
-        worker().step(native.current_context(), self._parameters, routine)
+        worker().step(native.current_context(), self._parameters, routine, is_step=True)
 
     def zero_grad(self, set_to_none: bool) -> None:
         """Clears `.grad`, and the gradients in the call's context too."""

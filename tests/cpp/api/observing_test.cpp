@@ -68,10 +68,11 @@ TEST_F(Observing, ATraceOutlivesItsWorkerWhoseLossEndsTheOthersRecording) {
 TEST_F(Observing, AWorkerStopsRecordingWhenItsShareOfMemoryIsFull) {
   TraceCollector& collector = runtime_of(a).observer().collector;
   const uint64_t number = collector.begin(kPatience);
+  Trace trace(a, path, kPatience);
   const std::string name(500, 'x');
   const size_t marks = TraceRecorder::kMostBytes / name.size();
   for (size_t i = 0; i < marks; ++i) {
-    runtime_of(b).env().timeline.begin({Mark::Kind::kCall, 0, i, name});
+    runtime_of(b).env().timeline.end({Mark::Kind::kCall, 0, i, name});
   }
   collector.end(number);
   const Recording recording = collector.take(number);
@@ -84,6 +85,9 @@ TEST_F(Observing, AWorkerStopsRecordingWhenItsShareOfMemoryIsFull) {
   EXPECT_LE(bytes, TraceRecorder::kMostBytes);
   EXPECT_GT(bytes, TraceRecorder::kMostBytes - 1000);
   EXPECT_EQ(kept + recording.tracks.at(1).dropped, marks);
+
+  trace.finish();
+  EXPECT_TRUE(contains(written(), "full: " + std::to_string(marks - kept) + " events dropped"));
 }
 
 TEST_F(Observing, StatusShowsAStuckFunction) {

@@ -8,6 +8,8 @@ import pytest
 import torch
 from observed import ODD_NAME, ODD_NAME_SHOWN, Logged, die, named, run_with_losses
 
+import gradwire
+from fresh_python import python
 from gradwire import rpc
 from jobs import eventually, free_port, job, run_processes
 from latches import Latch
@@ -17,26 +19,25 @@ def fail(text="on purpose"):
     raise ValueError(text)
 
 
-def logged_by(action):
-    """All that a worker logs for `action`: its shutdown waits for the calls and for the log."""
+def check_log(action, expected):
+    """Runs `action` on w0 of a job. `expected` has, for each message, parts of its text."""
     options = rpc.Options(init_method=f"tcp://127.0.0.1:{free_port()}")
 
-    def check(expected):
-        def body(rank):
-            logged = Logged()
-            rpc.init_rpc(f"w{rank}", rank=rank, world_size=2, rpc_backend_options=options)
-            if rank == 0:
-                action()
+    def body(rank):
+        logged = Logged()
+        rpc.init_rpc(f"w{rank}", rank=rank, world_size=2, rpc_backend_options=options)
+        if rank == 0:
+            action()
+        if gradwire._worker.current is not None:
             rpc.shutdown()
-            gc.collect()
-            wanted = expected if rank == 0 else []
-            assert len(logged.messages) == len(wanted), logged.messages
-            for message, parts in zip(logged.messages, wanted, strict=True):
-                assert all(part in message for part in parts), message
+        gc.collect()
+        wanted = expected if rank == 0 else []
+        eventually(lambda: len(logged.messages) >= len(wanted))
+        assert len(logged.messages) == len(wanted), logged.messages
+        for message, parts in zip(logged.messages, wanted, strict=True):
+            assert all(part in message for part in parts), message
 
-        run_processes(2, body)
-
-    return check
+    run_processes(2, body)
 
 
 CALL = (f"Nobody waited for the call of '{__name__}:fail' on worker 'w1'", "ValueError", "purpose")
@@ -59,7 +60,7 @@ UNREAD = {
 @pytest.mark.parametrize("case", UNREAD)
 def test_an_unread_failure_is_logged_once(case):
     action, parts = UNREAD[case]
-    logged_by(action)([parts])
+    check_log(action, [parts])
 
 
 def test_a_failure_that_is_read_in_any_way_is_not_logged():
@@ -88,7 +89,7 @@ def test_a_failure_that_is_read_in_any_way_is_not_logged():
                 read()
         rpc.rpc_async("w1", abs, (1,))
 
-    logged_by(read_all)([])
+    check_log(read_all, [])
 
 
 @job()
@@ -122,3 +123,25 @@ def test_a_death_is_news_and_its_unread_call_a_warning():
         assert "which failed: Lost worker 'w1'" in unread
 
     run_with_losses(driver, workers=2, killed=[1])
+
+
+def test_calls_that_a_worker_gives_up_by_leaving_are_not_logged():
+    def leave():
+        latch = Latch()
+        rpc.rpc_async("w1", latch.wait)
+        rpc.rpc_async("w1", latch.wait).then(lambda done: done.wait())
+        rpc.shutdown(graceful=False)
+        latch.open()
+
+    check_log(leave, [])
+
+
+def test_a_failure_that_is_kept_unread_to_the_end_goes_to_standard_error():
+    program = f"""
+from gradwire import rpc
+rpc.init_rpc("w0", None, 0, 1, rpc.Options(init_method="tcp://127.0.0.1:{free_port()}"))
+kept = rpc.rpc_async("w0", int, ("x",))
+rpc.shutdown()
+"""
+    _, errors = python("-c", program)
+    assert errors.count("Nobody waited for the call of 'builtins:int'") == 1

@@ -138,12 +138,20 @@ def test_workers_with_other_clocks_are_put_on_one(path):
     assert {a.worker + b.worker for a, b in seen.arrows if "inner" in a.name} == {"w1w2", "w2w1"}
 
 
+@pytest.fixture(scope="module")
+def imported_before_forking():
+    """Making the first optimizer imports much of torch."""
+    torch.optim.SGD([torch.zeros(1)])
+
+
+@pytest.mark.usefixtures("imported_before_forking")
 @pytest.mark.parametrize("plain", [False, True])
 @job()
 def test_a_training_step_shows_backward_gradients_and_the_optimizer(path, plain):
     weight = rpc.remote("w1", torch.ones, (3,), {"requires_grad": True})
     optimizer = DistributedOptimizer(torch.optim.SGD, [weight], lr=0.1)
     with trace(path), autograd.context() as context:
+        optimizer.zero_grad()
         loss = rpc.rpc_sync("w1", scaled, (weight, torch.ones(3, requires_grad=True))).sum()
         if plain:
             loss.backward()
@@ -155,6 +163,7 @@ def test_a_training_step_shows_backward_gradients_and_the_optimizer(path, plain)
     root, part = seen.one("w0", "backward"), seen.one("w1", "backward")
     assert part.details == root.details == {"root": "w0"}
     assert root.contains(part)
+    assert seen.all("w1", "optimizer")[0].end < root.begin
     assert root.end < seen.one("w1", "optimizer step").begin
     arrows = [(a.worker, a.name, b.worker, b.name) for a, b in seen.arrows]
     assert ("w0", "send start of backward", "w1", "backward") in arrows
