@@ -39,6 +39,9 @@ def init_rpc(
         raise RuntimeError("RPC is already initialized; call shutdown() before joining again")
     try:
         keep_contexts_in_callbacks()
+        _worker.mapped_devices = {
+            to: list(map(str, devices.values())) for to, devices in options.device_maps.items()
+        }
         _worker.current = native.join(name, *rank_and_size, options)
         _worker.current.start()
     except BaseException:

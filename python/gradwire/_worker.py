@@ -11,6 +11,8 @@ import torch
 from gradwire._extension import native
 
 current: native.Worker | None = None
+# For each callee, those of its devices that this worker's device map leads to.
+mapped_devices: dict[str, list[str]] = {}
 after_shutdown: list[Callable[[], None]] = []
 _forked = False
 

@@ -6,6 +6,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
+from gradwire import _worker
 from gradwire._calls import remote
 from gradwire._future import Future
 from gradwire._nn import checkpoints, placement
@@ -75,13 +76,13 @@ class RemoteModule(Handle):
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Calls the module on its owner, in this thread's grad, inference and autocast modes."""
         rref = self.module_rref
-        call = (rref, self.device, current_modes(), args, kwargs)
+        call = (rref, self.device, self._mapped_devices(), current_modes(), args, kwargs)
         return worker().call(rref, placement.forward, call, None, DEFAULT_TIMEOUT)
 
     def forward_async(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Like `forward`, and like it without the hooks of this handle, but returns at once."""
         rref = self.module_rref
-        call = (rref, self.device, current_modes(), args, kwargs)
+        call = (rref, self.device, self._mapped_devices(), current_modes(), args, kwargs)
         return rref._call_async(rref, placement.forward, call, None, DEFAULT_TIMEOUT)
 
     def get_module_rref(self) -> RRef[torch.nn.Module]:
@@ -109,6 +110,10 @@ class RemoteModule(Handle):
         except Exception as error:  # a debugger or a log must be able to show a broken model
             return f"{self.on}/{self.device}: <{type(error).__name__}>"
         return f"{place}/{self.device}: {module}"
+
+    def _mapped_devices(self) -> list[str] | None:
+        maps = _worker.mapped_devices
+        return maps.get(self.module_rref.owner_name()) if maps else None
 
     def _apply(self: M, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> M:
         self.device = self._on_owner(placement.convert, self.device, fn, recurse)

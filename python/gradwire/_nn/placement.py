@@ -24,21 +24,23 @@ _moved = weakref.WeakKeyDictionary[Module, str]()
 def forward(
     rref: RRef[Module],
     device: str,
+    mapped: list[str] | None,
     modes: Modes | None,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
+    """`mapped` holds the devices from which the caller's device map takes a result back."""
     if modes is not None:
         with entered(modes):
-            return forward(rref, device, None, args, kwargs)
+            return forward(rref, device, mapped, None, args, kwargs)
     module = rref._handle.local_value()
     device = _moved.get(module, device)
     if device == "cpu" or device == "meta":
         return module(*args, **kwargs)
     inputs = (each for each in tree_iter((args, kwargs)) if isinstance(each, torch.Tensor))
     home = next((tensor.device for tensor in inputs), torch.device("cpu"))
-    args, kwargs = _sent_to(device, (args, kwargs))
-    return _sent_to(home, module(*args, **kwargs))
+    args, kwargs = _sent_to(device, (args, kwargs), staying=())
+    return _sent_to(home, module(*args, **kwargs), staying=("cpu", "meta", *(mapped or ())))
 
 
 def convert(rref: RRef[Module], device: str, function: _Convert, recurse: bool) -> str:
@@ -87,13 +89,13 @@ def _tensors_of(module: Module) -> "itertools.chain[torch.Tensor]":
     return itertools.chain(module.parameters(), module.buffers())
 
 
-def _sent_to(device: str | torch.device, value: object) -> Any:
+def _sent_to(device: str | torch.device, value: object, staying: tuple[str, ...]) -> Any:
     """A tensor that appears twice stays one, which attention's fast path asks about."""
     moved: dict[int, torch.Tensor] = {}
 
     def once(tensor: torch.Tensor) -> torch.Tensor:
         if id(tensor) not in moved:
-            moved[id(tensor)] = tensor.to(device)
+            moved[id(tensor)] = tensor if str(tensor.device) in staying else tensor.to(device)
         return moved[id(tensor)]
 
     return tree_map_only(torch.Tensor, once, value)
