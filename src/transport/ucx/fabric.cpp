@@ -94,7 +94,7 @@ bool gradwire::ucx::Fabric::is_built() {
 }
 
 std::unique_ptr<gradwire::ucx::Fabric> gradwire::ucx::Fabric::open(const std::string& /*host*/) {
-  throw Error("gradwire was built without it (install libucx-dev, and build again)");
+  throw Error("gradwire was built without it (install libucx-dev 1.13 or later, and build again)");
 }
 
 #endif

@@ -221,7 +221,8 @@ TEST_F(UcxLinks, SayOnceThatAPeerHasNoUcxWhoeverDialed) {
 }
 
 TEST_F(UcxLinks, FallBackWhenNoProbeGetsThrough) {
-  make("tcp", std::chrono::milliseconds(50));
+  a.emplace(0, "tcp", std::chrono::milliseconds(50));
+  b.emplace(1, "tcp", kPatience);  // so that the reason is a's own
   a->tap.drops_sends = true;
   link = a->end.network.connect(1, b->end.network.address());
   expect_to_carry(*link, b->end);
