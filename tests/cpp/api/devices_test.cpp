@@ -1,5 +1,6 @@
 #include <ATen/TensorOperators.h>
 
+#include "api/runtime.h"
 #include "support/lag.h"
 #include "support/team.h"
 
@@ -68,6 +69,14 @@ TEST_F(Devices, TheResultOfACallbackComesAfterItsKernels) {
   const auto next = future.then([](const Future<at::Tensor>& done) { return done.get().add_(1); });
   const c10::StreamGuard another(new_stream());
   EXPECT_TRUE(next.get().cpu().equal(values * values + 1));
+}
+
+TEST_F(Devices, AStepComesAfterTheWorkOfFunctions) {
+  const at::Tensor parameter = late(values);
+  const c10::StreamGuard side(new_stream());
+  at::Tensor seen;
+  runtime_of(team[0]).stepper.step(0, {parameter}, [&] { seen = parameter.cpu(); });
+  EXPECT_TRUE(seen.equal(values));
 }
 
 }  // namespace

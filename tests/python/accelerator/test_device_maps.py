@@ -10,6 +10,7 @@ from gradwire import _worker, rpc
 from gradwire.compat import rpc as torch_rpc
 from jobs import eventually, free_port, run_processes
 from latches import Latch
+from ucx_jobs import OPTIONS, await_ucx, use_ucx
 
 VALUES = torch.arange(6.0)
 MIB = 2**20
@@ -69,6 +70,19 @@ def test_every_size_around_each_threshold_arrives(transport):
         back = rpc.rpc_sync("w1", echo, ([late(values), values, late(values, SECOND)],))
         assert [str(each.device) for each in back] == [FIRST, "cpu", SECOND]
         assert all(torch.equal(each.cpu(), values) for each in back), size
+
+
+def test_large_tensors_arrive_by_ucx_too(monkeypatch):
+    def driver():
+        await_ucx("w1")
+        rpc.rpc_sync("w1", await_ucx, ("w0",))
+        values = torch.randn(MIB + 1)
+        back = rpc.rpc_sync("w1", echo, ([late(values.round()), values],))
+        assert_is(back[0], values.round(), FIRST)
+        assert_is(back[1], values, "cpu")
+
+    use_ucx(monkeypatch, "tcp")
+    devices.run_job(driver, **OPTIONS)
 
 
 @job()
