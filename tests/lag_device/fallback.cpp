@@ -126,8 +126,8 @@ void run_later(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }  // namespace
 
 void register_fallback() {
-  auto& library = *new torch::Library(torch::Library::IMPL, "_", c10::DispatchKey::PrivateUse1,
-                                      __FILE__, __LINE__);
+  static auto& library = *new torch::Library(torch::Library::IMPL, "_",
+                                             c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);
   library.fallback(torch::CppFunction::makeFromBoxedFunction<run_later>());
 }
 

@@ -110,7 +110,7 @@ at::Tensor host_alias(const at::Tensor& tensor) {
 }
 
 void register_memory_kernels() {
-  torch::Library& dense = library_for(c10::DispatchKey::PrivateUse1);
+  static torch::Library& dense = library_for(c10::DispatchKey::PrivateUse1);
   dense.impl("empty.memory_format", empty);
   dense.impl("empty_strided", empty_strided);
   dense.impl("resize_", resize);
@@ -126,7 +126,7 @@ void register_memory_kernels() {
   dense.impl("view_as_complex", at::native::view_as_complex);
 
   // Enough to put a sparse tensor together and take it apart.
-  torch::Library& sparse = library_for(c10::DispatchKey::SparsePrivateUse1);
+  static torch::Library& sparse = library_for(c10::DispatchKey::SparsePrivateUse1);
   sparse.impl("_sparse_coo_tensor_with_dims_and_tensors",
               at::native::new_with_dims_and_tensor_sparse_symint);
   sparse.impl("_indices", at::native::_indices_sparse);

@@ -32,7 +32,6 @@ class DeviceMemory final : public c10::DeviceAllocator {
   c10::DataPtr allocate(size_t size) override {
     const c10::Stream stream = current_stream(kType);
     if (size == 0) return {nullptr, stream.device()};
-    used_ = true;
     Block* block = reuse(Queue::of(stream), size);
     if (block == nullptr) block = new Block{poisoned(size), size, &Queue::of(stream)};
     return {block->data, block, give_back, stream.device()};
@@ -49,7 +48,7 @@ class DeviceMemory final : public c10::DeviceAllocator {
     Queue::of(current_stream(kType)).push([=] { std::memcpy(to, from, size); });
   }
 
-  bool initialized() override { return used_; }
+  bool initialized() override { return true; }
   void emptyCache(c10::MempoolId_t /*pool*/) override {}
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex /*device*/) override {
     return {};
@@ -88,7 +87,6 @@ class DeviceMemory final : public c10::DeviceAllocator {
     instance().free_[{block->home, block->size}].push_back(block);
   }
 
-  std::atomic<bool> used_ = false;
   std::mutex mutex_;  // guards `free_` and all blocks
   std::map<std::pair<Queue*, size_t>, std::vector<Block*>> free_;
 };

@@ -61,6 +61,15 @@ def test_a_call_does_not_wait_for_the_device_and_sends_the_values_as_of_the_call
 
 
 @job()
+def test_a_tensor_may_be_overwritten_while_its_call_waits_for_another():
+    first, second = VALUES.to(FIRST), VALUES.to(SECOND)
+    with held(SECOND):
+        future = rpc.rpc_async("w1", on_host, (first, second))
+        assert first.zero_().sum().item() == 0
+    assert_is(future.wait()[0], VALUES)
+
+
+@job()
 def test_a_reference_is_usable_while_its_arguments_wait_for_the_device():
     tensor = VALUES.to(FIRST)
     with held():
