@@ -20,9 +20,9 @@ enum class Transport : uint8_t {
 struct Options {
   /// `env://` (MASTER_ADDR and MASTER_PORT), `tcp://HOST:PORT` or `file://PATH`.
   std::string init_method = "env://";
-  /// If not given, from RANK.
+  /// If not given, from RANK, Open MPI or Slurm.
   std::optional<int> rank = std::nullopt;
-  /// If not given, from WORLD_SIZE. Without either the group is dynamic: workers come and go.
+  /// If not given, from the same launcher. Without one the group is dynamic: workers come and go.
   std::optional<int> world_size = std::nullopt;
 
   /// For each call, and each backward pass, that has none of its own.
