@@ -12,7 +12,7 @@ from gradwire import autograd, rpc
 from gradwire.nn import RemoteModule, named_parameter_rrefs, parameter_rrefs
 from gradwire.optim import DistributedOptimizer
 from jobs import job
-from placements import backward, exactly
+from placements import backward, exactly, spread, whole_model
 
 pytestmark = pytest.mark.usefixtures("optimizers_imported")
 
@@ -124,6 +124,17 @@ def test_a_weight_that_is_tied_inside_a_module_is_saved_once():
     assert state["0.weight"].data_ptr() == state["3.weight"].data_ptr()
 
 
+@job()
+def test_a_lazy_module_is_saved_and_loaded_before_and_after_its_first_call():
+    remote, local = RemoteModule("w1", nn.LazyLinear, (2,)), nn.LazyLinear(2)
+    local.load_state_dict(remote.state_dict())
+    remote.load_state_dict(local.state_dict())
+    assert local.has_uninitialized_params()
+    expected = local(batch := torch.randn(3))
+    remote.load_state_dict(local.state_dict())
+    exactly(remote(batch), expected)
+
+
 @job(workers=3)
 def test_keys_that_do_not_fit_are_reported_as_by_the_local_tree():
     def complaint(model, state):
@@ -179,6 +190,37 @@ def test_zero_grad_and_requires_grad_reach_every_owner():
     assert split.requires_grad_(False) is split
     split[3].requires_grad_()
     assert ask(split, lambda parameter: parameter.requires_grad) == [True, *[False] * 9, True]
+
+
+@job()
+def test_local_modules_still_compile_and_script_once_a_remote_module_exists():
+    RemoteModule("w1", nn.Identity).eval()
+    local, batch = whole_model(), torch.randn(4, 3)
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def afresh(batch):
+        local.zero_grad()
+        return local(batch)
+
+    local(batch).sum().backward()
+    exactly(afresh(batch), local(batch))
+    assert local[0][0].weight.grad is None
+
+    scripted = torch.jit.script(nn.Linear(3, 3))
+    scripted.load_state_dict(local[0][0].state_dict())
+    exactly(output := scripted(batch), local[0][0](batch))
+    output.sum().backward()
+    scripted.zero_grad()
+    assert scripted.weight.grad is None
+
+
+@job(workers=3)
+def test_a_compiled_parent_gives_the_gradients_of_the_local_tree():
+    whole, batch = whole_model(), torch.randn(4, 3)
+    split = torch.compile(spread(whole), backend="aot_eager")
+    backward(whole, batch)
+    backward(split, batch)
+    exactly(ask(split, lambda parameter: parameter.grad), [p.grad for p in whole.parameters()])
 
 
 class Paused(torch.optim.SGD):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 from gradwire._errands import on_cpu
 from gradwire._nn import placement
@@ -28,7 +29,7 @@ def travelling(state: State) -> State:
     for key, value in state.items():
         identity = _identity_of(value)
         if identity not in moved:
-            moved[identity] = on_cpu(value)
+            moved[identity] = value if is_lazy(value) else on_cpu(value)
         result[key] = moved[identity]
     return result
 
