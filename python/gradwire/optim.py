@@ -84,7 +84,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
         changes = self._sent.changes(self.param_groups)
         before = _enter(context_id)
         try:
-            run_errands([owner.step(changes) for owner in self._owners.values()])
+            errands = [owner.step(changes) for owner in self._owners.values()]
+            if changes:
+                self._sent.doubt(changes)
+            run_errands(errands)
         finally:
             native.exchange_context(before)
         if changes:
@@ -130,7 +133,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             pre_hook(self)
         changes = self._sent.changes(self.param_groups)
         with outside_context():
-            parts = run_errands([owner.state(changes) for owner in self._owners.values()])
+            parts = self._tell_all("state")
 
         whole: StateDict = {"state": {}, "param_groups": []}
         count = 0
@@ -139,6 +142,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
             whole["param_groups"].append(copy.deepcopy(group | {"params": indices}))
         for owner, part in zip(self._owners.values(), parts, strict=True):
             owner.add_state(whole, part)
+        for index, key, value in changes:  # the owners hear of these with the next step
+            whole["param_groups"][index][key] = value
         state = whole["state"]
         whole["state"] = {index: state[index] for index in range(count) if index in state} | state
         for post_hook in self._optimizer_state_dict_post_hooks.values():

@@ -19,6 +19,13 @@ class Broken(torch.optim.SGD):
         raise ArithmeticError("cannot step")
 
 
+class Cautious(torch.optim.SGD):
+    def step(self):
+        if self.param_groups[0]["lr"] > 1:
+            raise ArithmeticError("too fast")
+        super().step()
+
+
 class Meeting(torch.optim.SGD):
     def step(self):
         rpc.barrier()
@@ -138,6 +145,22 @@ def test_errors_of_the_optimizer_reach_the_trainer(owner):
     assert rref.to_here().tolist() == [0, 0]
 
 
+@pytest.mark.parametrize("meanwhile", ["a state dict", "a failed step"])
+@job()
+def test_an_option_that_is_changed_back_applies_again(meanwhile):
+    rref = ones("w1")
+    optimizer = DistributedOptimizer(Cautious, [rref], lr=1)
+    optimizer.param_groups[0]["lr"] = 2
+    if meanwhile == "a state dict":
+        assert optimizer.state_dict()["param_groups"][0]["lr"] == 2
+    else:
+        with pytest.raises(ArithmeticError, match="too fast"):
+            optimizer.step()
+    optimizer.param_groups[0]["lr"] = 1
+    step_on_sum(optimizer, [rref])
+    assert rref.to_here().tolist() == [0, 0]
+
+
 @job(workers=3)
 def test_a_plain_step_applies_grad_and_zero_grad_reaches_every_owner():
     local, far, other = nn.Parameter(torch.ones(2)), ones("w1"), ones("w2")
@@ -166,6 +189,42 @@ def test_zero_grad_in_a_context_clears_its_gradients():
         assert autograd.get_gradients(context) == {}
         optimizer.step(context)
     assert local.tolist() == far.to_here().tolist() == [-2, -2]
+
+
+@job()
+def test_a_step_leaves_the_contexts_gradients_to_a_second_optimizer():
+    local, far = nn.Parameter(torch.ones(2)), ones("w1")
+    optimizers = [DistributedOptimizer(torch.optim.SGD, [local, far], lr=lr) for lr in (1, 10)]
+    with autograd.context() as context:
+        autograd.backward(context, [(local + far.to_here()).sum()])
+        for optimizer in optimizers:
+            optimizer.step(context)
+        assert autograd.get_gradients(context)[local].tolist() == [1, 1]
+    assert local.tolist() == far.to_here().tolist() == [-10, -10]
+
+
+@job()
+def test_a_later_context_does_not_apply_an_old_gradient_again():
+    busy, idle = ones("w1"), ones("w1")
+    optimizer = DistributedOptimizer(torch.optim.SGD, [busy, idle], lr=1, momentum=1)
+    step_on_sum(optimizer, [busy, idle])
+    step_on_sum(optimizer, [busy])
+    optimizer.step()
+    assert [busy.to_here().tolist(), idle.to_here().tolist()] == [[-2, -2], [0, 0]]
+
+
+@job()
+def test_lbfgs_and_a_grad_scaler_fail_before_any_weight_moves():
+    local, far = nn.Parameter(torch.ones(2)), ones("w1")
+    with pytest.raises(TypeError, match="cannot run LBFGS, whose step must call the closure"):
+        DistributedOptimizer(torch.optim.LBFGS, [far])
+    optimizer = DistributedOptimizer(torch.optim.SGD, [local, far], lr=1)
+    scaler = torch.amp.GradScaler("cpu")
+    with autograd.context():
+        scaler.scale((local + far.to_here()).sum()).backward()
+    with pytest.raises(AssertionError):
+        scaler.step(optimizer)
+    assert local.tolist() == far.to_here().tolist() == [1, 1]
 
 
 @job()

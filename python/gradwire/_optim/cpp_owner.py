@@ -50,9 +50,6 @@ class CppOwner(Owner):
     def add_group(self, group: Group) -> Errand:
         return self.errand("add_group", self._plain_group(group))
 
-    def state(self, changes: list[Change]) -> Errand:
-        return self.errand("state")
-
     def add_state(self, whole: StateDict, result: Any) -> None:
         whole["state"].update({self.parameters[place]: state for place, state in result.items()})
 

@@ -80,6 +80,11 @@ class SentOptions:
             and old != _frozen(value)
         ]
 
+    def doubt(self, changes: list[Change]) -> None:
+        """A step that fails may leave each owner with the old value or the new one."""
+        for index, key, _ in changes:
+            self._groups[index].pop(key, None)
+
     def confirm(self, changes: list[Change]) -> None:
         for index, key, value in changes:
             self._groups[index][key] = _frozen(value)

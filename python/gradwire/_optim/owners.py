@@ -42,11 +42,8 @@ class Owner:
     def step(self, changes: list[Change]) -> Errand:
         return self.errand("step", changes and self._own(changes))
 
-    def state(self, changes: list[Change]) -> Errand:
-        return self.errand("state", self._own(changes))
-
     def add_state(self, whole: StateDict, result: Any) -> None:
-        """Takes the result of `state`. Of what belongs to no parameter, the last owner's counts."""
+        """Takes this owner's state. Of what belongs to no parameter, the last owner's counts."""
         for key, value in result["state"].items():
             whole["state"][self.parameters[key] if isinstance(key, int) else key] = value
         for index, group in zip(self.groups, result["param_groups"], strict=True):

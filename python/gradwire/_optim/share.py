@@ -1,5 +1,6 @@
 """What runs on the owner of some parameters."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -57,6 +58,7 @@ class Share:
         self._optimizer = recipe.factory(
             list(self._parameters) if bare else groups, *recipe.args, **recipe.kwargs
         )
+        _refuse_if_it_needs_a_closure(self._optimizer)
         self._regrouped = _layout_of(getattr(self._optimizer, "param_groups", [])) != self._layout
 
     def defaults(self) -> Group:
@@ -79,7 +81,9 @@ class Share:
 
     def step(self, changes: list[Change]) -> None:
         def change_and_step() -> None:
-            self._change(changes)
+            for index, key, value in changes:
+                group = self._groups()[index]
+                group[key] = _beside(group.get(key), value)
             self._optimizer.step()
 
         routine = change_and_step if changes else self._optimizer.step
@@ -98,10 +102,9 @@ class Share:
     def scale(self, factor: float) -> None:
         self._locked(lambda: native.scale_gradients(self._parameters, factor))
 
-    def state(self, changes: list[Change]) -> StateDict:
+    def state(self) -> StateDict:
         def copy() -> StateDict:
             self._groups()
-            self._change(changes)
             return on_cpu(self._optimizer.state_dict(), copy=True)
 
         return self._locked(copy)
@@ -121,11 +124,6 @@ class Share:
     def _locked(self, routine: Callable[[], T]) -> T:
         return worker().step(native.current_context(), self._parameters, routine)
 
-    def _change(self, changes: list[Change]) -> None:
-        for index, key, value in changes:
-            group = self._groups()[index]
-            group[key] = _beside(group.get(key), value)
-
     def _groups(self) -> list[Group]:
         if self._regrouped:
             raise RuntimeError(
@@ -134,6 +132,18 @@ class Share:
                 "the groups instead"
             )
         return self._optimizer.param_groups
+
+
+def _refuse_if_it_needs_a_closure(optimizer: torch.optim.Optimizer) -> None:
+    try:
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+    except ValueError:  # an extension's method has no signature
+        return
+    if closure is not None and closure.default is closure.empty:
+        raise TypeError(
+            f"DistributedOptimizer cannot run {type(optimizer).__name__}, whose step must call the "
+            "closure itself: each owner steps apart, while the loss depends on all of them"
+        )
 
 
 def _resolved(group: Group) -> Group:
