@@ -5,6 +5,7 @@ set(package "${PROJECT_BINARY_DIR}/python/gradwire")
 file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cpp)
 Python_add_library(gradwire_python MODULE WITH_SOABI ${binding_sources})
 target_link_libraries(gradwire_python PRIVATE gradwire gradwire_internal Libtorch::python)
+precompile_torch(gradwire_python <pybind11/pybind11.h>)
 set_target_properties(gradwire_python PROPERTIES
   OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY "${package}")
 

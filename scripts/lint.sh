@@ -29,12 +29,21 @@ check_mypy() {
   done
 }
 
+# clang-tidy reads only the precompiled headers of its own clang, which halve its time.
+prepare_lint_folder() {
+  local compiler=${CLANG_TIDY/-tidy/++} choice=-DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
+  if have "$compiler"; then choice=-DCMAKE_CXX_COMPILER=$compiler; fi
+  cmake -S . -B "$BUILD/lint" -G Ninja "-DPython_EXECUTABLE=$VENV_PYTHON" "$choice" >/dev/null
+  ninja -C "$BUILD/lint" -t targets all | sed -n 's/\.pch: .*/.pch/p' |
+    xargs -r ninja -C "$BUILD/lint" -j "$JOBS" >/dev/null
+}
+
 # Headers are checked through the sources that include them.
 check_clang_tidy() {
   find_clang_tidy
-  configure
+  prepare_lint_folder
   cpp_sources |
-    xargs -0 -r -n 1 -P "$JOBS" "$CLANG_TIDY" -p "$BUILD" --quiet \
+    xargs -0 -r -n 1 -P "$JOBS" "$CLANG_TIDY" -p "$BUILD/lint" --quiet \
       --extra-arg=-Wno-unknown-warning-option --extra-arg=-Wno-ignored-optimization-argument 2>&1 |
     sed -E '/^[0-9]+ warnings? generated\.$/d' || fail clang-tidy
 }

@@ -14,6 +14,7 @@ add_executable(gradwire_tests ${test_sources} "${PROJECT_SOURCE_DIR}/examples/sp
 target_include_directories(gradwire_tests PRIVATE . "${PROJECT_SOURCE_DIR}/examples")
 target_link_libraries(gradwire_tests PRIVATE simulation gradwire gradwire_internal lag_device GTest::gtest)
 target_compile_options(gradwire_tests PRIVATE -O0) # halves the time to build them
+precompile_torch(gradwire_tests <gtest/gtest.h>)
 set_source_files_properties(simulation/link_end.cpp simulation/node.cpp PROPERTIES COMPILE_OPTIONS -O2)
 
 gtest_discover_tests(gradwire_tests
