@@ -243,7 +243,10 @@ def test_a_pass_does_not_wait_for_the_roots_device_to_send_its_gradients():
 
 
 def with_failing_gradient(tensor):
-    tensor.register_hook(lambda _: devices.lag().lag_fail(tensor.device.index) and None)
+    def fail(gradient):
+        devices.lag().lag_fail(gradient.device.index)
+
+    tensor.register_hook(fail)
     return tensor * 2
 
 
