@@ -1,5 +1,7 @@
 #include "autograd/gradients.h"
 
+#include <c10/core/GradMode.h>
+
 #include "support/lag.h"
 
 namespace gradwire::test {

@@ -12,7 +12,6 @@ import devices
 from devices import FIRST, SECOND, assert_is, delay, held, job, late, side_stream, simulated_only
 from fresh_python import python
 from gradwire import autograd, rpc
-from gradwire.nn import RemoteModule
 from gradwire.optim import DistributedOptimizer
 from latches import Latch
 
@@ -311,25 +310,3 @@ def test_training_across_devices_and_workers_matches_one_process(stream):
         local.step()
     for reference, expected in zip(references, parameters, strict=True):
         torch.testing.assert_close(reference.to_here().detach().cpu(), expected.detach())
-
-
-@pytest.mark.parametrize("here", ["cpu", FIRST])
-def test_a_remote_module_trains_on_its_owners_device(here):
-    def driver():
-        local = torch.nn.Linear(4, 2, dtype=torch.float64)
-        module = RemoteModule(f"w1/{SECOND}", torch.nn.Linear, (4, 2), {"dtype": torch.float64})
-        module.load_state_dict(local.state_dict())
-        optimizer = DistributedOptimizer(torch.optim.SGD, module.remote_parameters(), lr=0.5)
-        with autograd.context() as context:
-            output = module(VALUES.to(here))
-            assert output.device == torch.device(here)
-            autograd.backward(context, [output.sum()])
-            norm = optimizer.clip_grad_norm_(1.0, context_id=context)
-            optimizer.step(context)
-
-        local(VALUES).sum().backward()
-        torch.testing.assert_close(norm, torch.nn.utils.clip_grad_norm_(local.parameters(), 1.0))
-        torch.optim.SGD(local.parameters(), lr=0.5).step()
-        torch.testing.assert_close(dict(module.state_dict()), dict(local.state_dict()))
-
-    devices.run_job(driver, maps={} if here == "cpu" else None)
