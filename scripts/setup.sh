@@ -12,10 +12,8 @@ has_header() { have g++ && g++ -std=c++20 -E -x c++ - <<<"
 #error
 #endif" &>/dev/null; }
 
-# For packages that the build can do without.
-can_install() {
-  have apt-get && { ((EUID == 0)) || have sudo; } && apt_refresh && apt_offers "$1"
-}
+# For packages that gradwire can do without.
+try_to_install() { (apt_install "$@") || say "going on without $*"; }
 
 install_build_packages() {
   local missing=()
@@ -25,7 +23,6 @@ install_build_packages() {
   have ccache || missing+=(ccache)
   has_header asio.hpp || missing+=(libasio-dev)
   has_header openssl/ssl.h || missing+=(libssl-dev)
-  has_header ucp/api/ucp.h || ! can_install libucx-dev || missing+=(libucx-dev)
   has_header gtest/gtest.h || missing+=(libgtest-dev)
   has_header gmock/gmock.h || missing+=(libgmock-dev)
   if ! has_header msgpack.hpp; then
@@ -38,6 +35,7 @@ install_build_packages() {
     fi
   fi
   ((${#missing[@]} == 0)) || apt_install "${missing[@]}"
+  has_header ucp/api/ucp.h || try_to_install libucx-dev
 }
 
 # Only tests of clusters need these, and skip without them.
@@ -46,8 +44,7 @@ install_cluster_tools() {
   PATH=$PATH:/usr/sbin:/sbin have ip || missing+=(iproute2)
   have mount || missing+=(mount)
   have mpirun.openmpi || missing+=(openmpi-bin)
-  ((${#missing[@]} == 0)) || (apt_install "${missing[@]}") ||
-    say "going on without ${missing[*]}"
+  ((${#missing[@]} == 0)) || try_to_install "${missing[@]}"
 }
 
 # Debian ships the parts of a Python separately: python3.11-venv, python3.11-dev.
