@@ -52,6 +52,27 @@ def test_it_shows_that_ucx_is_in_use(cluster, monkeypatch):
     assert has_line(output, r"Local link +tcp\+ucx" + MEASUREMENT)
 
 
+def test_alone_it_fails_if_ucx_is_wanted_and_does_not_start(cluster):
+    puppet = cluster.puppet().setenv(UCX_TLS="no_such_transport")
+    status, output = puppet.run(doctor, "--ucx", "--transport=tcp", "--failure-timeout=2")
+    assert status == 1
+    assert has_line(output, "PROBLEM +the tcp link works, but UCX does not")
+
+
+def test_it_names_the_pairs_that_lack_ucx(cluster, monkeypatch):
+    use_ucx(monkeypatch, "shm")
+    puppets = cluster.spawn(3)
+    puppets[2].setenv(UCX_TLS="no_such_transport")
+    for rank, each in enumerate(puppets):
+        url = f"{cluster.url}?rank={rank}&world_size=3"
+        each.begin(doctor, f"--init-method={url}", "--ucx", "--failure-timeout=2")
+    (status, output), *_ = finish_all(puppets)
+    assert status == 1
+    assert has_line(output, r" +0 -> 1 +shm\+ucx" + MEASUREMENT)
+    assert has_line(output, " +0 -> 2 +FAILED: the shm link works, but UCX does not")
+    assert has_line(output, "1 of 3 pairs work")
+
+
 @pytest.mark.parametrize(
     ("variables", "problem"),
     [

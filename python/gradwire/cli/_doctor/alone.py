@@ -47,7 +47,7 @@ def _try_link(options: rpc.Options) -> str:
     try:
         rpc.init_rpc("doctor", rank=0, world_size=2, rpc_backend_options=options)
         try:
-            return str(measure(1))
+            return str(measure(1, options))
         finally:
             rpc.shutdown(graceful=False)
     finally:

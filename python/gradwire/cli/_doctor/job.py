@@ -52,7 +52,7 @@ def _take_part(point: native.MeetingPoint, size: int, facts: Facts, options: rpc
         here = _Rank(facts, own.master, (own.host, door.getsockname()[1]))
         rpc.init_rpc("rank{rank}", rpc_backend_options=options)
         rpc.rpc_sync(0, _arrive, (point.rank, here))
-        healthy = point.rank != 0 or _lead(size, options.failure_timeout)
+        healthy = point.rank != 0 or _lead(size, options)
         rpc.shutdown()
     return healthy
 
@@ -70,8 +70,8 @@ def _arrive(rank: int, details: _Rank) -> None:
     _arrivals.put((rank, details))
 
 
-def _lead(size: int, patience: float) -> bool:
-    ranks = _await_ranks(size, patience)
+def _lead(size: int, options: rpc.Options) -> bool:
+    ranks = _await_ranks(size, options.failure_timeout)
     print(f"A job of {size}, found by {native.launcher() or 'the init method'}")
     for facts, group in itertools.groupby(sorted(ranks), lambda rank: ranks[rank].facts):
         members = list(group)
@@ -86,7 +86,7 @@ def _lead(size: int, patience: float) -> bool:
     for pairs in rounds(sorted(ranks)):
         # The calls that a test makes have timeouts of their own.
         tests = [
-            rpc.rpc_async(a, _test_pair, (b, ranks[a], ranks[b], patience), timeout=0)
+            rpc.rpc_async(a, _test_pair, (b, ranks[a], ranks[b], options), timeout=0)
             for a, b in pairs
         ]
         for (a, b), test in zip(pairs, tests, strict=True):
@@ -124,9 +124,10 @@ def rounds(ranks: Sequence[int]) -> Iterator[list[Pair]]:
         yield [(ranks[i], ranks[j]) for i, j in partners if i < j]
 
 
-def _test_pair(peer: int, here: _Rank, there: _Rank, patience: float) -> str:
-    measurement = measure(peer)
+def _test_pair(peer: int, here: _Rank, there: _Rank, options: rpc.Options) -> str:
+    measurement = measure(peer, options)
     if not measurement.kind.startswith("shm"):
+        patience = options.failure_timeout
         _knock(here, there, patience)
         rpc.rpc_sync(peer, _knock, (there, here, patience), timeout=0)
     return str(measurement)

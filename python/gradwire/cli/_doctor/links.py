@@ -26,8 +26,10 @@ class Measurement:
         )
 
 
-def measure(peer: int) -> Measurement:
-    """Takes a quarter of a second, or longer on a slow link."""
+def measure(peer: int, options: rpc.Options) -> Measurement:
+    """Takes a quarter of a second, or longer on a slow link. Fails if UCX is wanted in vain."""
+    if options.ucx:
+        _await_ucx(peer, options.failure_timeout)
     round_trip = _median_time(lambda: rpc.rpc_sync(peer, _drop, (None,)), 0.05)
     # A slow link is spared the large tensor, which a fast one needs to show its speed.
     for size in (_MIB, 16 * _MIB):
@@ -35,7 +37,22 @@ def measure(peer: int) -> Measurement:
         seconds = _time_to_send(peer, tensor)
         if seconds > 0.02:
             break
+    # Only now, since it takes a large tensor for gradwire to warn of the cause.
+    if options.ucx and not _has_ucx(peer):
+        raise RuntimeError(f"the {worker().link_kind(peer)} link works, but UCX does not")
     return Measurement(worker().link_kind(peer), round_trip, size / seconds)
+
+
+def _has_ucx(peer: int) -> bool:
+    return worker().link_kind(peer).endswith("+ucx")
+
+
+def _await_ucx(peer: int, patience: float) -> None:
+    """The first messages on a link do not wait for UCX."""
+    rpc.rpc_sync(peer, _drop, (None,))
+    deadline = time.monotonic() + patience
+    while not _has_ucx(peer) and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 def _time_to_send(peer: int, tensor: torch.Tensor) -> float:
