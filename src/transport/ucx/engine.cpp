@@ -150,7 +150,7 @@ void Engine::started(Operation& operation, ucs_status_ptr_t request) {
   } else {
     finish(operation, UCS_PTR_STATUS(request));
   }
-  idle_rounds_ = 0;
+  note_activity();
   wake();
 }
 
@@ -200,11 +200,10 @@ void Engine::drive() {
     report();
   }
   report();
-  if (steps > 0) {
-    idle_rounds_ = 0;
-    last_progress_ = Clock::now();
-  }
+  if (steps > 0) note_activity();
   if (steps < kProgressBudget && ucx_.ucp_worker_arm(session_.worker()) == UCS_OK) {
+    // UCX's shared memory wakes a peer by a socket, which no other network namespace can reach.
+    if (is_awaited()) nap(growing_nap());
     if (std::exchange(watching_, true)) return;
     watch_->when_readable([this] {
       watching_ = false;
@@ -214,15 +213,26 @@ void Engine::drive() {
     ++idle_rounds_;
     wake();
   } else {
-    nap();
+    nap(is_awaited() ? kShortNap : growing_nap());
   }
 }
 
-void Engine::nap() {
-  const TimePoint now = Clock::now();
-  const bool awaited = !std::ranges::all_of(running_, &Operation::abandoned);
-  const TimePoint end =
-      now + (awaited ? kShortNap : std::clamp(now - last_progress_, kShortNap, kLongestNap));
+void Engine::note_activity() {
+  idle_rounds_ = 0;
+  last_activity_ = Clock::now();
+}
+
+bool Engine::is_awaited() const {
+  return !std::ranges::all_of(running_, &Operation::abandoned);
+}
+
+Duration Engine::growing_nap() const {
+  return std::clamp(Clock::now() - last_activity_, kShortNap, kLongestNap);
+}
+
+/// Drives UCX again after `longest`, if nothing does so sooner.
+void Engine::nap(Duration longest) {
+  const TimePoint end = Clock::now() + longest;
   if (end >= nap_end_) return;
   nap_end_ = end;
   loop_.at(end, [this, end] {

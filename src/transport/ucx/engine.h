@@ -55,7 +55,10 @@ class Engine {
   void discard_unexpected(ucp_tag_t tag, ucp_tag_t mask);
   void wake();
   void drive();
-  void nap();
+  void note_activity();
+  bool is_awaited() const;
+  Duration growing_nap() const;
+  void nap(Duration longest);
 
   EventLoop& loop_;
   std::list<Operation> running_;  // before `session_`, to own its bytes until UCX is gone
@@ -67,7 +70,7 @@ class Engine {
   std::optional<EventLoop::Watch> watch_;
   bool watching_ = false;
   bool woken_ = false;
-  TimePoint last_progress_ = Clock::now();
+  TimePoint last_activity_ = Clock::now();
   TimePoint nap_end_ = kNever;
   int idle_rounds_ = 0;
 };
