@@ -54,7 +54,7 @@ test-gpu: package
 	@WHAT=accelerator scripts/bench.sh
 
 sanitize: setup
-	@scripts/sanitize.sh
+	@scripts/sanitize.sh $${WHAT:+"$$WHAT"}
 
 fuzz: setup
 	@scripts/fuzz.sh $${WHAT:+"$$WHAT"}

@@ -41,9 +41,12 @@ void OwnedValues::add_share(GlobalId id, PeerId holder) {
   {
     const std::lock_guard lock(mutex_);
     if (holder != peers_.self().id && peers_.is_lost(holder)) return;
-    const auto [entry, added] = entries_.try_emplace(id);
-    ++entry->second.shares[holder];
-    if (!added) return;
+    if (const auto entry = entries_.find(id); entry != entries_.end()) {
+      ++entry->second.shares[holder];
+      return;
+    }
+    peers_.member(creator_of(id));  // refuses an impossible id while there is nothing to undo
+    ++entries_[id].shares[holder];
   }
   const PeerId creator = creator_of(id);
   peers_.send(creator, message(Kind::kAskCreator).put(id));

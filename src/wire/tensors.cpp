@@ -138,8 +138,12 @@ at::Tensor read_quantized(Reader& in, IncomingBlobs& blobs) {
     const auto axis = in.get<int64_t>();
     const at::Tensor scales = read_dense(in, blobs);
     const at::Tensor zero_points = read_dense(in, blobs);
-    tensor = at::_empty_per_channel_affine_quantized(
-        sizes, scales.contiguous(), zero_points.contiguous(), axis, at::dtype(dtype));
+    // A few bytes could otherwise stand for terabytes, which torch would write out.
+    if (!scales.is_contiguous() || !zero_points.is_contiguous()) {
+      throw ProtocolError("the scales of a quantized tensor have gaps");
+    }
+    tensor =
+        at::_empty_per_channel_affine_quantized(sizes, scales, zero_points, axis, at::dtype(dtype));
   }
   std::ranges::copy(elements.view(), static_cast<char*>(tensor.data_ptr()));
   return tensor;

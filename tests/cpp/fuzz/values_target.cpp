@@ -6,6 +6,8 @@
 #include <ATen/ops/quantize_per_tensor.h>
 
 #include <algorithm>
+#include <iterator>
+#include <typeinfo>
 
 #include "api/values.h"
 #include "fuzz/target.h"
@@ -73,8 +75,8 @@ void run(std::string_view input) {
   if (in.get_enum(Subject::kValue) == Subject::kValue) return read_a_value(in.rest());
   try {
     read_a_tensor(in);
-  } catch (const c10::Error& refusal) {  // torch's own checks fail the call just as ours do
-    throw Error(refusal.what_without_backtrace());
+  } catch (const std::exception& refusal) {  // torch's and oneDNN's fail the call just as ours do
+    throw Error(typeid(refusal).name());     // `what` would look up a backtrace
   }
 }
 

@@ -1,4 +1,5 @@
 #include <ATen/ops/arange.h>
+#include <ATen/ops/quantize_per_channel.h>
 
 #include <algorithm>
 
@@ -51,6 +52,26 @@ TEST(TensorDecoding, RefusesAShapeThatReachesOutsideItsBytes) {
   EXPECT_THROW(read_floats({2, 3}, {1}, 24), ProtocolError);
   EXPECT_THROW(read_floats({2}, {-1}, 0), ProtocolError);
   EXPECT_THROW(read_floats({2}, {int64_t{1} << 62}, 4), ProtocolError);
+}
+
+TEST(TensorDecoding, RefusesScalesThatWouldExpandToTerabytes) {
+  const at::Tensor quantized = at::quantize_per_channel(
+      at::arange(2, at::kFloat), at::arange(1, 3, at::kDouble), at::arange(2), 0, at::kQUInt8);
+  Writer out;
+  OutgoingBlobs outgoing;
+  write_tensor(quantized, out, outgoing);
+  const auto scales = [](int64_t size, int64_t stride) {
+    Writer description;
+    write_shape({size}, description.put(at::kDouble));
+    write_shape({stride}, description);
+    return description.take();
+  };
+  std::string bytes = out.take();
+  bytes.replace(bytes.find(scales(2, 1)), scales(2, 1).size(), scales(int64_t{1} << 40, 0));
+  outgoing.views.at(1).remove_suffix(sizeof(double));
+  Reader in(bytes);
+  IncomingBlobs blobs = blobs_of(outgoing.views);
+  EXPECT_TRUE(throws<ProtocolError>("scales", [&] { read_tensor(in, blobs); }));
 }
 
 TEST(ValueDecoding, RefusesBadMessagePack) {

@@ -1,0 +1,32 @@
+// Messages that no worker sends, straight into one that is running.
+#include "simulation/stage.h"
+#include "support/checks.h"
+
+namespace gradwire::simulation {
+namespace {
+
+class BadMessages : public testing::Test {
+ protected:
+  /// A request from w1, with no arguments.
+  void receive(const Request& request) {
+    Writer head = message(Kind::kRequest);
+    request.write(head.put(uint64_t{1}));
+    receive(sender.courier.pack(std::move(head), 0, {}, {}).head);
+  }
+  void receive(std::string head) {
+    stage.nodes[0].listener().on_frame(1, {std::move(head), {}});
+    stage.settle();
+  }
+
+  Stage stage{2, false, [](Runtime&, const Stage::Serving& invocation) { invocation->reply({}); }};
+  Runtime& receiver = stage.start(0);
+  Runtime& sender = stage.start(1);
+};
+
+TEST_F(BadMessages, AFetchOfAValueWhoseCreatorIsNoMemberLeavesNoShareBehind) {
+  receive(Request{.service = Request::Service::kFetch, .subject = make_id(7, 1)});
+  EXPECT_EQ(receiver.counts().at("values"), 0);
+}
+
+}  // namespace
+}  // namespace gradwire::simulation
