@@ -1,5 +1,6 @@
 #include "cluster/attempt.h"
 
+#include <algorithm>
 #include <charconv>
 
 namespace gradwire {
@@ -15,7 +16,8 @@ int64_t read_counter(Store& store, const std::string& key) {
   const std::string text = store.get(key);
   int64_t value = 0;
   std::from_chars(text.data(), text.data() + text.size(), value);
-  return value;
+  // Anyone can write it, and callers compute with it.
+  return std::clamp(value, int64_t{0}, INT64_MAX / 2);
 }
 
 Attempt Attempt::open(Store& store) {

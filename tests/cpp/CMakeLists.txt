@@ -33,8 +33,7 @@ if(GRADWIRE_FUZZ)
     target_link_libraries(${fuzzer} PRIVATE gradwire gradwire_internal)
     target_link_options(${fuzzer} PRIVATE -fsanitize=fuzzer LINKER:--as-needed)
   endforeach()
-  target_sources(fuzz_messages PRIVATE
-    simulation/link_end.cpp simulation/node.cpp simulation/strands.cpp)
+  target_link_libraries(fuzz_messages PRIVATE simulation)
 endif()
 
 # The C++ worker of the Python tests' mixed jobs.
