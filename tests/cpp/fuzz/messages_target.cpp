@@ -39,6 +39,7 @@ enum class Deed : uint8_t {
   kDrop,
   kTrain,
   kLeaveContext,
+  kMeet,
   kAskStatus,
   kTrace,
   kShutDown,
@@ -118,6 +119,8 @@ class Program {
       train(peer);
     } else if (deed == Deed::kLeaveContext) {
       runtime_.contexts.leave(std::exchange(context_, 0));
+    } else if (deed == Deed::kMeet) {
+      runtime_.barriers.meet({{runtime_.peers.self().id, peer}}, kPatience);
     } else if (deed == Deed::kAskStatus) {
       runtime_.observer().status.gather(kPatience);
     } else if (deed == Deed::kTrace) {
@@ -317,6 +320,7 @@ std::vector<std::string> seeds() {
       {{0, kCreate, 1}, {0, kFetch}, {0, kCall, 2}, {0, kDrop}},
       {{0, kTrain, 1}, {0, kTrain}, {0, kLeaveContext}},
       {{1, kTrain}, {1, kTrain}, {1, kLeaveContext}},
+      {{0, kMeet, 1}, {1, kMeet}},
       {{1, kAskStatus}, {0, kAskStatus}},
       {{1, kTrace}, {1, kCall}, {1, kTrace}},
       {{0, kTrace}, {0, kTrain, 1}, {0, kTrain}, {0, kTrace}},
@@ -326,6 +330,9 @@ std::vector<std::string> seeds() {
   for (const auto& cues : plays) {
     for (const bool dynamic : {false, true}) seeds.push_back(record(dynamic, cues));
   }
+  Writer mapped = message(Kind::kRequest);
+  Request{.function = "f", .devices = {0x0100, 0x0101}}.write(mapped.put(uint64_t{1}));
+  seeds.push_back(script_of(false, {{kGuess, 1, mapped.take() + std::string(40, '\0')}}));
   Writer status = message(Kind::kStatus);
   const StatusReport::Entry call{1, 1, {"w1", "w0", "f"}};
   StatusReport{{}, {call}, {call}}.write(status.put(uint64_t{1}));
