@@ -14,6 +14,7 @@ for sanitizers in "$@"; do
   cmake -S . -B "$folder" -G Ninja "-DPython_EXECUTABLE=$VENV_PYTHON" -DGRADWIRE_PYTHON=OFF \
     -DCMAKE_BUILD_TYPE=None "-DCMAKE_CXX_FLAGS=-fsanitize=$sanitizers -g1 -DNDEBUG"
   cmake --build "$folder" -j "$JOBS" --target gradwire_tests
-  # The tests of the limits at their real values would take tens of gigabytes here.
-  "$folder/tests/cpp/gradwire_tests" --gtest_brief=1 '--gtest_filter=-StatedLimits.*'
+  # These two would take tens of gigabytes here, and smaller tests run the same code.
+  "$folder/tests/cpp/gradwire_tests" --gtest_brief=1 \
+    '--gtest_filter=-StatedLimits.*:LargeJob.AThousand*'
 done
