@@ -21,9 +21,15 @@ LIMIT = 120
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port on which a server may listen, and which the kernel gives to nobody for a minute.
+
+    One that is merely unused may go to the next socket that asks for any port, such as a worker's
+    own listener. A connection in TIME_WAIT keeps it from those, and needs no descriptor.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        with socket.create_connection(server.getsockname()):
+            server.accept()[0].close()  # the end that closes first is the one that lingers
+        return server.getsockname()[1]
 
 
 def eventually(condition, describe=None):
