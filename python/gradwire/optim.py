@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from gradwire._errands import outside_context, run_errands
+from gradwire._errands import on_cpu, outside_context, run_errands
 from gradwire._extension import native
 from gradwire._optim.cpp_owner import CppOwner
 from gradwire._optim.dealing import deal
@@ -115,7 +115,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         indices = [index for owner in self._owners.values() for index in owner.parameters]
         before = _enter(context_id)
         try:
-            norms = torch.cat(self._tell_all("norms", norm_type))
+            norms = torch.cat(on_cpu(self._tell_all("norms", norm_type)))  # whatever a map says
             total = native.total_norm(
                 norms[torch.tensor(indices, device="cpu").argsort()], norm_type
             )
@@ -133,7 +133,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             pre_hook(self)
         changes = self._sent.changes(self.param_groups)
         with outside_context():
-            parts = self._tell_all("state")
+            parts = on_cpu(self._tell_all("state"))
 
         whole: StateDict = {"state": {}, "param_groups": []}
         count = 0

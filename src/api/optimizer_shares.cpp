@@ -127,7 +127,7 @@ double OptimizerShares::clip(int64_t context, double max_norm, double norm_type)
   });
   std::vector<at::Tensor> norms(parameters_);
   for (const auto& [owner, share] : shares_) {
-    const std::vector<at::Tensor> owned = answers.at(owner).as<at::Tensor>().unbind();
+    const std::vector<at::Tensor> owned = answers.at(owner).as<at::Tensor>().cpu().unbind();
     for (size_t i = 0; i < share.numbers.size(); ++i) norms[share.numbers[i]] = owned.at(i);
   }
   const at::Tensor total = total_norm(at::stack(norms), norm_type);

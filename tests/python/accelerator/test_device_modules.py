@@ -104,3 +104,21 @@ def test_training_clipping_and_checkpoints_on_devices_match_one_process(per_cont
         saved = split.state_dict(), optimizer.state_dict()
         torch.testing.assert_close(saved[0], whole.state_dict())
         torch.testing.assert_close(saved[1]["state"], plain.state_dict()["state"])
+
+
+def parameter_with_gradient(norm):
+    parameter = torch.zeros(1, requires_grad=True)
+    parameter.grad = torch.full((1,), norm)
+    return parameter
+
+
+@devices.job(workers=3, maps={"w0": {"w1": {FIRST: "cpu"}}})
+def test_the_optimizer_answers_on_the_cpu_whatever_a_map_says_of_results():
+    norms = {"w1": 3.0, "w2": 4.0}
+    parameters = [rpc.remote(to, parameter_with_gradient, (norms[to],)) for to in norms]
+    optimizer = DistributedOptimizer(torch.optim.SGD, parameters, lr=1, momentum=0.5)
+    devices.assert_is(optimizer.clip_grad_norm_(10), torch.tensor(5.0), "cpu")
+    optimizer.step()
+    state = optimizer.state_dict()["state"]
+    for index, norm in enumerate(norms.values()):
+        devices.assert_is(state[index]["momentum_buffer"], torch.tensor([norm]), "cpu")
