@@ -117,14 +117,24 @@ Outgoing Calls::pack(const Call& call, const Payload& arguments) {
 void Calls::send_from_device(const Call& call, Outgoing outgoing) {
   const PeerId to = call.callee;
   const uint64_t number = call.number;
-  outbox_.send(
-      to, std::move(outgoing), [=, this](const Outgoing& ready) { flow_.send(to, number, ready); },
-      [=, this](const std::string& reason) {
-        settle(to, number, [&](Call& unsent) {
-          unsent.fail(
-              {.message = concat(unsent.request.describe(), " could not be sent: ", reason)});
-        });
-      });
+  const auto give_up = [=, this](const std::string& reason) {
+    settle(to, number, [&](Call& unsent) {
+      if (unsent.done().is_set()) return;
+      fail(unsent, {.message = concat(unsent.request.describe(), " could not be sent: ", reason)});
+    });
+  };
+  const auto is_abandoned = [=, this] {
+    const std::lock_guard lock(mutex_);
+    const auto found = pending_.find(number);
+    return found != pending_.end() && found->second.call->done().is_set() &&
+           found->second.call->request.service != Request::Service::kCreate;
+  };
+  const auto deliver = [=, this](const Outgoing& ready) {
+    if (!is_abandoned()) return flow_.send(to, number, ready);
+    courier_.withdraw(to, ready.head, ready.payload_offset);
+    settle(to, number, [](Call&) {});
+  };
+  outbox_.send(to, std::move(outgoing), deliver, give_up);
 }
 
 /// False if the callee is gone.

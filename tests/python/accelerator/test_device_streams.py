@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+import logging.handlers
+import queue
 
 import pytest
 import torch
 
 import devices
 from devices import FIRST, SECOND, assert_is, delay, held, job, late, side_stream, simulated_only
-from gradwire import CallTimeout, rpc
+from gradwire import CallTimeout, autograd, rpc
+from jobs import LIMIT
 from latches import Latch
 
 VALUES = torch.arange(1.0, 9.0)
@@ -78,12 +81,43 @@ def test_a_reference_is_usable_while_its_arguments_wait_for_the_device():
     assert total.wait().item() == (VALUES + 1).sum()
 
 
+def keep(value):
+    kept.append(value)
+
+
+@simulated_only
+@job(num_worker_threads=1)
+def test_a_call_that_times_out_while_it_waits_for_the_device_is_never_sent():
+    tensor = VALUES.to(FIRST)
+    with held():
+        with pytest.raises(CallTimeout):
+            rpc.rpc_sync("w1", keep, ((tensor, rpc.RRef(1)),), timeout=0.05)
+        behind_it = rpc.rpc_async("w1", keep, (tensor + 1,))
+    behind_it.wait()
+    (only,) = rpc.rpc_sync("w1", take_kept)
+    assert_is(only, VALUES + 1)
+
+
 @simulated_only
 @job()
-def test_a_call_times_out_while_it_waits_for_the_device():
+def test_a_value_is_made_even_if_its_creation_times_out_while_it_waits_for_the_device():
     tensor = VALUES.to(FIRST)
-    with held(), pytest.raises(CallTimeout):
-        rpc.rpc_sync("w1", echo, (tensor,), timeout=0.05)
+    with held():
+        made = rpc.remote("w1", echo, (tensor,), timeout=0.05)
+        elsewhere = rpc.rpc_async("w1", fetch_to_host, (made,))
+        with pytest.raises(CallTimeout):
+            made.to_here()
+    assert_is(elsewhere.wait(), VALUES)
+
+
+@job()
+def test_a_context_that_is_left_while_its_call_waits_for_the_device_stays_released():
+    tensor = VALUES.to(FIRST).requires_grad_()
+    with held():
+        with autograd.context():
+            future = rpc.rpc_async("w1", on_host, (tensor * 2,))
+        assert rpc.rpc_sync("w1", echo, (1,)) == 1  # behind the release
+    assert_is(future.wait()[0], VALUES * 2)
 
 
 @job()
@@ -155,6 +189,19 @@ def test_a_failed_kernel_fails_its_call_and_no_other():
     with pytest.raises(RuntimeError, match="On worker 'w1'.*illegal instruction"):
         rpc.rpc_sync("w1", fail_on_device, (tensor,))
     assert_is(rpc.rpc_sync("w1", echo, (tensor,)), VALUES)
+
+
+@simulated_only
+@job()
+def test_a_call_that_a_kernel_fails_is_logged_if_nobody_waits_for_it():
+    records = queue.SimpleQueue()
+    logging.getLogger("gradwire").addHandler(logging.handlers.QueueHandler(records))
+    tensor = VALUES.to(FIRST)
+    devices.hold()
+    devices.lag().lag_fail(0)
+    rpc.rpc_async("w1", echo, (tensor,))
+    devices.release()
+    assert "illegal instruction" in records.get(timeout=LIMIT / 4).getMessage()
 
 
 def fail_on_device(tensor):
