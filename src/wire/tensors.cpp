@@ -218,6 +218,13 @@ void write_form(Form form, const at::Tensor& tensor, Writer& out, OutgoingBlobs&
   }
 }
 
+at::Tensor copied_to(c10::Device device, const at::Tensor& tensor) {
+  if (device.is_cpu()) return tensor;
+  at::Tensor copy = tensor.to(device);
+  keep_for(copy, home_stream(device));
+  return copy;
+}
+
 at::Tensor read_form(Form form, Reader& in, IncomingBlobs& blobs, c10::Device device) {
   switch (form) {
     case Form::kDense:
@@ -229,9 +236,9 @@ at::Tensor read_form(Form form, Reader& in, IncomingBlobs& blobs, c10::Device de
     case Form::kCompressed:
       return read_compressed(in, blobs, device);
     case Form::kQuantized:
-      return read_quantized(in, blobs).to(device);
+      return copied_to(device, read_quantized(in, blobs));
     case Form::kNested:
-      return read_nested(in, blobs).to(device);
+      return copied_to(device, read_nested(in, blobs));
     case Form::kMkldnn:
       return read_mkldnn(in, blobs);
     case Form::kUndefined:

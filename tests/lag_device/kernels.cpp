@@ -2,15 +2,27 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/_coalesced_native.h>
+#include <ATen/ops/_empty_affine_quantized_native.h>
 #include <ATen/ops/_indices_native.h>
 #include <ATen/ops/_nnz_native.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/_sparse_coo_tensor_with_dims_and_tensors_native.h>
+#include <ATen/ops/_to_copy_native.h>
 #include <ATen/ops/_values_native.h>
 #include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/ccol_indices_native.h>
+#include <ATen/ops/col_indices_native.h>
+#include <ATen/ops/crow_indices_native.h>
+#include <ATen/ops/empty_like_native.h>
+#include <ATen/ops/empty_quantized_native.h>
 #include <ATen/ops/is_coalesced_native.h>
+#include <ATen/ops/q_scale_native.h>
+#include <ATen/ops/q_zero_point_native.h>
+#include <ATen/ops/qscheme_native.h>
+#include <ATen/ops/row_indices_native.h>
 #include <ATen/ops/set_native.h>
 #include <ATen/ops/unfold_native.h>
+#include <ATen/ops/values_native.h>
 #include <ATen/ops/view_as_complex_native.h>
 #include <ATen/ops/view_as_real_native.h>
 #include <ATen/ops/view_native.h>
@@ -101,7 +113,8 @@ at::Tensor host_alias(const at::Tensor& tensor) {
   at::Tensor alias = at::detail::make_tensor<c10::TensorImpl>(
       c10::Storage(c10::Storage::use_byte_size_t(), static_cast<int64_t>(storage.nbytes()),
                    c10::DataPtr(storage.data_ptr().get(), c10::kCPU)),
-      c10::DispatchKeySet(c10::DispatchKey::CPU), tensor.dtype());
+      c10::DispatchKeySet(c10::DispatchKey::CPU),
+      c10::scalarTypeToTypeMeta(c10::toUnderlying(tensor.scalar_type())));
   alias.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
                                                      tensor.storage_offset());
   alias._set_conj(tensor.is_conj());
@@ -125,7 +138,7 @@ void register_memory_kernels() {
   dense.impl("view_as_real", at::native::view_as_real);
   dense.impl("view_as_complex", at::native::view_as_complex);
 
-  // Enough to put a sparse tensor together and take it apart.
+  // Enough to put the other layouts together and take them apart.
   static torch::Library& sparse = library_for(c10::DispatchKey::SparsePrivateUse1);
   sparse.impl("_sparse_coo_tensor_with_dims_and_tensors",
               at::native::new_with_dims_and_tensor_sparse_symint);
@@ -134,6 +147,25 @@ void register_memory_kernels() {
   sparse.impl("_nnz", at::native::_nnz_sparse);
   sparse.impl("is_coalesced", at::native::is_coalesced_sparse);
   sparse.impl("_coalesced_", at::native::_coalesced_sparse_);
+
+  static torch::Library& compressed = library_for(c10::DispatchKey::SparseCsrPrivateUse1);
+  compressed.impl("crow_indices", at::native::crow_indices_sparse_csr);
+  compressed.impl("col_indices", at::native::col_indices_sparse_csr);
+  compressed.impl("ccol_indices", at::native::ccol_indices_sparse_csr);
+  compressed.impl("row_indices", at::native::row_indices_sparse_csr);
+  compressed.impl("values", at::native::values_sparse_csr);
+
+  static torch::Library& nested = library_for(c10::DispatchKey::NestedTensorPrivateUse1);
+  nested.impl("_to_copy", at::native::_to_copy_nested);
+  nested.impl("empty_like", at::native::empty_like_nested);
+
+  static torch::Library& quantized = library_for(c10::DispatchKey::QuantizedPrivateUse1);
+  quantized.impl("empty_quantized", at::native::empty_quantized);
+  quantized.impl("_empty_affine_quantized", at::native::empty_affine_quantized);
+  quantized.impl("qscheme", at::native::qscheme_quant);
+  quantized.impl("q_scale", at::native::q_scale_quant);
+  quantized.impl("q_zero_point", at::native::q_zero_point_quant);
+  quantized.impl("copy_", copy);
 }
 
 }  // namespace lag

@@ -116,6 +116,47 @@ def test_a_sparse_tensor_arrives():
     assert_is(back._values(), VALUES, FIRST)
 
 
+def parts_of(sparse):
+    if sparse.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return sparse.crow_indices(), sparse.col_indices(), sparse.values()
+    return sparse.ccol_indices(), sparse.row_indices(), sparse.values()
+
+
+@job()
+def test_compressed_sparse_tensors_arrive():
+    dense = torch.arange(16.0).view(4, 4).triu(1)
+    rows, columns = dense.to_sparse_csr(), dense.to_sparse_csc()
+    for sparse in (rows, columns, dense.to_sparse_bsr((2, 2)), dense.to_sparse_bsc((2, 2))):
+        parts = [late(part.contiguous()) for part in parts_of(sparse)]
+        sent = torch.ops.aten._sparse_compressed_tensor_unsafe(
+            *parts, sparse.shape, dtype=sparse.dtype, layout=sparse.layout, device=FIRST
+        )
+        back = rpc.rpc_sync("w1", echo, (sent,))
+        assert (back.layout, back.shape) == (sparse.layout, sparse.shape)
+        for found, expected in zip(parts_of(back), parts_of(sparse), strict=True):
+            assert_is(found, expected, FIRST)
+
+
+def place_and_echo(tensor):
+    return str(tensor.device), tensor
+
+
+@job()
+def test_a_quantized_tensor_arrives():
+    quantized = torch.quantize_per_tensor(VALUES, 0.5, 1, torch.quint8)
+    place, back = rpc.rpc_sync("w1", place_and_echo, (quantized.to(FIRST),))
+    assert (place, str(back.device), back.dtype) == (SECOND, FIRST, torch.quint8)
+    assert_is(back.cpu().dequantize(), VALUES)
+
+
+@job()
+def test_a_nested_tensor_arrives():
+    nested = torch.nested.nested_tensor([VALUES, VALUES[:2]])
+    place, back = rpc.rpc_sync("w1", place_and_echo, (nested.to(FIRST),))
+    assert (place, str(back.device)) == (SECOND, FIRST)
+    assert [part.tolist() for part in back.cpu().unbind()] == [VALUES.tolist(), [0, 1]]
+
+
 @job()
 def test_a_received_tensor_is_an_ordinary_one():
     with torch.inference_mode():
