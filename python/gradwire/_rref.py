@@ -85,7 +85,14 @@ class RRef(Generic[T]):
             before = native.exchange_context(0)
             try:
                 here.attach_context(dist_autograd_ctx_id)  # raises if it does not live here
-                here.call(self, "gradwire.backward", (self, bool(retain_graph)), None, None)
+                retain = bool(retain_graph)
+                # A function by name would refuse the subclasses that only Python can read.
+                if here.call(self, "gradwire.language", (), None, None) == "python":
+                    here.call(
+                        self, _backward_from, (self, dist_autograd_ctx_id, retain), None, None
+                    )
+                else:
+                    here.call(self, "gradwire.backward", (self, retain), None, None)
             finally:
                 native.exchange_context(before)
 
