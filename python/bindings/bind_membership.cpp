@@ -55,11 +55,12 @@ Barriers::Meeting to_meeting(Runtime& runtime, const py::iterable& workers, uint
   return meeting;
 }
 
-void barrier(Runtime& runtime, const py::iterable& workers, uint64_t topic, py::handle seconds) {
+uint64_t barrier(Runtime& runtime, const py::iterable& workers, uint64_t topic, py::handle seconds,
+                 bool has_more) {
   Barriers::Meeting meeting = to_meeting(runtime, workers, topic);
   const Duration timeout = to_timeout(seconds).value_or(Duration::zero());
   const WithoutGil released;
-  runtime.barriers.meet(std::move(meeting), timeout);
+  return runtime.barriers.meet(std::move(meeting), timeout, has_more);
 }
 
 void abandon_barrier(Runtime& runtime, const py::iterable& workers, uint64_t topic,

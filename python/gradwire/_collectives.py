@@ -1,15 +1,11 @@
-"""Barriers, and a gather that is built from two of them."""
+"""Barriers, and a gather that is built from them."""
 
-import collections
-import itertools
 import math
 import numbers
-import threading
 import time
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from gradwire import _worker
 from gradwire._calls import To, rpc_async
 from gradwire._exceptions import CallTimeout, WorkerLost
 from gradwire._extension import native
@@ -19,17 +15,11 @@ from gradwire._worker import WorkerInfo, worker
 T = TypeVar("T")
 
 _Group = tuple[str, ...]
-# A group, and the number of one of its gathers. That is also the topic of the gather's barriers.
+# A group, and the topic of the barriers of one of its gathers.
 _Key = tuple[_Group, int]
 
-_lock = threading.Lock()  # guards `_numbers`
-_numbers: dict[tuple[native.Worker, _Group], "itertools.count[int]"] = collections.defaultdict(
-    lambda: itertools.count(1)
-)
 # The values that this worker has of each gather that it is in, by member.
 _gathers: dict[_Key, dict[str, Any]] = {}
-
-_worker.after_shutdown.append(_numbers.clear)
 
 
 def barrier(workers: Iterable[To] | None = None, timeout: float = 0) -> None:
@@ -38,30 +28,30 @@ def barrier(workers: Iterable[To] | None = None, timeout: float = 0) -> None:
     Raises WorkerLost if one of them is lost, and CallTimeout after `timeout` seconds (0 for never).
     A barrier that one member gives up fails for those that wait in it or come later.
     """
-    _check_timeout(timeout)
-    worker().barrier(_group_of(workers), 0, max(timeout, 0))
+    all_gather(None, workers, timeout)
 
 
 def all_gather(value: T, workers: Iterable[To] | None, timeout: float) -> dict[str, T]:
-    """A barrier of Python workers that returns each member's value under its name.
+    """A barrier that returns each member's value under its name. C++ workers can meet only Nones.
 
     With DEFAULT_TIMEOUT, members may take any time to arrive, and then have the worker's
     `rpc_timeout` to exchange their values.
     """
     _check_timeout(timeout)
     here, group = worker(), _group_of(workers)
-    name = here.identity()[0]
-    with _lock:
-        key = group, next(_numbers[here, group])
+    deadline = _Deadline(max(timeout, 0))
+    topic = here.barrier(group, 0, deadline.left(), value is not None)
+    if not topic:
+        return dict.fromkeys(group, value)
+    if timeout == DEFAULT_TIMEOUT:
+        deadline = _Deadline(here.get_timeout())
+    name, key = here.identity()[0], (group, topic)
     values = _gathers[key] = {name: value}
     try:
-        deadline = _Deadline(max(timeout, 0))
-        here.barrier(*key, deadline.left())
-        if timeout == DEFAULT_TIMEOUT:
-            deadline = _Deadline(here.get_timeout())
+        here.barrier(*key, deadline.left(), False)  # after which all have listed their values
         if name == group[0]:
             _exchange(key, deadline)
-        here.barrier(*key, deadline.left())
+        here.barrier(*key, deadline.left(), False)
     finally:
         del _gathers[key]
     return {member: values[member] for member in group}
@@ -98,27 +88,32 @@ def _exchange(key: _Key, deadline: _Deadline) -> None:
     """Collects the values and hands them out, while the other members wait in the next barrier."""
     leader, *others = key[0]
     values = _gathers[key]
+    culprit = leader
     try:
-        for call in [rpc_async(name, _values, (key,), None, deadline.left()) for name in others]:
-            values.update(call.wait())
-        arguments = (key, values)
-        for call in [rpc_async(name, _add, arguments, None, deadline.left()) for name in others]:
-            call.wait()
+        for known in ({}, values):
+            calls = [rpc_async(name, _swap, (key, known), None, deadline.left()) for name in others]
+            for name, call in zip(others, calls, strict=True):
+                culprit = name
+                values.update(call.wait())
+            culprit = leader
     except (CallTimeout, WorkerLost) as error:
         kinds = native.FailureKind
         kind = kinds.TIMEOUT if isinstance(error, CallTimeout) else kinds.LOST
         worker().abandon_barrier(*key, kind, str(error), error.worker)
         raise
     except BaseException as error:
-        reason = f"worker '{leader}' gave up a gather: {type(error).__name__}: {error}"
-        worker().abandon_barrier(*key, native.FailureKind.REMOTE, reason, leader)
+        reason = f"worker '{culprit}' gave up a gather: {type(error).__name__}: {error}"
+        worker().abandon_barrier(*key, native.FailureKind.REMOTE, reason, culprit)
+        if culprit != leader and isinstance(error, Exception):
+            raise RuntimeError(reason) from error
         raise
 
 
-def _values(key: _Key) -> dict[str, Any]:
-    """Empty if this member has given up, which the others hear from the barrier."""
-    return _gathers.get(key, {})
+def _swap(key: _Key, known: dict[str, Any]) -> dict[str, Any]:
+    """Takes all the values, or given none, returns this member's.
 
-
-def _add(key: _Key, values: dict[str, Any]) -> None:
-    _values(key).update(values)
+    It has none if it has given up, which the others hear from the barrier.
+    """
+    values = _gathers.get(key, {})
+    values.update(known)
+    return {} if known else values

@@ -62,7 +62,10 @@ void Worker::barrier(const std::vector<std::string>& workers, Timeout timeout) {
   for (const std::string& name : workers.empty() ? this->workers() : workers) {
     members.push_back(resolve(runtime, name));
   }
-  runtime.barriers.meet({std::move(members)}, timeout);
+  if (const uint64_t topic = runtime.barriers.meet({members}, timeout)) {
+    const std::string reason = "worker '" + name() + "' is a C++ worker, which gathers no values";
+    runtime.barriers.abandon({std::move(members), topic}, {Failure::Kind::kRemote, reason, name()});
+  }
 }
 
 void Worker::shutdown(Timeout timeout) {

@@ -40,9 +40,16 @@ Writer Barriers::head(Step step, uint64_t ticket) {
   return out;
 }
 
-Writer Barriers::outcome(uint64_t ticket, uint64_t receipt, const std::optional<Failure>& failure) {
+Writer Barriers::head(Step step, uint64_t ticket, const Meeting& meeting) {
+  Writer out = head(step, ticket);
+  out.put(meeting.topic).put(meeting.members);
+  return out;
+}
+
+Writer Barriers::outcome(uint64_t ticket, uint64_t receipt, const std::optional<Failure>& failure,
+                         uint64_t next_topic) {
   Writer out = head(Step::kOutcome, ticket);
-  out.put(receipt).put(failure.has_value());
+  out.put(receipt).put(next_topic).put(failure.has_value());
   if (failure) failure->write(out);
   return out;
 }
@@ -64,14 +71,13 @@ void Barriers::normalise(Meeting& meeting) const {
 }
 
 void Barriers::tell_leader(Step step, const Meeting& meeting, uint64_t ticket,
-                           const Failure* failure) {
-  Writer out = head(step, ticket);
-  out.put(meeting.topic).put(meeting.members);
-  if (failure != nullptr) failure->write(out);
+                           const Failure& failure) {
+  Writer out = head(step, ticket, meeting);
+  failure.write(out);
   peers_.send(meeting.members.front(), out);
 }
 
-void Barriers::meet(Meeting meeting, Duration timeout) {
+uint64_t Barriers::meet(Meeting meeting, Duration timeout, bool has_more) {
   normalise(meeting);
   const Activity::Token token = activity_.begin();
   const auto waiter = std::make_shared<Waiter>();
@@ -86,7 +92,7 @@ void Barriers::meet(Meeting meeting, Duration timeout) {
     waiters_.erase(ticket);
   };
   try {
-    tell_leader(Step::kArrive, meeting, ticket, nullptr);
+    peers_.send(waiter->leader, head(Step::kArrive, ticket, meeting).put(has_more));
     wait(meeting, ticket, *waiter, timeout);
   } catch (...) {
     leave();
@@ -96,11 +102,12 @@ void Barriers::meet(Meeting meeting, Duration timeout) {
         Failure::Kind::kRemote,
         concat("worker '", name, "' gave up ", kActivity, ": ", cause.substr(0, cause.find('\n'))),
         name};
-    tell_leader(Step::kGiveUp, meeting, ticket, &failure);
+    tell_leader(Step::kGiveUp, meeting, ticket, failure);
     throw;
   }
   leave();
   if (waiter->outcome.failure()) env_.host.raise(*waiter->outcome.failure());
+  return waiter->outcome.value();
 }
 
 void Barriers::wait(const Meeting& meeting, uint64_t ticket, Waiter& waiter, Duration timeout) {
@@ -108,7 +115,7 @@ void Barriers::wait(const Meeting& meeting, uint64_t ticket, Waiter& waiter, Dur
   const TimePoint deadline = deadline_after(scheduler.now(), timeout);
   if (!scheduler.wait(waiter.outcome.done(), deadline)) {
     const Failure late = timed_out(timeout);
-    tell_leader(Step::kGiveUp, meeting, ticket, &late);
+    tell_leader(Step::kGiveUp, meeting, ticket, late);
     scheduler.wait(waiter.outcome.done(), scheduler.now() + kGrace);
     waiter.outcome.fail(blame(late, peers_.member(waiter.leader)));
   }
@@ -121,7 +128,7 @@ void Barriers::wait(const Meeting& meeting, uint64_t ticket, Waiter& waiter, Dur
 
 void Barriers::abandon(Meeting meeting, const Failure& failure) {
   normalise(meeting);
-  tell_leader(Step::kAbandon, meeting, /*ticket=*/0, &failure);
+  tell_leader(Step::kAbandon, meeting, /*ticket=*/0, failure);
 }
 
 std::vector<Barriers::Wait> Barriers::waits(size_t most) {
@@ -158,13 +165,14 @@ void Barriers::on_message(PeerId from, Reader& in) {
     if (found != waiters_.end()) found->second->note_seen(from);
   } else {
     const Meeting meeting = read_meeting(from, in);
+    const bool has_more = step == Step::kArrive && in.get<bool>();
     std::optional<Failure> failure;
     if (step != Step::kArrive) failure = Failure::read(in);
     const std::lock_guard lock(mutex_);
     if (step == Step::kGiveUp) {
       give_up(meeting, from, ticket, std::move(*failure), outbox);
     } else {
-      arrive(meeting, from, ticket, failure, outbox);
+      arrive(meeting, from, {ticket, env_.scheduler.now(), has_more}, failure, outbox);
     }
   }
   for (const auto& [to, out] : outbox) peers_.send(to, out);
@@ -183,22 +191,23 @@ Barriers::Meeting Barriers::read_meeting(PeerId from, Reader& in) {
 
 void Barriers::on_outcome(PeerId from, uint64_t ticket, Reader& in) {
   const auto receipt = in.get<uint64_t>();
+  const auto next_topic = in.get<uint64_t>();
   std::optional<Failure> failure;
   if (in.get<bool>()) failure = Failure::read(in);
   if (receipt != 0) peers_.send(from, head(Step::kSeen, receipt));
   const std::lock_guard lock(mutex_);
   const auto found = waiters_.find(ticket);
   if (found == waiters_.end() || found->second->leader != from) return;
-  Eventual<bool>& awaited = found->second->outcome;
-  failure ? awaited.fail(std::move(*failure)) : awaited.succeed(true);
+  Eventual<uint64_t>& awaited = found->second->outcome;
+  failure ? awaited.fail(std::move(*failure)) : awaited.succeed(next_topic);
 }
 
-void Barriers::arrive(const Meeting& meeting, PeerId from, uint64_t ticket,
+void Barriers::arrive(const Meeting& meeting, PeerId from, const Arrival& arrival,
                       const std::optional<Failure>& failure, Outbox& outbox) {
   if (!led_.contains(meeting)) {
     for (const PeerId member : meeting.members) {
       if (peers_.watch(member)) continue;
-      outbox.emplace_back(from, outcome(ticket, 0, peers_.loss(member, kActivity)));
+      outbox.emplace_back(from, outcome(arrival.ticket, 0, peers_.loss(member, kActivity)));
       return;
     }
   }
@@ -207,14 +216,14 @@ void Barriers::arrive(const Meeting& meeting, PeerId from, uint64_t ticket,
   const uint64_t number = series.arrivals[from]++;
   if (number == series.opened) series.open[series.opened++] = {};
   if (const auto round = series.open.find(number); round != series.open.end()) {
-    round->second[from] = {ticket, env_.scheduler.now()};
+    round->second[from] = arrival;
     if (failure) series.last_failure = *failure;
     if (failure || round->second.size() == meeting.members.size()) {
       announce(series.open.extract(round).mapped(), failure, outbox);
     }
   } else {
     // It has ended without this member, so it has failed.
-    outbox.emplace_back(from, outcome(ticket, 0, series.last_failure));
+    outbox.emplace_back(from, outcome(arrival.ticket, 0, series.last_failure));
   }
   if (series.all_arrivals == series.opened * meeting.members.size()) led_.erase(meeting);
 }
@@ -238,10 +247,13 @@ void Barriers::give_up(const Meeting& meeting, PeerId from, uint64_t ticket, Fai
 void Barriers::announce(const Round& round, const std::optional<Failure>& failure, Outbox& outbox) {
   const PeerId self = peers_.self().id;
   const auto own = round.contains(self) ? waiters_.find(round.at(self).ticket) : waiters_.end();
+  const auto has_more = [](const auto& each) { return each.second.has_more; };
+  const uint64_t next_topic = std::ranges::any_of(round, has_more) ? next_ticket_++ : 0;
   for (const auto& [member, arrival] : round) {
     const bool wants_receipt = own != waiters_.end() && member != self && !peers_.is_lost(member);
     if (wants_receipt) own->second->unseen.insert(member);
-    outbox.emplace_back(member, outcome(arrival.ticket, wants_receipt ? own->first : 0, failure));
+    outbox.emplace_back(
+        member, outcome(arrival.ticket, wants_receipt ? own->first : 0, failure, next_topic));
   }
 }
 

@@ -34,7 +34,9 @@ class Barriers {
 
   /// Waits for the other members. Raises through the Host if one is lost or gives up, or at the
   /// timeout (zero for never). A round that fails does so for all, also for those that come later.
-  void meet(Meeting meeting, Duration timeout);
+  ///
+  /// If any member `has_more`, all get one new topic, under which they must go on. Else zero.
+  uint64_t meet(Meeting meeting, Duration timeout, bool has_more = false);
 
   /// Takes this worker's turn, and fails that round with `failure`.
   void abandon(Meeting meeting, const Failure& failure);
@@ -56,7 +58,7 @@ class Barriers {
 
   struct Waiter {
     PeerId leader = 0;
-    Eventual<bool> outcome;
+    Eventual<uint64_t> outcome;
     /// On the leader: the members that may not have the outcome yet.
     std::set<PeerId> unseen;  // guarded by `mutex_`
     Event seen_by_all;
@@ -69,6 +71,7 @@ class Barriers {
   struct Arrival {
     uint64_t ticket;
     TimePoint time;
+    bool has_more;
   };
   using Round = std::map<PeerId, Arrival>;
 
@@ -83,12 +86,14 @@ class Barriers {
   using Outbox = std::vector<std::pair<PeerId, Writer>>;
 
   static Writer head(Step step, uint64_t ticket);
-  static Writer outcome(uint64_t ticket, uint64_t receipt, const std::optional<Failure>& failure);
+  static Writer head(Step step, uint64_t ticket, const Meeting& meeting);
+  static Writer outcome(uint64_t ticket, uint64_t receipt, const std::optional<Failure>& failure,
+                        uint64_t next_topic = 0);
 
   static PeerId first_absent(const Meeting& meeting, const Round& round);
 
   void normalise(Meeting& meeting) const;
-  void tell_leader(Step step, const Meeting& meeting, uint64_t ticket, const Failure* failure);
+  void tell_leader(Step step, const Meeting& meeting, uint64_t ticket, const Failure& failure);
   void wait(const Meeting& meeting, uint64_t ticket, Waiter& waiter, Duration timeout);
 
   void on_message(PeerId from, Reader& in);
@@ -97,7 +102,7 @@ class Barriers {
   void on_lost(PeerId lost);
 
   /// These need `mutex_`.
-  void arrive(const Meeting& meeting, PeerId from, uint64_t ticket,
+  void arrive(const Meeting& meeting, PeerId from, const Arrival& arrival,
               const std::optional<Failure>& failure, Outbox& outbox);
   void give_up(const Meeting& meeting, PeerId from, uint64_t ticket, Failure failure,
                Outbox& outbox);
@@ -107,8 +112,8 @@ class Barriers {
   Peers& peers_;
   Activity& activity_;
 
-  std::mutex mutex_;  // guards everything below
-  uint64_t next_ticket_ = 1;
+  std::mutex mutex_;          // guards everything below
+  uint64_t next_ticket_ = 1;  // also numbers new topics
   std::map<uint64_t, std::shared_ptr<Waiter>> waiters_;
   std::map<Meeting, Series> led_;
 };

@@ -202,3 +202,38 @@ def test_a_gather_gives_every_value_and_a_value_that_cannot_be_sent_fails_it_for
         assert all_gather({rank}, None, 0) == {"w0": {0}, "w1": {1}, "w2": {2}}
 
     run_members(3, member, graceful=False)
+
+
+def test_a_barrier_is_a_gather_of_none():
+    def member(rank):
+        for value in (None, "something", None):
+            if rank == 1:
+                assert all_gather(value, None, 0) == {"w0": None, "w1": value, "w2": None}
+            else:
+                rpc.barrier()
+        assert rounds_kept() == 0
+
+    run_members(3, member, graceful=False)
+
+
+def test_gathers_of_several_threads_keep_their_values_apart():
+    def member(rank):
+        with ThreadPoolExecutor(4) as threads:
+            gathered = list(threads.map(lambda n: all_gather(n, None, 0), range(20)))
+        assert [each[f"w{rank}"] for each in gathered] == list(range(20))
+        rows = sorted(tuple(each.values()) for each in gathered)
+        assert list(all_gather(rows, None, 0).values()) == [rows] * 3
+
+    run_members(3, member)
+
+
+@job(3)
+def test_barriers_of_overlapping_groups_do_not_meet():
+    pair = rpc.rpc_async("w1", rpc.barrier, (["w0", "w1"],))
+    everybody = [rpc.rpc_async(name, rpc.barrier) for name in ("w1", "w2")]
+    eventually(lambda: rounds_kept() == 2)
+    rpc.barrier()
+    assert [each.wait() for each in everybody] == [None, None]
+    assert not pair.done()
+    rpc.barrier(["w0", "w1"])
+    pair.wait()

@@ -293,13 +293,17 @@ std::string record(bool dynamic, const std::vector<Cue>& cues) {
 /// Rounds that the victim leads: two that are given up, and one that a death ends.
 std::string barrier_script() {
   std::vector<Step> steps;
+  enum : uint8_t { kArrive, kAbandon, kGiveUp };
   const auto tell = [&](PeerId peer, uint8_t step, uint64_t ticket, const Failure& failure) {
     Writer out = message(Kind::kBarrier);
     out.put(step).put(ticket).put(uint64_t{0}).put(std::vector<PeerId>{kVictim, 1, 2});
-    failure.write(out);
+    if (step == kArrive) {
+      out.put(/*has_more=*/peer == 1);
+    } else {
+      failure.write(out);
+    }
     steps.push_back({Deed::kSend, peer, out.take()});
   };
-  enum : uint8_t { kArrive, kAbandon, kGiveUp };
   tell(1, kArrive, 1, {});
   tell(1, kGiveUp, 1, {Failure::Kind::kTimeout, "waiting for "});
   tell(2, kArrive, 1, {});

@@ -124,14 +124,18 @@ void define_training(Worker& worker) {
 }  // namespace
 }  // namespace gradwire::test
 
-/// Its one argument is the `init_method`.
-int main(int /*count*/, char** arguments) {
+/// Takes the `init_method`. With a second argument it stays until "leave" is called, since in a
+/// dynamic group `shutdown` waits for nobody.
+int main(int count, char** arguments) {
   using namespace gradwire::test;
   gradwire::Worker worker("cpp", {.init_method = arguments[1]});
   define_values(worker);
   define_calls(worker);
   define_references(worker);
   define_training(worker);
+  std::promise<void> told;
+  worker.define("leave", [&] { told.set_value(); });
   worker.join();
+  if (count > 2) told.get_future().wait();
   worker.shutdown();
 }

@@ -1,10 +1,16 @@
 """Joining, barriers and shutdown in a job of both languages."""
 
+import os
+import signal
+
 import pytest
-from mixed_jobs import PEER, cpp, run_mixed_job, running
+import torch
+from mixed_jobs import PEER, cpp, mixed_job, run_mixed_job, running
 
 import gradwire
-from gradwire import _worker, rpc
+from gradwire import _worker, autograd, rpc
+from gradwire._collectives import all_gather
+from gradwire.optim import DistributedOptimizer
 from jobs import eventually, free_port, run_processes
 
 NO_ERROR = ("", "", "")
@@ -43,3 +49,54 @@ def test_shutdown_waits_for_work_that_goes_back_and_forth(names):
 
     with running([PEER, options.init_method], RANK=names.index("cpp"), WORLD_SIZE=3):
         run_processes(2, body)
+
+
+@mixed_job()
+def test_a_cpp_barrier_meets_a_gather_of_none_and_fails_one_of_values():
+    pair = ["cpp", "w0"]
+    other = rpc.rpc_async("cpp", "barrier", (pair, 0))
+    with pytest.raises(RuntimeError, match=r"'cpp' is a C\+\+ worker, which gathers no values"):
+        all_gather(1, pair, 0)
+    assert other.wait() == NO_ERROR
+    other = rpc.rpc_async("cpp", "barrier", (pair, 0))
+    assert all_gather(None, pair, 0) == {"cpp": None, "w0": None}
+    assert other.wait() == NO_ERROR
+
+
+def test_a_cpp_worker_joins_a_dynamic_group_and_is_replaced():
+    init_method = f"tcp://127.0.0.1:{free_port()}"
+
+    def is_serving():
+        return "cpp" in dict(_worker.worker().members())
+
+    def train():
+        eventually(is_serving)
+        other = rpc.rpc_async("cpp", "barrier", ([], 0))
+        rpc.barrier()
+        assert other.wait() == NO_ERROR
+        weight = cpp("parameter", torch.tensor(3.0))
+        optimizer = DistributedOptimizer(torch.optim.SGD, [weight], lr=0.5)
+        with autograd.context() as context:
+            product = cpp("times", torch.tensor(2.0), weight)
+            autograd.backward(context, [product])
+            optimizer.step(context)
+        assert weight.to_here() == 2
+        assert cpp("call", "w1", "hop", 0) == 0
+        return optimizer
+
+    def body(_):
+        os.environ.pop("WORLD_SIZE", None)
+        rpc.init_rpc("w1", rank=0, rpc_backend_options=rpc.Options(init_method=init_method))
+        with running([PEER, init_method, "until-told"], -signal.SIGKILL, RANK=1):
+            optimizer = train()
+            with pytest.raises(gradwire.WorkerLost):
+                cpp("die")
+        with running([PEER, init_method, "until-told"], RANK=1):
+            train()
+            with pytest.raises(gradwire.WorkerLost, match="'cpp'"):
+                optimizer.step()
+            cpp("leave")
+        eventually(lambda: not is_serving())
+        rpc.shutdown()
+
+    run_processes(1, body)
