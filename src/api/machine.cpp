@@ -36,6 +36,7 @@ class RealMachine final : public Machine, private Scheduler {
 
   Scheduler& scheduler() override { return *this; }
   Network& network() override { return ucx_ ? static_cast<Network&>(*ucx_) : network_; }
+  void keep_to_loopback() override { network_.keep_to_loopback(); }
   void start(std::weak_ptr<void> owner) override { pool_.start(std::move(owner)); }
   void stop(Duration grace) override { pool_.stop(grace); }
 

@@ -19,6 +19,8 @@ class Machine {
 
   virtual Scheduler& scheduler() = 0;
   virtual Network& network() = 0;
+  /// Closes the network to other hosts, before it starts.
+  virtual void keep_to_loopback() {}
 
   /// `owner` owns this machine, and must be kept alive by any job that outlasts `stop`.
   virtual void start(std::weak_ptr<void> owner) = 0;

@@ -43,10 +43,14 @@ std::shared_ptr<Runtime> Runtime::join(const std::string& name, const Options& o
   const auto point = MeetingPoint::parse(options.init_method, options.rank, options.world_size);
   const std::string full_name = name_for_rank(name, point.rank);
   const Key key = Key::load();
-  std::unique_ptr<Machine> machine =
-      make_real_machine(options, OwnAddress::choose(point), key, *host);
+  const OwnAddress address = OwnAddress::choose(point);
+  std::unique_ptr<Machine> machine = make_real_machine(options, address, key, *host);
   auto rendezvous = std::make_shared<Rendezvous>(point, key, options.join_timeout, *host);
   Roster roster = rendezvous->join(full_name, machine->network().address());
+  if (address.needs_only_loopback(roster)) {
+    machine->keep_to_loopback();
+    rendezvous->keep_to_loopback();
+  }
   auto runtime = create(std::move(machine), std::move(host), std::move(roster), options);
   runtime->store_ = std::move(rendezvous);
   return runtime;

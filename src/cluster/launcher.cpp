@@ -24,13 +24,22 @@ uint16_t port_for(std::string_view job) {
   return static_cast<uint16_t>(kFirst + hash);
 }
 
+Launcher from_torchrun(const Variables& variables) {
+  const int nodes = number(variables, "GROUP_WORLD_SIZE").value_or(0);
+  // A program that adds workers of its own may have changed WORLD_SIZE.
+  return {.name = "torchrun",
+          .world_size = number(variables, nodes == 1 ? "LOCAL_WORLD_SIZE" : "WORLD_SIZE"),
+          .one_node = nodes == 1,
+          .restarts = true,
+          .several_nodes = nodes > 1};
+}
+
 Launcher from_open_mpi(const Variables& variables) {
   Launcher launcher{.name = "Open MPI",
                     .rank = number(variables, "OMPI_COMM_WORLD_RANK"),
                     .world_size = number(variables, "OMPI_COMM_WORLD_SIZE")};
-  if (number(variables, "OMPI_COMM_WORLD_LOCAL_SIZE") == launcher.world_size) {
-    launcher.master = kThisHost;
-  }
+  launcher.one_node = number(variables, "OMPI_COMM_WORLD_LOCAL_SIZE") == launcher.world_size;
+  if (launcher.one_node) launcher.master = kThisHost;
   launcher.job = "mpi-" + variables("PMIX_NAMESPACE").value_or("");
   launcher.port = port_for(launcher.job);
   return launcher;
@@ -40,9 +49,9 @@ Launcher from_slurm(const Variables& variables) {
   Launcher launcher{.name = "Slurm",
                     .rank = number(variables, "SLURM_PROCID"),
                     .world_size = number(variables, "SLURM_STEP_NUM_TASKS")};
-  launcher.master = number(variables, "SLURM_STEP_NUM_NODES") == 1
-                        ? kThisHost
-                        : first_host(variables("SLURM_STEP_NODELIST").value_or(""));
+  launcher.one_node = number(variables, "SLURM_STEP_NUM_NODES") == 1;
+  launcher.master =
+      launcher.one_node ? kThisHost : first_host(variables("SLURM_STEP_NODELIST").value_or(""));
   launcher.job = concat("slurm-", variables("SLURM_JOB_ID").value_or(""), ".",
                         variables("SLURM_STEP_ID").value_or(""));
   launcher.port = port_for(launcher.job);
@@ -62,11 +71,7 @@ int parse_number(std::string_view text, std::string_view what) {
 }
 
 Launcher Launcher::detect(const Variables& variables) {
-  if (variables("TORCHELASTIC_RESTART_COUNT")) {
-    const int nodes = number(variables, "GROUP_WORLD_SIZE").value_or(0);
-    return {
-        .name = "torchrun", .restarts = true, .several_nodes = nodes > 1, .one_node = nodes == 1};
-  }
+  if (variables("TORCHELASTIC_RESTART_COUNT")) return from_torchrun(variables);
   if (variables("RANK")) return {.name = "RANK"};
   if (variables("OMPI_COMM_WORLD_RANK")) return from_open_mpi(variables);
   // A batch script has SLURM_PROCID too, but runs once, however many tasks the job has.

@@ -20,7 +20,10 @@ struct Launcher {
   std::string name;
   /// From Slurm's and Open MPI's own variables.
   std::optional<int> rank;
+  /// How many processes it has started, which a program may make part of a larger or smaller group.
   std::optional<int> world_size;
+  /// Whether they are all on this host.
+  bool one_node = false;
 
   /// Slurm and Open MPI choose no master. These are what every rank would choose; `master` is empty
   /// if the launcher does not tell enough, and `job` tells apart jobs that come to the same port.
@@ -30,9 +33,8 @@ struct Launcher {
 
   /// torchrun's store outlives the workers, which it may start again.
   bool restarts = false;
-  /// Whether torchrun says that the job has more nodes than this one, or only this one.
+  /// Whether torchrun says that it has more nodes than this one.
   bool several_nodes = false;
-  bool one_node = false;
 
   /// Launchers start each other and leave their variables to their children, so the innermost
   /// counts: torchrun or whoever else sets RANK, then mpirun, then srun.

@@ -46,7 +46,8 @@ std::string without_brackets(std::string_view host) {
 
 void find_master(MeetingPoint& point, const Variables& variables) {
   // A program that starts workers of its own, inside one task, is not the launcher's job.
-  const bool launched = point.world_size && point.world_size == point.launcher.world_size;
+  const bool launched =
+      point.launcher.rank && point.world_size && point.world_size == point.launcher.world_size;
   const std::optional<std::string> host = variables("MASTER_ADDR");
   if (host || launched) point.host = without_brackets(host.value_or(point.launcher.master));
   if (point.host.empty()) throw_missing("MASTER_ADDR", launched ? point.launcher : Launcher());
@@ -110,9 +111,20 @@ MeetingPoint MeetingPoint::parse(const std::string& init_method, std::optional<i
   return point;
 }
 
+bool MeetingPoint::is_on_one_node() const {
+  return launcher.one_node && world_size && world_size == launcher.world_size;
+}
+
 bool MeetingPoint::is_loopback() const {
-  if (launcher.several_nodes) return false;
-  return host == "localhost" || (is_numeric(host) && gradwire::is_loopback(host));
+  if (!path.empty() || (launcher.several_nodes && world_size >= launcher.world_size)) return false;
+  if (host == "localhost") return true;
+  if (is_numeric(host)) return gradwire::is_loopback(host);
+  return is_on_one_node() && gradwire::is_loopback(master_address());
+}
+
+bool MeetingPoint::may_restart() const {
+  return launcher.restarts && world_size &&
+         *world_size <= launcher.world_size.value_or(*world_size);
 }
 
 std::string MeetingPoint::master_address() const {

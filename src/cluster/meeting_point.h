@@ -32,9 +32,16 @@ struct MeetingPoint {
                             std::optional<int> world_size,
                             const Variables& variables = environment);
 
-  /// Whether the job is on one machine, by the user's choice of a loopback address. A job that
-  /// torchrun spreads over several nodes is not, whatever the master's node calls itself.
+  /// Whether the group is the launcher's processes, and those are all on this host.
+  bool is_on_one_node() const;
+
+  /// Whether the master address is loopback, and means that for every worker. It may not in a group
+  /// that torchrun spreads over several nodes, nor where it comes from a name for this host.
   bool is_loopback() const;
+
+  /// Whether torchrun may start the whole group again. A larger group has members that it did not
+  /// start, and all must join in the same way.
+  bool may_restart() const;
 
   /// The numeric address of `host`: one with a route to it if there is any, IPv4 before IPv6.
   std::string master_address() const;

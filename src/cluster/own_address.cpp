@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "transport/interfaces.h"
 #include "transport/socket.h"
+#include "transport/socket_network.h"
 
 namespace gradwire {
 namespace {
@@ -49,6 +50,14 @@ std::string OwnAddress::one_host() const {
   return is_loopback(master) ? without_master().host : master;
 }
 
+bool OwnAddress::needs_only_loopback(const Roster& roster) const {
+  const auto is_on_masters_host = [](const Member& member) {
+    return SocketNetwork::Address::decode(member.address).host.empty();
+  };
+  return host.empty() && is_loopback(master) && !roster.dynamic &&
+         std::ranges::all_of(roster.members, is_on_masters_host);
+}
+
 OwnAddress OwnAddress::choose(const MeetingPoint& point) {
   const std::string master = point.path.empty() ? point.master_address() : "";
   if (point.is_loopback()) return {master, "the master address is loopback", master};
@@ -57,6 +66,7 @@ OwnAddress OwnAddress::choose(const MeetingPoint& point) {
       return {named_by(variable, *name, master), concat(variable, " is ", *name), master};
     }
   }
+  if (point.is_on_one_node()) return {"127.0.0.1", "the whole job is on this host", master};
   if (master.empty()) return without_master();
 
   const std::optional<std::string> source = source_address_towards(master);
@@ -64,9 +74,6 @@ OwnAddress OwnAddress::choose(const MeetingPoint& point) {
   // A name may mean one address on its own host, often loopback, and another everywhere else.
   if (!is_loopback(*source) && (*source != master || is_numeric(point.host))) {
     return {*source, "this host reaches the master from there", master};
-  }
-  if (point.launcher.one_node && is_loopback(*source)) {
-    return {*source, "the whole job is on the master's host", master};
   }
   return {"", "this is the master's host, which each worker dials as it dials the master", master};
 }

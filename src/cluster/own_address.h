@@ -3,6 +3,7 @@
 #include <string>
 
 #include "cluster/meeting_point.h"
+#include "cluster/member.h"
 
 namespace gradwire {
 
@@ -20,6 +21,10 @@ struct OwnAddress {
 
   /// `host`, or the best guess at it, for what cannot listen on every interface.
   std::string one_host() const;
+
+  /// Whether this worker listens on every interface in vain: all who will ever dial it have turned
+  /// out to be on this host, where the master address is loopback.
+  bool needs_only_loopback(const Roster& roster) const;
 };
 
 }  // namespace gradwire

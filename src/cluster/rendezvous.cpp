@@ -81,7 +81,7 @@ Group Rendezvous::enter(const JoinRecord& own) {
     try {
       for (;;) {
         in_log_ = false;
-        if (own.world_size && point_.launcher.restarts) choose_attempt();
+        if (point_.may_restart()) choose_attempt();
         append(own);
         in_log_ = true;
         if (std::optional<Group> group = await_group(own)) return std::move(*group);

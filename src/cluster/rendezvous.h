@@ -27,6 +27,9 @@ class Rendezvous {
   /// In a fixed group, waits for every rank. Throws an Error that says what is wrong.
   Roster join(const std::string& name, const std::string& address);
 
+  /// Closes the store to other hosts, if it is this worker's.
+  void keep_to_loopback() { store_->keep_to_loopback(); }
+
  private:
   /// Counts, under `key`, the workers that know their group.
   struct Readers {

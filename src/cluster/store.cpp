@@ -39,9 +39,10 @@ auto within(Duration timeout, Operation operation) -> std::optional<decltype(ope
 
 class TorchStore final : public Store {
  public:
-  TorchStore(StorePointer store, bool hosted_here, std::string place, Duration timeout)
+  /// `store` owns `listener`, and has one if it is the server.
+  TorchStore(StorePointer store, std::optional<int> listener, std::string place, Duration timeout)
       : store_(std::move(store)),
-        hosted_here_(hosted_here),
+        listener_(listener),
         place_(std::move(place)),
         timeout_(timeout) {}
 
@@ -59,7 +60,10 @@ class TorchStore final : public Store {
     return run(
         [key = prefix_ + key, amount](c10d::Store& store) { return store.add(key, amount); });
   }
-  bool hosted_here() const override { return hosted_here_; }
+  bool hosted_here() const override { return listener_.has_value(); }
+  void keep_to_loopback() override {
+    if (listener_) accept_only_loopback(*listener_);
+  }
 
  private:
   template <class Operation>
@@ -76,7 +80,7 @@ class TorchStore final : public Store {
 
   const std::string prefix_ = "gradwire/";
   const StorePointer store_;
-  const bool hosted_here_;
+  const std::optional<int> listener_;
   const std::string place_;
   const Duration timeout_;
 };
@@ -137,7 +141,7 @@ std::shared_ptr<Store> open_tcp(const MeetingPoint& point, TimePoint deadline,
     throw Error(concat("what listens at ", point.describe(), " does not answer as a store. ",
                        "Has another program taken the port, or is rank 0 stopped?"));
   }
-  return std::make_shared<TorchStore>(std::move(*store), options.isServer, point.describe(),
+  return std::make_shared<TorchStore>(std::move(*store), options.masterListenFd, point.describe(),
                                       timeout);
 }
 
@@ -155,8 +159,8 @@ std::shared_ptr<Store> Store::open(const MeetingPoint& point, TimePoint deadline
   try {
     if (point.path.empty()) return open_tcp(point, deadline, pause);
     check_can_write(point.path);
-    return std::make_shared<TorchStore>(c10::make_intrusive<c10d::FileStore>(point.path, -1), false,
-                                        point.describe(), kOperationTimeout);
+    return std::make_shared<TorchStore>(c10::make_intrusive<c10d::FileStore>(point.path, -1),
+                                        std::nullopt, point.describe(), kOperationTimeout);
   } catch (const c10::Error& error) {
     throw Error(concat("cannot open the store at ", point.describe(), ": ",
                        error.what_without_backtrace()));

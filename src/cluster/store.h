@@ -28,6 +28,8 @@ class Store {
 
   /// Whether the store ends with this object.
   virtual bool hosted_here() const = 0;
+  /// If so, it takes no more connections from other hosts.
+  virtual void keep_to_loopback() {}
 
   /// Starts the store or connects to it. Calls `pause` between attempts, until `deadline`.
   static std::shared_ptr<Store> open(const MeetingPoint& point, TimePoint deadline,

@@ -173,6 +173,11 @@ Descriptor listen_tcp(const std::string& numeric_host, uint16_t port) {
   throw_errno("cannot listen on " + host);
 }
 
+void accept_only_loopback(int listener) {
+  constexpr std::string_view kLoopback = "lo";
+  setsockopt(listener, SOL_SOCKET, SO_BINDTODEVICE, kLoopback.data(), kLoopback.size());
+}
+
 uint16_t port_of(const Descriptor& socket) {
   static_assert(offsetof(sockaddr_in, sin_port) == offsetof(sockaddr_in6, sin6_port));
   SocketAddress address = own_address(socket);

@@ -28,6 +28,8 @@ std::optional<std::string> source_address_towards(const std::string& numeric_hos
 /// An empty host means every interface, in IPv4 and IPv6. Port 0 takes any free one.
 /// Empty if the port is taken.
 Descriptor listen_tcp(const std::string& numeric_host, uint16_t port);
+/// Narrows a listener on every interface, and loses no connection. Before Linux 5.7 only root can.
+void accept_only_loopback(int listener);
 uint16_t port_of(const Descriptor& socket);
 
 /// Listens under a name in the abstract namespace, which leaves no file behind and is visible to

@@ -50,6 +50,10 @@ std::string SocketNetwork::address() const {
   return address_.encode();
 }
 
+void SocketNetwork::keep_to_loopback() {
+  accept_only_loopback(tcp_listener_.get());
+}
+
 void SocketNetwork::start(PeerId self, std::string greeting, Listener& listener) {
   self_ = self;
   greeting_ = std::move(greeting);

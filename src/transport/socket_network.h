@@ -53,6 +53,8 @@ class SocketNetwork final : public Network, public Poller, private StreamLink::O
   bool poll() override;
 
   EventLoop& loop() { return loop_; }
+  /// Takes no connections from other hosts. Call it before `start`.
+  void keep_to_loopback();
 
  private:
   struct Entry {

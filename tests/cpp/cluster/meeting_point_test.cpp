@@ -32,6 +32,7 @@ const Settings kMpirun{{"OMPI_COMM_WORLD_RANK", "2"},
 const Settings kTorchrun{{"RANK", "1"},
                          {"WORLD_SIZE", "2"},
                          {"GROUP_WORLD_SIZE", "1"},
+                         {"LOCAL_WORLD_SIZE", "2"},
                          {"MASTER_ADDR", "localhost"},
                          {"MASTER_PORT", "29500"},
                          {"TORCHELASTIC_RESTART_COUNT", "0"}};
@@ -115,6 +116,23 @@ TEST(MeetingPoint, ALoopbackMasterConfinesAJobUnlessTorchrunSpreadsIt) {
   EXPECT_TRUE(parse(kTorchrun).is_loopback());
   EXPECT_FALSE(parse(Settings{{"GROUP_WORLD_SIZE", "2"}} + kTorchrun).is_loopback());
   EXPECT_FALSE(parse({}, 0, 1, "tcp://127.example:1").is_loopback());
+}
+
+TEST(MeetingPoint, AGroupWithinOneOfTorchrunsNodesKeepsItsLoopbackMaster) {
+  const Settings wide = Settings{{"GROUP_WORLD_SIZE", "2"}, {"WORLD_SIZE", "4"}} + kTorchrun;
+  EXPECT_TRUE(parse(wide, 1, 2, "tcp://127.0.0.1:1").is_loopback());
+  EXPECT_TRUE(parse(wide, 1, {}, "tcp://127.0.0.1:1").is_loopback());
+}
+
+TEST(MeetingPoint, OnlyAGroupOfTheLaunchersOwnProcessesIsKnownToBeOnItsNode) {
+  const Settings master{{"MASTER_ADDR", "head"}, {"MASTER_PORT", "9"}};
+  for (const Settings& each :
+       {kTorchrun, kMpirun, Settings{{"SLURM_STEP_NUM_NODES", "1"}} + kSrun}) {
+    EXPECT_TRUE(parse(master + each).is_on_one_node());
+    EXPECT_FALSE(parse(master + each, 1, 9).is_on_one_node());
+    EXPECT_FALSE(parse(Settings{{"WORLD_SIZE", "9"}} + master + each).is_on_one_node());
+  }
+  EXPECT_FALSE(parse(kSrun).is_on_one_node());
 }
 
 TEST(FirstHost, ReadsEveryFormOfSlurmsLists) {

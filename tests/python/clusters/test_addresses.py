@@ -58,7 +58,7 @@ def test_of_the_masters_addresses_one_with_a_route_counts(make_network, on_hosts
 def test_torchruns_first_node_may_call_the_master_localhost(make_network, on_hosts):
     workers = on_hosts(make_network(2), 0, 1)
     for rank, (each, master) in enumerate(zip(workers, ["localhost", "master"], strict=True)):
-        each.setenv(TORCHELASTIC_RESTART_COUNT=0, GROUP_WORLD_SIZE=2)
+        each.setenv(TORCHELASTIC_RESTART_COUNT=0, GROUP_WORLD_SIZE=2, WORLD_SIZE=2)
         each.begin_join(f"w{rank}", rank, 2, init_method=f"tcp://{master}:29500")
     finish_all(workers)
     assert kinds_of_links(workers) == {(0, 1): "tls"}
