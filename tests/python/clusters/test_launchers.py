@@ -42,6 +42,17 @@ def test_the_rnn_trains_on_three_hosts_as_in_one_process_after_a_restart(make_ne
     assert [each["restarts"] for each in ranks] == [0, 0, 0, 1]
 
 
+def test_torchrun_with_fixed_node_ranks_needs_only_the_masters_name(make_network):
+    options = ["--nnodes=2", "--master-addr=master", "--master-port=29500"]
+    commands = [
+        [*host.prefix, *TORCHRUN, *options, f"--node-rank={number}", "-m", "gradwire", "doctor"]
+        for number, host in enumerate(make_network(2).hosts)
+    ]
+    output, _ = run_together(*commands, GRADWIRE_INTERFACE=None)
+    assert "A job of 2, found by torchrun" in output
+    assert re.search(r"0 -> 1 +tls ", output)
+
+
 @pytest.mark.skipif(not shutil.which("mpirun.openmpi"), reason="Open MPI is not installed")
 def test_mpirun_needs_no_setting_on_one_node(make_network):
     # mpirun listens on every interface that it finds, so it gets a host with only loopback.

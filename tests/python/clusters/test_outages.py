@@ -37,33 +37,22 @@ def test_a_partition_loses_the_other_side_and_each_side_goes_on(make_network, on
 
 
 def test_a_shorter_outage_heals_open_links_and_those_that_are_dialled_in_it(make_network, on_hosts):
-    network = make_network(3)
-    workers = join_all(on_hosts(network, 0, 1, 2), init_method=MASTER)
-    w0, w1, w2 = workers
+    # After 3 s the kernel reports that there is no route. Left alone, TCP tries after about 6.5 s
+    # and then 13 s, which is too late here, but only newer kernels can limit that pause.
+    can_limit_pause = Path("/proc/sys/net/ipv4/tcp_rto_max_ms").exists()
+    network = make_network(4)
+    workers = join_all(on_hosts(network, 0, 1, 2, 3), init_method=MASTER, failure_timeout=12)
+    w0, w1, w2, w3 = workers
     assert w0.run(gradient_through, "w2") == [3]
+    assert w2.call("w3", echo, 1) == 1
     network.cut(2)
     w0.begin(gradient_through, "w2")
     w1.begin(gradient_through, "w2")
-    time.sleep(4)  # the fault itself; after 3 s the kernel reports that there is no route
-    assert w0.is_busy()
-    assert w1.is_busy()
+    w2.begin_call("w3", echo, 2)
+    w3.begin_call("w2", echo, 3)
+    time.sleep(8 if can_limit_pause else 4)  # the fault itself
+    assert all(each.is_busy() for each in workers)
     network.mend(2)
-    assert finish_all([w0, w1]) == [[3], [3]]
+    assert finish_all(workers) == [[3], [3], 2, 3]
     await_nothing_held(*workers)
-    shut_down(w0, w1, w2)
-
-
-@pytest.mark.skipif(
-    not Path("/proc/sys/net/ipv4/tcp_rto_max_ms").exists(),
-    reason="this kernel cannot limit the pause between TCP's tries",
-)
-def test_an_outage_heals_that_ends_while_tcp_would_pause_past_the_timeout(make_network, on_hosts):
-    network = make_network(2)
-    w0, w1 = join_all(on_hosts(network, 0, 1), init_method=MASTER, failure_timeout=12)
-    w0.call("w1", echo, 1)
-    network.cut(1)
-    w0.begin_call("w1", echo, 2)
-    w1.begin_call("w0", echo, 3)
-    time.sleep(8)  # the fault itself; left alone, TCP tries after about 6.5 s and then 13 s
-    network.mend(1)
-    assert finish_all([w0, w1]) == [2, 3]
+    shut_down(*workers)
