@@ -4,6 +4,7 @@
 #include "bind.h"
 #include "completion.h"
 #include "errors.h"
+#include "host.h"
 #include "rpc/profiler_range.h"
 #include "runner.h"
 #include "values.h"
@@ -42,6 +43,11 @@ std::shared_ptr<Call> start(Runtime& runtime, py::handle to, py::handle function
                    });
 }
 
+/// A handler that forwards the log by calls would get each of their failures to forward in turn.
+void spare_if_logging(Call& call) {
+  if (PythonHost::is_logging()) call.unheard.hear();
+}
+
 py::object call_sync(Runtime& runtime, py::handle to, py::handle function, py::handle args,
                      py::handle kwargs, py::handle timeout) {
   Profiled profiled{ProfilerRange::Verb::kSync};
@@ -52,8 +58,9 @@ std::shared_ptr<Completion> call_async(Runtime& runtime, py::handle to, py::hand
                                        py::handle args, py::handle kwargs, py::handle timeout,
                                        py::handle future) {
   Profiled profiled{ProfilerRange::Verb::kAsync};
-  return Completion::of(runtime.shared_from_this(), future,
-                        start(runtime, to, function, args, kwargs, timeout, profiled));
+  std::shared_ptr<Call> call = start(runtime, to, function, args, kwargs, timeout, profiled);
+  spare_if_logging(*call);
+  return Completion::of(runtime.shared_from_this(), future, std::move(call));
 }
 
 std::shared_ptr<Reference> call_remote(Runtime& runtime, py::handle to, py::handle function,
@@ -61,8 +68,10 @@ std::shared_ptr<Reference> call_remote(Runtime& runtime, py::handle to, py::hand
   Profiled profiled{ProfilerRange::Verb::kRemote};
   return send_call(runtime, to, function, args, kwargs, timeout, profiled,
                    [&](const auto& reference, PeerId callee, Request request, const auto&... rest) {
-                     return runtime.references.create(callee, std::move(request), rest...,
-                                                      reference.get());
+                     std::shared_ptr<Reference> created = runtime.references.create(
+                         callee, std::move(request), rest..., reference.get());
+                     spare_if_logging(*created->creation());
+                     return created;
                    });
 }
 

@@ -122,9 +122,7 @@ void Completion::fail(py::handle exception) const {
   Failure failure = describe(call(hooks().as_runtime_error, exception));
   if (future_.is_done()) return;
   auto unheard = std::make_shared<Unheard>();
-  if (runtime_->env().process.inherited() || runtime_->peers.is_lost(runtime_->peers.self().id)) {
-    unheard->hear();
-  }
+  if (runtime_->peers.is_stopping()) unheard->hear();
   unheard->hold(runtime_->env(), call_ ? "the result of a call" : "a future's callback",
                 failure.message);
   future_.set_error(std::make_exception_ptr(StoredFailure(std::move(failure), std::move(unheard))));

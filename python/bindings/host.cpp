@@ -1,6 +1,9 @@
 #include "host.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <atomic>
+#include <utility>
 
 #include "errors.h"
 #include "hooks.h"
@@ -9,12 +12,15 @@ namespace gradwire::python {
 namespace {
 
 std::atomic<unsigned long> main_thread = 0;
+thread_local bool logging = false;
 
 /// False if Python cannot log: a handler raised, or the interpreter is exiting.
 bool log_with(py::handle hook, const std::string& message) {
   if (Py_IsInitialized() == 0) return false;
   const WithGil gil;
   const py::error_scope pending;  // this may run in a destructor, while an exception is on its way
+  const auto restore =
+      c10::make_scope_exit([before = std::exchange(logging, true)] { logging = before; });
   try {
     call(hook, to_text(message));
     return true;
@@ -27,6 +33,10 @@ bool log_with(py::handle hook, const std::string& message) {
 
 void PythonHost::set_main_thread(unsigned long ident) {
   main_thread = ident;
+}
+
+bool PythonHost::is_logging() {
+  return logging;
 }
 
 void PythonHost::run_thread(const std::function<void()>& body) {

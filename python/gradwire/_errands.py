@@ -39,6 +39,8 @@ def run_errands(errands: Sequence[Errand]) -> list[Any]:
     finally:
         for future in futures.values():
             future._completion.wait()
+            with contextlib.suppress(Exception):  # one error is raised, and none logged as unread
+                future.value()
     for i, future in futures.items():
         results[i] = future.value()
     return results

@@ -134,7 +134,7 @@ std::shared_ptr<FutureState> Waitable<Source>::then(std::function<Box()> callbac
       next->handover.give();
       return result;
     });
-    if (outcome.error() && !runtime->peers.is_lost(runtime->peers.self().id)) {
+    if (outcome.error() && !runtime->peers.is_stopping()) {
       const Environment& env = runtime->env();
       next->unheard.hold(env, "a future's callback", env.host.describe(outcome.error()).message);
     }

@@ -51,6 +51,7 @@ void Peers::start() {
 }
 
 void Peers::stop() {
+  stopping_ = true;
   std::vector<PeerId> linked;
   {
     const std::lock_guard lock(mutex_);

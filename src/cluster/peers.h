@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <functional>
 #include <map>
 #include <memory>
@@ -60,6 +61,9 @@ class Peers final : private Network::Listener {
   /// Opens a link if there is none, so as to see the peer die. False if it is lost already.
   bool watch(PeerId id);
   bool is_lost(PeerId id);
+  /// True from the start of `stop`. Peers that close their links at its goodbye are lost before
+  /// this worker is.
+  bool is_stopping() const { return stopping_; }
   /// Why `activity` cannot go on with a peer that is lost or leaving.
   Failure loss(PeerId id, std::string_view activity);
 
@@ -119,6 +123,7 @@ class Peers final : private Network::Listener {
   std::vector<std::function<void(PeerId)>> lost_routines_;
   std::function<void(PeerId)> on_admitted_;
   Traffic traffic_;
+  std::atomic<bool> stopping_ = false;
 
   std::mutex mutex_;                        // guards everything below, but for Peer::member
   std::unordered_map<PeerId, Peer> peers_;  // never erased

@@ -12,7 +12,7 @@ Observer::Observer(const Environment& env, Peers& peers, const StatusService::So
     env.log.inform(concat("Worker '", peers.member(member).name, "' has joined the job"));
   });
   peers.on_lost([&env, &peers](PeerId lost) {
-    if (peers.is_lost(peers.self().id)) return;
+    if (peers.is_stopping()) return;
     env.log.inform(concat("Worker '", peers.member(lost).name,
                           "' is gone: ", peers.end_reason(lost).value_or("")));
   });

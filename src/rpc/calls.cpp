@@ -178,7 +178,7 @@ void Calls::settle(PeerId callee, uint64_t number, const End& end) {
 bool Calls::fail(Call& call, Failure failure) {
   env_.timeline.end({Mark::Kind::kCall, call.callee, call.number, failure.message});
   if (!call.fail(std::move(failure))) return false;
-  if (peers_.is_lost(peers_.self().id)) return true;  // whoever leaves at once gives up its calls
+  if (peers_.is_stopping()) return true;  // whoever leaves at once gives up its calls
   call.unheard.hold(env_,
                     concat(printable(call.request.describe()), " on worker '",
                            peers_.member(call.callee).name, "'"),

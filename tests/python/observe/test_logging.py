@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import threading
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from observed import ODD_NAME, ODD_NAME_SHOWN, Logged, die, named, run_with_loss
 import gradwire
 from fresh_python import python
 from gradwire import rpc
-from jobs import eventually, free_port, job, run_processes
+from gradwire.optim import DistributedOptimizer
+from jobs import LIMIT, eventually, free_port, job, run_processes
 from latches import Latch
 
 
@@ -19,13 +21,13 @@ def fail(text="on purpose"):
     raise ValueError(text)
 
 
-def check_log(action, expected):
+def check_log(action, expected, workers=2):
     """Runs `action` on w0 of a job. `expected` has, for each message, parts of its text."""
     options = rpc.Options(init_method=f"tcp://127.0.0.1:{free_port()}")
 
     def body(rank):
         logged = Logged()
-        rpc.init_rpc(f"w{rank}", rank=rank, world_size=2, rpc_backend_options=options)
+        rpc.init_rpc(f"w{rank}", rank=rank, world_size=workers, rpc_backend_options=options)
         if rank == 0:
             action()
         if gradwire._worker.current is not None:
@@ -37,7 +39,7 @@ def check_log(action, expected):
         for message, parts in zip(logged.messages, wanted, strict=True):
             assert all(part in message for part in parts), message
 
-    run_processes(2, body)
+    run_processes(workers, body)
 
 
 CALL = (f"Nobody waited for the call of '{__name__}:fail' on worker 'w1'", "ValueError", "purpose")
@@ -128,12 +130,46 @@ def test_a_death_is_news_and_its_unread_call_a_warning():
 def test_calls_that_a_worker_gives_up_by_leaving_are_not_logged():
     def leave():
         latch = Latch()
-        rpc.rpc_async("w1", latch.wait)
-        rpc.rpc_async("w1", latch.wait).then(lambda done: done.wait())
+        for callee in ["w1", "w2", "w3"]:
+            rpc.rpc_sync(callee, abs, (1,))  # with an open link, it hangs up at the goodbye
+            rpc.rpc_async(callee, latch.wait)
+            rpc.rpc_async(callee, latch.wait).then(lambda done: done.wait())
         rpc.shutdown(graceful=False)
         latch.open()
 
-    check_log(leave, [])
+    check_log(leave, [], workers=4)
+
+
+class Failing(torch.optim.SGD):
+    def step(self):
+        fail()
+
+
+def test_a_step_that_fails_on_several_owners_is_raised_and_not_logged():
+    def step():
+        weights = [rpc.remote(f"w{rank}", torch.nn.Parameter, (torch.ones(1),)) for rank in (1, 2)]
+        optimizer = DistributedOptimizer(Failing, weights, lr=1)
+        with pytest.raises(ValueError, match="on purpose"):
+            optimizer.step()
+
+    check_log(step, [], workers=3)
+
+
+@pytest.mark.parametrize("call", [rpc.rpc_async, rpc.remote])
+def test_a_handler_whose_own_calls_fail_is_not_fed_their_failures(call):
+    forwarded = threading.Event()
+
+    class Forwarding(logging.Handler):
+        def emit(self, record):
+            call("w1", fail, ("forwarded",))
+            forwarded.set()
+
+    def forward():
+        logging.getLogger("gradwire").addHandler(Forwarding())
+        rpc.rpc_async("w1", fail)
+        assert forwarded.wait(LIMIT)
+
+    check_log(forward, [CALL])
 
 
 def test_a_failure_that_is_kept_unread_to_the_end_goes_to_standard_error():
