@@ -138,8 +138,12 @@ at::Tensor read_quantized(Reader& in, IncomingBlobs& blobs) {
     const auto axis = in.get<int64_t>();
     const at::Tensor scales = read_dense(in, blobs);
     const at::Tensor zero_points = read_dense(in, blobs);
-    tensor = at::_empty_per_channel_affine_quantized(
-        sizes, scales.contiguous(), zero_points.contiguous(), axis, at::dtype(dtype));
+    // A few bytes could otherwise stand for terabytes, which torch would write out.
+    if (!scales.is_contiguous() || !zero_points.is_contiguous()) {
+      throw ProtocolError("the scales of a quantized tensor have gaps");
+    }
+    tensor =
+        at::_empty_per_channel_affine_quantized(sizes, scales, zero_points, axis, at::dtype(dtype));
   }
   std::ranges::copy(elements.view(), static_cast<char*>(tensor.data_ptr()));
   return tensor;
@@ -214,6 +218,13 @@ void write_form(Form form, const at::Tensor& tensor, Writer& out, OutgoingBlobs&
   }
 }
 
+at::Tensor copied_to(c10::Device device, const at::Tensor& tensor) {
+  if (device.is_cpu()) return tensor;
+  at::Tensor copy = tensor.to(device);
+  keep_for(copy, home_stream(device));
+  return copy;
+}
+
 at::Tensor read_form(Form form, Reader& in, IncomingBlobs& blobs, c10::Device device) {
   switch (form) {
     case Form::kDense:
@@ -225,9 +236,9 @@ at::Tensor read_form(Form form, Reader& in, IncomingBlobs& blobs, c10::Device de
     case Form::kCompressed:
       return read_compressed(in, blobs, device);
     case Form::kQuantized:
-      return read_quantized(in, blobs).to(device);
+      return copied_to(device, read_quantized(in, blobs));
     case Form::kNested:
-      return read_nested(in, blobs).to(device);
+      return copied_to(device, read_nested(in, blobs));
     case Form::kMkldnn:
       return read_mkldnn(in, blobs);
     case Form::kUndefined:

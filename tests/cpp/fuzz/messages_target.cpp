@@ -39,6 +39,7 @@ enum class Deed : uint8_t {
   kDrop,
   kTrain,
   kLeaveContext,
+  kMeet,
   kAskStatus,
   kTrace,
   kShutDown,
@@ -118,6 +119,8 @@ class Program {
       train(peer);
     } else if (deed == Deed::kLeaveContext) {
       runtime_.contexts.leave(std::exchange(context_, 0));
+    } else if (deed == Deed::kMeet) {
+      runtime_.barriers.meet({{runtime_.peers.self().id, peer}}, kPatience);
     } else if (deed == Deed::kAskStatus) {
       runtime_.observer().status.gather(kPatience);
     } else if (deed == Deed::kTrace) {
@@ -290,13 +293,17 @@ std::string record(bool dynamic, const std::vector<Cue>& cues) {
 /// Rounds that the victim leads: two that are given up, and one that a death ends.
 std::string barrier_script() {
   std::vector<Step> steps;
+  enum : uint8_t { kArrive, kAbandon, kGiveUp };
   const auto tell = [&](PeerId peer, uint8_t step, uint64_t ticket, const Failure& failure) {
     Writer out = message(Kind::kBarrier);
     out.put(step).put(ticket).put(uint64_t{0}).put(std::vector<PeerId>{kVictim, 1, 2});
-    failure.write(out);
+    if (step == kArrive) {
+      out.put(/*has_more=*/peer == 1);
+    } else {
+      failure.write(out);
+    }
     steps.push_back({Deed::kSend, peer, out.take()});
   };
-  enum : uint8_t { kArrive, kAbandon, kGiveUp };
   tell(1, kArrive, 1, {});
   tell(1, kGiveUp, 1, {Failure::Kind::kTimeout, "waiting for "});
   tell(2, kArrive, 1, {});
@@ -317,6 +324,7 @@ std::vector<std::string> seeds() {
       {{0, kCreate, 1}, {0, kFetch}, {0, kCall, 2}, {0, kDrop}},
       {{0, kTrain, 1}, {0, kTrain}, {0, kLeaveContext}},
       {{1, kTrain}, {1, kTrain}, {1, kLeaveContext}},
+      {{0, kMeet, 1}, {1, kMeet}},
       {{1, kAskStatus}, {0, kAskStatus}},
       {{1, kTrace}, {1, kCall}, {1, kTrace}},
       {{0, kTrace}, {0, kTrain, 1}, {0, kTrain}, {0, kTrace}},
@@ -326,6 +334,9 @@ std::vector<std::string> seeds() {
   for (const auto& cues : plays) {
     for (const bool dynamic : {false, true}) seeds.push_back(record(dynamic, cues));
   }
+  Writer mapped = message(Kind::kRequest);
+  Request{.function = "f", .devices = {0x0100, 0x0101}}.write(mapped.put(uint64_t{1}));
+  seeds.push_back(script_of(false, {{kGuess, 1, mapped.take() + std::string(40, '\0')}}));
   Writer status = message(Kind::kStatus);
   const StatusReport::Entry call{1, 1, {"w1", "w0", "f"}};
   StatusReport{{}, {call}, {call}}.write(status.put(uint64_t{1}));
