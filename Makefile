@@ -46,8 +46,8 @@ demo: package
 	@$(VENV_PYTHON) examples/split_rnn/train.py $${TEXT:+"--text=$$TEXT"}
 
 test: build
-	ctest --test-dir "$$BUILD" --output-on-failure
-	$(VENV_PYTHON) -m pytest tests/python
+	ctest --test-dir "$$BUILD" --output-on-failure -j 2
+	$(VENV_PYTHON) -m pytest tests/python -n 2 --dist loadfile
 
 test-gpu: package
 	GRADWIRE_TEST_DEVICE=cuda $(VENV_PYTHON) -m pytest tests/python/accelerator

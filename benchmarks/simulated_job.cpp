@@ -1,5 +1,5 @@
-// `bench_simulated_job N` runs a job of N workers in the simulation, and prints a line of JSON for each.
-// benchmarks/scale.py makes a table of them.
+// `bench_simulated_job N` runs a job of N workers in the simulation, and prints a line of JSON for
+// each. benchmarks/scale.py makes a table of them.
 
 #include <iostream>
 

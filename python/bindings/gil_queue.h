@@ -9,9 +9,9 @@ namespace gradwire::python {
 
 /// Runs jobs on pool threads, with the GIL. Thread-safe.
 ///
-/// Given one job each, the pool would take threads that wait for the GIL for slow ones and add more,
-/// which then pass it round. Here one thread waits for all jobs, so a job that blocks still holds up
-/// no other.
+/// Given one job each, the pool would take threads that wait for the GIL for slow ones and add
+/// more, which then pass it round. Here only one thread waits, ready for the next job, so a job
+/// that blocks still holds up no other.
 class GilQueue {
  public:
   /// Like Calls::post. The queue must live as long as the pool of `calls`.
