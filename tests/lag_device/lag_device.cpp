@@ -1,5 +1,6 @@
 #include "lag_device.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
@@ -114,6 +115,10 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   DeviceIndex getCurrentDevice() const override { return current_device(); }
   bool isPinnedPtr(const void* address) const override { return is_pinned(address); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator(); }
+  /// The kernels are the CPU's, and so are their random numbers.
+  const at::Generator& getDefaultGenerator(DeviceIndex /*device*/) const override {
+    return at::detail::getDefaultCPUGenerator();
+  }
 };
 
 }  // namespace
