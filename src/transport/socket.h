@@ -10,7 +10,7 @@
 
 #include "transport/descriptor.h"
 
-struct sockaddr;
+struct sockaddr;  // NOLINT(readability-identifier-naming): the system's
 
 /// Sockets as gradwire uses them: non-blocking, closed on exec and on fork. Errors are IoErrors.
 namespace gradwire {

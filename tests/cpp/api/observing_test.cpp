@@ -112,9 +112,10 @@ TEST_F(Observing, StatusShowsAStuckFunction) {
 TEST_F(Observing, OnlyFailuresThatNobodyReadGoToStandardError) {
   testing::internal::CaptureStderr();
   EXPECT_THROW(a.call("b", "fail"), RemoteError);
-  EXPECT_THROW(a.call_async("b", "fail").then([](auto done) { done.get(); }).get(), RemoteError);
+  EXPECT_THROW(a.call_async("b", "fail").then([](const auto& done) { done.get(); }).get(),
+               RemoteError);
   a.call_async("b", "fail");
-  a.call_async("b", "fail").then([](auto done) { done.get(); });
+  a.call_async("b", "fail").then([](const auto& done) { done.get(); });
   team.shutdown();
   const std::string log = testing::internal::GetCapturedStderr();
   EXPECT_EQ(std::ranges::count(log, '\n'), 2) << log;

@@ -12,6 +12,7 @@ TEST(Barriers, NobodyPassesBeforeEverybodyHasArrived) {
   Team team({"a", "b", "c"});
   std::atomic<int> arrivals = 0;
   std::vector<std::jthread> members;
+  members.reserve(3);
   for (size_t rank = 0; rank < 3; ++rank) {
     members.emplace_back([&, rank] {
       for (int round = 1; round <= 50; ++round) {

@@ -298,7 +298,7 @@ std::string barrier_script() {
     Writer out = message(Kind::kBarrier);
     out.put(step).put(ticket).put(uint64_t{0}).put(std::vector<PeerId>{kVictim, 1, 2});
     if (step == kArrive) {
-      out.put(/*has_more=*/peer == 1);
+      out.put(peer == 1);  // whether it has more
     } else {
       failure.write(out);
     }
