@@ -1,4 +1,4 @@
-"""An echo over a bare TCP socket between two processes, whose ends spin as gradwire does."""
+"""An echo over a bare TCP socket between two processes."""
 
 import contextlib
 import multiprocessing
@@ -10,6 +10,8 @@ from timing import Action
 
 # Pieces of this size with this much unsent were faster than single calls on an untuned socket.
 PIECE, UNSENT = 1 << 19, 1 << 20
+# The ends spin for messages up to this size, and block for larger ones, whichever was faster.
+SPIN_UP_TO = 1 << 20
 
 
 class _End:
@@ -18,6 +20,7 @@ class _End:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT)
         self._connection = connection
         self._message = memoryview(bytearray(b"x") * size)
+        self._flags = socket.MSG_DONTWAIT if size <= SPIN_UP_TO else 0
 
     def send(self) -> None:
         for start in range(0, len(self._message), PIECE):
@@ -27,7 +30,7 @@ class _End:
         rest = self._message
         while rest:
             try:
-                count = self._connection.recv_into(rest[:PIECE], 0, socket.MSG_DONTWAIT)
+                count = self._connection.recv_into(rest[:PIECE], 0, self._flags)
             except BlockingIOError:
                 os.sched_yield()
                 continue

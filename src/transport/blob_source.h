@@ -35,11 +35,9 @@ using AllocateOnDevice = Blob (*)(DeviceId device, size_t size);
 
 /// Copies an outgoing blob to host memory. `source` is null for one that lies there already.
 inline void copy_blob(std::string_view blob, BlobSource* source, char* into) {
-  if (source == nullptr) {
-    std::ranges::copy(blob, into);
-  } else {
-    source->read([&](std::string_view piece) { into = std::ranges::copy(piece, into).out; });
-  }
+  // Not std::ranges::copy, which g++ 12 does byte by byte, ten times slower.
+  const auto append = [&](std::string_view piece) { into += piece.copy(into, piece.size()); };
+  source == nullptr ? append(blob) : source->read(append);
 }
 
 }  // namespace gradwire

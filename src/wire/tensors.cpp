@@ -145,7 +145,7 @@ at::Tensor read_quantized(Reader& in, IncomingBlobs& blobs) {
     tensor =
         at::_empty_per_channel_affine_quantized(sizes, scales, zero_points, axis, at::dtype(dtype));
   }
-  std::ranges::copy(elements.view(), static_cast<char*>(tensor.data_ptr()));
+  elements.view().copy(static_cast<char*>(tensor.data_ptr()), elements.size());
   return tensor;
 }
 
