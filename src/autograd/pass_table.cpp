@@ -23,6 +23,13 @@ std::map<PeerId, Frontier> seeds_of(const Part& part, PeerId self) {
   return seeds;
 }
 
+/// The entry of `root`. Before its first pass that is an id below all of its own, and above those
+/// of every lower root.
+template <class Table>
+GlobalId& last_started_by(PeerId root, Table& table) {
+  return table.try_emplace(root, make_id(root, 0)).first->second;
+}
+
 void refuse_if_batched(const at::Tensor& gradient) {
   const c10::DispatchKeySet keys = gradient.key_set();
   if (keys.has(c10::DispatchKey::Batched) || keys.has(c10::DispatchKey::FuncTorchBatched)) {
@@ -66,7 +73,9 @@ PassTable::PassTable(const Environment& env, Peers& peers, const Courier& courie
 std::shared_ptr<Pass> PassTable::start_as_root(Plan plan, const Part& part) {
   const PeerId self = peers_.self().id;
   const std::map<PeerId, Frontier> seeds = seeds_of(part, self);
+  // These throw for a worker that is no member, so they come before the pass is in the table.
   for (const auto& [peer, names] : seeds) peers_.watch(peer);
+  for (const Recv* recv : part.recvs) peers_.watch(creator_of(recv->crossing.send.id));
 
   const std::lock_guard starting(start_mutex_);
   auto pass = std::make_shared<Pass>(env_, make_id(self, next_number_++));
@@ -203,8 +212,10 @@ void PassTable::on_start(PeerId root, Reader& in) {
   std::shared_ptr<Pass> pass;
   {
     const std::lock_guard lock(mutex_);
-    GlobalId& last = last_started_[root];
+    GlobalId& last = last_started_by(root, last_started_);
     if (creator_of(id) != root || id <= last) throw ProtocolError("a pass starts out of order");
+    // Those that it skips, and that had early gradients here, will never start.
+    passes_.erase(passes_.upper_bound(last), passes_.lower_bound(id));
     last = id;
     std::shared_ptr<Pass>& entry = passes_[id];
     if (!entry) entry = std::make_shared<Pass>(env_, id);
@@ -222,7 +233,7 @@ void PassTable::on_gradient(PeerId from, Reader& in, Frame& frame) {
   std::shared_ptr<Pass> pass = find(id);
   if (!pass && root != peers_.self().id && peers_.watch(root)) {
     const std::lock_guard lock(mutex_);
-    if (!peers_.is_lost(root) && id > last_started_[root]) {
+    if (!peers_.is_lost(root) && id > last_started_by(root, last_started_)) {
       passes_.try_emplace(id, std::make_shared<Pass>(env_, id));
     }
     if (const auto entry = passes_.find(id); entry != passes_.end()) pass = entry->second;
@@ -246,9 +257,9 @@ void PassTable::on_lost(PeerId lost) {
   }
   // Its passes that had only early gradients here will never start.
   const std::lock_guard lock(mutex_);
-  const auto started = last_started_.extract(lost);
-  passes_.erase(passes_.upper_bound(started ? started.mapped() : make_id(lost, 0)),
+  passes_.erase(passes_.upper_bound(last_started_by(lost, last_started_)),
                 passes_.lower_bound(make_id(lost + 1, 0)));
+  last_started_.erase(lost);
 }
 
 std::shared_ptr<Pass> PassTable::find(GlobalId id) {
