@@ -33,12 +33,13 @@ find_compiler() {
 
 # libFuzzer's limit is of elapsed time, which on a busy machine is less work.
 fuzz() {
-  local out=$folder/$1 used=0 times TIMEFORMAT='%0U + %0S'
+  local out=$folder/$1 used=0 round times TIMEFORMAT='%0U + %0S'
   mkdir -p "$out/corpus"
   : >"$out/log"
   while ((used < seconds)); do
+    round=$((seconds - used < 10 ? 10 : seconds - used)) # a shorter one may count as no time at all
     times=$({ time "$folder/tests/cpp/fuzz_$1" "--write-seeds=$out/corpus" "$out/corpus" \
-      "-artifact_prefix=$out/" "-max_total_time=$((seconds - used))" -max_len=4096 -timeout=300 \
+      "-artifact_prefix=$out/" "-max_total_time=$round" -max_len=4096 -timeout=300 \
       -rss_limit_mb=4096 -print_funcs=0 -entropic_scale_per_exec_time=1 &>>"$out/log"; } 2>&1) || {
       tail -n 80 "$out/log" >&2
       die "$1 has a finding. To repeat it, run $folder/tests/cpp/fuzz_$1 on the file named above."
