@@ -43,7 +43,7 @@ package: setup
 	@scripts/build.sh --target gradwire_python
 
 demo: package
-	@$(VENV_PYTHON) examples/split_rnn/train.py $${TEXT:+"--text=$$TEXT"}
+	@$(VENV_PYTHON) -m gradwire demo $${TEXT:+"--text=$$TEXT"}
 
 test: build
 	ctest --test-dir "$$BUILD" --output-on-failure -j 2

@@ -17,9 +17,7 @@ from typing import Any, Literal, TypeVar, cast
 
 import torch
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "examples" / "split_rnn"))
-
-from launch import free_loopback_url, launch
+from gradwire._demo.launch import free_loopback_url, launch
 
 T = TypeVar("T")
 

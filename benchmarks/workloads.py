@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from gradwire import autograd, rpc
+from gradwire._demo.model import LanguageModel, SplitLanguageModel, train_step, word_loss
 from gradwire.optim import DistributedOptimizer
-from model import LanguageModel, SplitLanguageModel, train_step, word_loss
 from pair import CALLEE
 from timing import Action
 

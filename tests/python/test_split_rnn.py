@@ -1,27 +1,22 @@
-"""The split RNN example: it trains as the same model does in one process."""
+"""The demo's split RNN: it trains as the same model does in one process."""
 
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 from gradwire import _worker
+from gradwire._demo.model import LanguageModel, SplitLanguageModel, train_step, word_loss
 from gradwire.optim import DistributedOptimizer
 from jobs import LIMIT, job
-
-EXAMPLE = Path(__file__).parents[2] / "examples" / "split_rnn"
-sys.path.append(str(EXAMPLE))
-
-from model import LanguageModel, SplitLanguageModel, train_step, word_loss  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("optimizers_imported")
 
 
-def run_example(*arguments):
-    command = [sys.executable, EXAMPLE / "train.py", *arguments]
+def run_demo(*arguments):
+    command = [sys.executable, "-m", "gradwire", "demo", *arguments]
     return subprocess.run(command, capture_output=True, text=True, timeout=LIMIT, check=False)
 
 
@@ -51,7 +46,7 @@ def test_fifty_steps_give_the_losses_and_weights_of_one_process(transport):
 
 
 def test_a_short_run_lowers_the_perplexity_and_prints_no_warning():
-    done = run_example("--seconds", "1")
+    done = run_demo("--seconds", "1")
     assert done.returncode == 0, done.stderr
     before, after = re.findall(r"perplexity \w+: +([\d.]+)", done.stdout.replace(",", ""))
     assert float(after) < float(before)
@@ -64,7 +59,7 @@ def test_a_missing_or_empty_text_is_a_clear_error(tmp_path, exists, cause):
     path = tmp_path / "book.txt"
     if exists:
         path.touch()
-    done = run_example("--text", path)
+    done = run_demo("--text", path)
     assert done.returncode == 1
     assert "Traceback" not in done.stderr
     assert str(path) in done.stderr

@@ -1,18 +1,14 @@
-"""The text reader of the split RNN example."""
+"""The text reader of the demo."""
 
 import gzip
 import random
 import struct
-import sys
 import unicodedata
-from pathlib import Path
 
 import pytest
 
-sys.path.append(str(Path(__file__).parents[2] / "examples" / "split_rnn"))
-
-import text
-from text import TextError, detokenize, load_corpus, read_text, tokenize
+from gradwire._demo import text
+from gradwire._demo.text import TextError, detokenize, load_corpus, read_text, tokenize
 
 LINE = "“It’s a naïve café,” she said – for 5 €.\n"
 WORDS = ['"', "it's", "a", "naïve", "café", ",", '"', "she", "said", "–", "for", "5", "€", "."]

@@ -1,4 +1,4 @@
-"""The `gradwire` command. Only its doctor imports torch."""
+"""The `gradwire` command. Only its demo and its doctor import torch."""
 
 import argparse
 import os
@@ -17,6 +17,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="gradwire", description=gradwire.__doc__)
     parser.add_argument("--version", action="version", version=f"gradwire {gradwire.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
+    _add_demo_options(
+        commands.add_parser(
+            "demo",
+            help="train a language model that is split over two processes",
+            description="Trains an LSTM whose embedding and decoder live on a parameter server, "
+            "then prints its perplexity and a sample.",
+            allow_abbrev=False,
+        )
+    )
     _add_doctor_options(
         commands.add_parser(
             "doctor",
@@ -40,6 +49,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         "words", nargs=argparse.REMAINDER, metavar="script.py", help="the script and its arguments"
     )
     arguments = parser.parse_args(argv)
+    if arguments.command == "demo":
+        from gradwire._demo.train import demonstrate
+
+        demonstrate(arguments.text, arguments.seconds, arguments.transport)
+        return 0
     if arguments.command == "doctor":
         from gradwire.cli._doctor import examine
 
@@ -55,6 +69,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.nproc is not None:
         command = [sys.executable, "-m", "gradwire.cli._torchrun", str(arguments.nproc), *command]
     return supervise(command, {**os.environ, "PYTHONPATH": _python_path()})
+
+
+def _add_demo_options(demo: argparse.ArgumentParser) -> None:
+    demo.add_argument("--text", type=Path, metavar="FILE", help="default: Python's manual")
+    demo.add_argument("--seconds", type=_count, default=50, help="the time limit (50)")
+    demo.add_argument("--transport", choices=["auto", "tcp"], default="auto")
 
 
 def _add_doctor_options(doctor: argparse.ArgumentParser) -> None:

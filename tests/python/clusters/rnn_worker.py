@@ -15,11 +15,8 @@ from pathlib import Path
 import torch
 
 from gradwire import _worker, rpc
+from gradwire._demo.model import LanguageModel, SplitLanguageModel, train_step, word_loss
 from gradwire.optim import DistributedOptimizer
-
-sys.path.append(str(Path(__file__).parents[3] / "examples" / "split_rnn"))
-
-from model import LanguageModel, SplitLanguageModel, train_step, word_loss
 
 
 class WidelySplit(SplitLanguageModel):

@@ -1,21 +1,21 @@
-"""Trains a language model that is split between a trainer and a parameter server."""
+"""Trains the split model, and shows what it has learnt."""
 
-import argparse
 import math
 import sys
 import textwrap
 import time
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from gradwire import rpc
+from gradwire._demo.launch import free_loopback_url, launch
+from gradwire._demo.model import LanguageModel, SplitLanguageModel, train_step, word_loss
+from gradwire._demo.text import Corpus, TextError, detokenize, load_corpus
 from gradwire.optim import DistributedOptimizer
-from launch import free_loopback_url, launch
-from model import LanguageModel, SplitLanguageModel, train_step, word_loss
-from text import Corpus, TextError, detokenize, load_corpus
 
 WORKERS = ("trainer", "server")
 WIDTH = 128
@@ -74,32 +74,20 @@ def run_trainer(corpus: Corpus, seconds: float) -> None:
     print(f"\nSample:\n{textwrap.fill(sample(model, corpus), width=80)}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's manual")
-    parser.add_argument("--seconds", type=float, default=50, help="time limit (default: 50)")
-    parser.add_argument("--transport", choices=["auto", "tcp"], default="auto")
-    args = parser.parse_args()
-    if not args.seconds > 0:
-        parser.error(f"--seconds must be positive, not {args.seconds:g}")
-
+def demonstrate(text: Path | None, seconds: float, transport: Literal["auto", "tcp"]) -> None:
     try:
-        corpus = load_corpus(args.text and args.text.expanduser())
+        corpus = load_corpus(text and text.expanduser())
     except TextError as error:
         sys.exit(f"error: {error}")
     print(f"{len(corpus.train):,} words to learn from, vocabulary of {len(corpus.vocabulary):,}")
 
-    options = rpc.Options(init_method=free_loopback_url(), transport=args.transport)
+    options = rpc.Options(init_method=free_loopback_url(), transport=transport)
 
     def worker(rank: int) -> None:
         torch.set_num_threads(1)
         rpc.init_rpc(WORKERS[rank], rank=rank, world_size=2, rpc_backend_options=options)
         if WORKERS[rank] == "trainer":
-            run_trainer(corpus, args.seconds)
+            run_trainer(corpus, seconds)
         rpc.shutdown()  # The server answers calls until the trainer gets here too.
 
     launch(worker, world_size=2)
-
-
-if __name__ == "__main__":
-    main()
