@@ -29,5 +29,4 @@ endif()
 
 file(GLOB ucx_sources "${PROJECT_SOURCE_DIR}/src/transport/ucx/*.cpp")
 set_source_files_properties(${ucx_sources} PROPERTIES COMPILE_DEFINITIONS GRADWIRE_UCX)
-target_include_directories(gradwire SYSTEM PRIVATE "${UCX_INCLUDE}")
-target_link_libraries(gradwire PRIVATE ${CMAKE_DL_LIBS})
+target_include_directories(gradwire_core SYSTEM PRIVATE "${UCX_INCLUDE}")

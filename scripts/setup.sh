@@ -3,7 +3,7 @@
 source "$(dirname "$0")/common.sh"
 source scripts/apt.sh
 
-TORCH='torch>=2.10,<2.15'
+TORCH=$(grep --only-matching 'torch>=[0-9.,<]*' pyproject.toml)
 
 python_says() { "$1" -c "import sys, sysconfig; print($2)"; }
 
@@ -61,7 +61,7 @@ create_venv() {
 
   say "Creating $VENV"
   "$python" -m venv "$VENV"
-  "$python" scripts/share_torch.py "$(site_packages)/shared-torch.pth"
+  "$python" scripts/share_torch.py "$TORCH" "$(site_packages)/shared-torch.pth"
   python_says "$python" sys.prefix >"$VENV/gradwire-origin.txt"
 }
 

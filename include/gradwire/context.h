@@ -21,7 +21,7 @@ struct BackwardOptions {
 /// one thread.
 ///
 /// Inside it, plain `loss.backward()` crosses workers too, and accumulates into `.grad`.
-class Context {
+class GRADWIRE_API Context {
  public:
   /// Throws if this thread is in a context already.
   explicit Context(Worker& worker);

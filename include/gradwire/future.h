@@ -11,7 +11,7 @@
 namespace gradwire {
 namespace detail {
 
-class FutureState {
+class GRADWIRE_API FutureState {
  public:
   virtual ~FutureState() = default;
   virtual bool ready() = 0;

@@ -22,7 +22,7 @@ namespace gradwire {
 ///
 /// Whatever asks the owners asks them all at once, waits for all, and throws the first error.
 /// Threads may share one as long as none adds a group, changes options or loads.
-class Optimizer {
+class GRADWIRE_API Optimizer {
  public:
   /// `parameters` are group 0. The type of `options` chooses the algorithm: SGDOptions,
   /// AdamOptions, AdamWOptions, AdagradOptions or RMSpropOptions. `worker` must outlive this.
@@ -65,7 +65,7 @@ class Optimizer {
   void load(torch::serialize::InputArchive& archive);
 
  private:
-  struct State;
+  struct GRADWIRE_HIDDEN State;
 
   std::unique_ptr<State> state_;
 };

@@ -6,6 +6,8 @@
 #include <optional>
 #include <string>
 
+#include "gradwire/detail/export.h"
+
 namespace gradwire {
 
 /// Zero means no timeout.
@@ -17,7 +19,7 @@ enum class Transport : uint8_t {
   kTcp,
 };
 
-struct Options {
+struct GRADWIRE_API Options {
   /// `env://` (MASTER_ADDR and MASTER_PORT), `tcp://HOST:PORT` or `file://PATH`.
   std::string init_method = "env://";
   /// If not given, from RANK, Open MPI or Slurm.

@@ -9,11 +9,11 @@
 namespace gradwire {
 namespace detail {
 
-const std::string& owner_name(const Reference& reference);
-bool is_owner(const Reference& reference);
-Box local_value(const Reference& reference);
-std::shared_ptr<FutureState> fetch(const std::shared_ptr<Reference>& reference,
-                                   std::optional<Timeout> timeout);
+GRADWIRE_API const std::string& owner_name(const Reference& reference);
+GRADWIRE_API bool is_owner(const Reference& reference);
+GRADWIRE_API Box local_value(const Reference& reference);
+GRADWIRE_API std::shared_ptr<FutureState> fetch(const std::shared_ptr<Reference>& reference,
+                                                std::optional<Timeout> timeout);
 
 }  // namespace detail
 

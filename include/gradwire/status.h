@@ -71,9 +71,9 @@ struct Status {
 
 /// Asks every worker what it is doing. The answer needs none of a worker's pool threads, so it
 /// comes while functions are stuck. A worker that gives none within `timeout` is listed as silent.
-Status status(const Worker& worker, Timeout timeout = std::chrono::seconds(5));
+GRADWIRE_API Status status(const Worker& worker, Timeout timeout = std::chrono::seconds(5));
 
 /// As tables.
-std::ostream& operator<<(std::ostream& out, const Status& status);
+GRADWIRE_API std::ostream& operator<<(std::ostream& out, const Status& status);
 
 }  // namespace gradwire

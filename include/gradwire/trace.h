@@ -12,7 +12,7 @@ class Worker;
 
 /// Records what all the workers of a job do while it lives, and writes that as one file that
 /// Perfetto opens. Traces may overlap, and may outlive their worker. For one thread at a time.
-class Trace {
+class GRADWIRE_API Trace {
  public:
   /// Every worker is recording when this returns, except those that were silent for `timeout`.
   /// Throws Error, with nothing started, if `path` cannot be written.

@@ -30,7 +30,7 @@ struct Bytes {
 };
 
 /// Whatever can travel. Use it to write a Codec, or as a parameter that takes anything.
-struct Value {
+struct GRADWIRE_API Value {
   using List = std::vector<Value>;
   /// Keys and values in turn.
   struct Map {
@@ -151,7 +151,7 @@ struct Codec<std::vector<T>> {
 
 namespace detail {
 
-void check_length(const Value::List& list, size_t expected, const char* what);
+GRADWIRE_API void check_length(const Value::List& list, size_t expected, const char* what);
 
 template <class Tuple, class... Items>
 struct TupleCodec {

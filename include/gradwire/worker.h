@@ -29,7 +29,7 @@ struct Target {
 
 /// One member of a job. Define its functions, join, call, shut down. Once it has joined, every
 /// method is thread-safe and may be used from its own functions. A process may have many workers.
-class Worker {
+class GRADWIRE_API Worker {
  public:
   explicit Worker(std::string name, Options options = {});
   Worker(const Worker&) = delete;
@@ -104,7 +104,7 @@ class Worker {
 
  private:
   friend Runtime& runtime_of(const Worker& worker);
-  struct State;
+  struct GRADWIRE_HIDDEN State;
 
   void define_erased(const std::string& name, detail::Function function);
   std::shared_ptr<detail::FutureState> start_call(const Target& to, const std::string& function,

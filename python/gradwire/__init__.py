@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from gradwire._exceptions import CallTimeout, WorkerLost
+from gradwire._torch_series import check_torch_series as _check_torch_series
 from gradwire.compat import install
 
 if TYPE_CHECKING:
@@ -22,6 +23,8 @@ __all__ = [
     "status",
     "trace",
 ]
+
+_check_torch_series()
 
 
 def __getattr__(name: str) -> object:

@@ -11,7 +11,7 @@
 namespace gradwire::detail {
 
 /// An object of any type.
-class Box {
+class GRADWIRE_API Box {
  public:
   Box() = default;
 

@@ -1,0 +1,40 @@
+# Finds what the build needs. Whoever comes through pip sees only these errors, so they say what to do.
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
+  message(FATAL_ERROR "gradwire runs only on Linux, not on ${CMAKE_SYSTEM_NAME}.")
+endif()
+
+if(GRADWIRE_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+endif()
+
+find_package(Libtorch REQUIRED)
+file(READ "${PROJECT_SOURCE_DIR}/pyproject.toml" pyproject)
+string(REGEX MATCH "torch>=([0-9.]+),<([0-9.]+)" supported_torch "${pyproject}")
+if(Libtorch_SERIES VERSION_LESS CMAKE_MATCH_1 OR NOT Libtorch_SERIES VERSION_LESS CMAKE_MATCH_2)
+  list(GET Libtorch_FOLDERS 0 folder)
+  message(FATAL_ERROR "gradwire needs ${supported_torch}, and ${folder} has ${Libtorch_SERIES}.")
+endif()
+
+find_package(Threads REQUIRED)
+find_package(OpenSSL 3)
+find_path(ASIO_INCLUDE asio/io_context.hpp DOC "The headers of standalone Asio")
+find_path(MSGPACK_INCLUDE msgpack.hpp DOC "The headers of msgpack-cxx")
+
+set(missing "")
+if(NOT OpenSSL_FOUND)
+  list(APPEND missing "OpenSSL 3")
+endif()
+if(NOT ASIO_INCLUDE)
+  list(APPEND missing Asio)
+endif()
+if(NOT MSGPACK_INCLUDE)
+  list(APPEND missing msgpack-cxx)
+endif()
+if(missing)
+  list(JOIN missing ", " missing)
+  message(FATAL_ERROR "gradwire needs the headers of ${missing}. Install them with one of:\n"
+                      "  apt install libssl-dev libasio-dev libmsgpack-cxx-dev\n"
+                      "  conda install -c conda-forge openssl asio msgpack-cxx\n"
+                      "If they are in a folder of your own, name it in CMAKE_PREFIX_PATH.")
+endif()

@@ -1,0 +1,3 @@
+# The build writes this module.
+
+TORCH_SERIES: str
