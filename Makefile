@@ -9,28 +9,34 @@ define pass_as_text
 override $(1) := $$(value $(1))
 export $(1)
 endef
-$(foreach name,PYTHON VENV BUILD JOBS TEXT WHAT ARGS FUZZ_SECONDS,$(eval $(call pass_as_text,$(name))))
+$(foreach name,PYTHON VENV BUILD DIST JOBS TEXT WHAT ARGS FUZZ_SECONDS,$(eval $(call pass_as_text,$(name))))
 
 VENV_PYTHON := "$$VENV/bin/python"
 
 .NOTPARALLEL:
-.PHONY: help setup build package demo test test-gpu sanitize fuzz bench lint format
+.PHONY: help setup build package dist demo test test-gpu test-installs test-torches sanitize fuzz bench lint format
 
 help:
 	@echo 'make demo     train the split language model; TEXT=file chooses the text'
 	@echo 'make test     build everything and run the C++ and Python tests'
 	@echo 'make test-gpu run the accelerator tests on CUDA, then compare with torch there'
+	@echo 'make test-installs'
+	@echo '              run the demo in clean environments: WHAT=wheel, sdist or git picks one'
+	@echo 'make test-torches'
+	@echo '              run all tests on the oldest and newest torch; WHAT=conda-2.10 picks one'
 	@echo 'make sanitize run the C++ tests under TSan, then under ASan and UBSan'
 	@echo 'make fuzz     fuzz each group of decoders for FUZZ_SECONDS=600; WHAT=name picks one'
 	@echo 'make bench    compare with torch.distributed.rpc; ARGS=--help lists the options'
 	@echo '              and WHAT=name runs another of benchmarks/'
 	@echo 'make build    build everything; `make package` builds only the Python package'
-	@echo 'make lint     run clang-format, clang-tidy, ruff and mypy'
+	@echo 'make dist     build a wheel and an sdist'
+	@echo 'make lint     check the layers, and run clang-format, clang-tidy, ruff and mypy'
 	@echo 'make format   rewrite the sources in the project style'
 	@echo
 	@echo 'PYTHON=path   the Python to start from; its torch is reused (default: python3)'
 	@echo 'VENV=dir      the virtual environment (default: .venv)'
 	@echo 'BUILD=dir     the build folder (default: build)'
+	@echo 'DIST=dir      the folder for packages (default: dist)'
 	@echo 'JOBS=n        compilers to run at once (default: one per core)'
 
 setup:
@@ -42,6 +48,9 @@ build: setup
 package: setup
 	@scripts/build.sh --target gradwire_python
 
+dist: setup
+	@scripts/dist.sh
+
 demo: package
 	@$(VENV_PYTHON) -m gradwire demo $${TEXT:+"--text=$$TEXT"}
 
@@ -52,6 +61,12 @@ test: build
 test-gpu: package
 	GRADWIRE_TEST_DEVICE=cuda $(VENV_PYTHON) -m pytest tests/python/accelerator
 	@WHAT=accelerator scripts/bench.sh
+
+test-installs: dist
+	@scripts/test_installs.sh $${WHAT:+"$$WHAT"}
+
+test-torches:
+	@scripts/test_torches.sh $${WHAT:+"$$WHAT"}
 
 sanitize: setup
 	@scripts/sanitize.sh $${WHAT:+"$$WHAT"}

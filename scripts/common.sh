@@ -5,10 +5,13 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 VENV=$(realpath --canonicalize-missing --no-symlinks -- "${VENV:-.venv}")
 BUILD=$(realpath --canonicalize-missing --no-symlinks -- "${BUILD:-build}")
+DIST=$(realpath --canonicalize-missing --no-symlinks -- "${DIST:-dist}")
 JOBS=${JOBS:-$(nproc)}
 VENV_PYTHON=$VENV/bin/python
 # A copy of the requirements, written once they are all installed.
 INSTALLED=$VENV/gradwire-requirements.txt
+# The supported versions, as a requirement for pip.
+TORCH=$(grep --only-matching 'torch>=[0-9.,<]*' pyproject.toml)
 
 say() { printf '==> %s\n' "$*" >&2; }
 
@@ -18,6 +21,9 @@ die() {
 }
 
 have() { command -v -- "$1" >/dev/null; }
+
+oldest_torch() { sed -E 's/.*>=([0-9.]+),.*/\1/' <<<"$TORCH"; }
+newest_torch() { awk -F '[<.]' '{ print $(NF - 1) "." $NF - 1 }' <<<"$TORCH"; }
 
 # Runs CMake unless the build folder is already set up for this environment. Ninja reruns it when a
 # CMakeLists.txt changes.

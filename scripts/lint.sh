@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the named checks, or all of them: clang-format, ruff, mypy, clang-tidy.
+# Runs the named checks, or all of them: layers, clang-format, ruff, mypy, clang-tidy.
 source "$(dirname "$0")/common.sh"
 source scripts/apt.sh
 source scripts/style.sh
@@ -8,6 +8,8 @@ failed=()
 
 # A check that fails does not stop the others, so one run shows everything.
 fail() { failed+=("$1"); }
+
+check_layers() { "$VENV_PYTHON" scripts/check_layers.py || fail layers; }
 
 check_clang_format() {
   find_clang_format
@@ -48,7 +50,7 @@ check_clang_tidy() {
     sed -E '/^[0-9]+ warnings? generated\.$/d' || fail clang-tidy
 }
 
-(($# > 0)) || set -- clang-format ruff mypy clang-tidy
+(($# > 0)) || set -- layers clang-format ruff mypy clang-tidy
 for check in "$@"; do
   declare -F "check_${check//-/_}" >/dev/null || die "there is no check named '$check'"
   say "$check"

@@ -3,8 +3,6 @@
 source "$(dirname "$0")/common.sh"
 source scripts/apt.sh
 
-TORCH=$(grep --only-matching 'torch>=[0-9.,<]*' pyproject.toml)
-
 python_says() { "$1" -c "import sys, sysconfig; print($2)"; }
 
 has_header() { have g++ && g++ -std=c++20 -E -x c++ - <<<"

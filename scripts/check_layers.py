@@ -1,0 +1,123 @@
+"""Checks that the layers depend one way: `check_layers.py [ROOT]`.
+
+A C++ folder may include only what LAYERS and LIBRARIES allow it. Python's modules may not import
+each other in a circle.
+"""
+
+import ast
+import graphlib
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+# Lowest first. A folder may include itself and the rows before its own.
+LAYERS = [
+    ["src/base"],
+    ["src/transport"],
+    ["src/cluster"],
+    ["src/device"],
+    ["src/wire"],
+    ["src/rpc"],
+    ["src/rref", "src/autograd"],
+    ["src/optim"],
+    ["src/observe"],
+    ["src/api"],
+    ["python/bindings"],
+]
+HEIGHTS = {folder: height for height, row in enumerate(LAYERS) for folder in row}
+# The public headers include only each other. Most belong to src/api, which implements them.
+PUBLIC = "include/gradwire"
+LOWER_PUBLIC_HEADERS = {"error.h": "src/base", "status.h": "src/observe"}
+INCLUDE_PATH = [Path("src"), Path("include")]
+
+_WITH_TORCH = {PUBLIC, *HEIGHTS} - {"src/base", "src/transport", "src/cluster"}
+# The first pattern that matches a header says who may include it.
+LIBRARIES = {
+    r"torch/csrc/distributed/(rpc|autograd)/": set(),  # gradwire must outlive them
+    r"torch/csrc/distributed/c10d/\w*Store": {"src/cluster"},
+    r"Python\.h|pybind11/|torch/(python|extension)\.h|torch/.*(python|pybind)": {"python/bindings"},
+    r"(torch|ATen|c10)/": _WITH_TORCH,
+    r"asio|ucp/": {"src/transport"},
+    r"openssl/": {"src/transport", "python/bindings"},
+    r"msgpack": {"src/wire"},
+}
+
+
+def folder_of(path: Path) -> str:
+    return "/".join(path.parts[:2])
+
+
+def may_include(folder: str, header: Path) -> bool:
+    other = folder_of(header)
+    if other == folder:
+        return True
+    if other == PUBLIC:
+        other = LOWER_PUBLIC_HEADERS.get(header.name, "src/api")
+    if folder == PUBLIC or other not in HEIGHTS:
+        return False
+    return other == folder or HEIGHTS[other] < HEIGHTS[folder]
+
+
+def may_use_library(folder: str, header: str) -> bool:
+    return next((folder in who for name, who in LIBRARIES.items() if re.match(name, header)), True)
+
+
+def include_faults() -> Iterator[str]:
+    files = [file for top in ("include", "src", "python") for file in Path(top).rglob("*")]
+    for file in sorted(file for file in files if file.suffix in (".h", ".cpp")):
+        folder = folder_of(file)
+        if folder != PUBLIC and folder not in HEIGHTS:
+            yield f"{file}: {folder} is not in LAYERS"
+            continue
+        for number, line in enumerate(file.read_text().splitlines(), 1):
+            if not (found := re.match(r'\s*#\s*include\s*[<"](.+?)[>"]', line)):
+                continue
+            places = (Path(os.path.normpath(at / found[1])) for at in (file.parent, *INCLUDE_PATH))
+            own = next((place for place in places if place.is_file()), None)
+            if not (may_include(folder, own) if own else may_use_library(folder, found[1])):
+                yield f"{file}:{number}: {folder} may not include {found[1]}"
+
+
+def imports_in(node: ast.AST, package: list[str]) -> Iterator[tuple[str, str]]:
+    """Each module that is imported at run time, with the name taken from it."""
+    if isinstance(node, ast.Import):
+        yield from ((alias.name, "") for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        parents = package[: len(package) + 1 - node.level] if node.level else []
+        module = ".".join([*parents, *filter(None, [node.module])])
+        yield from ((module, alias.name) for alias in node.names)
+    only_for_hints = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+    for child in getattr(node, "orelse", []) if only_for_hints else ast.iter_child_nodes(node):
+        yield from imports_in(child, package)
+
+
+def import_faults() -> Iterator[str]:
+    files = {
+        ".".join(file.with_suffix("").parts[1:]).removesuffix(".__init__"): file
+        for file in Path("python").rglob("*.py*")
+        if file.suffix in (".py", ".pyi")
+    }
+    graph = {
+        importer: {
+            f"{module}.{name}" if f"{module}.{name}" in files else module
+            for module, name in imports_in(ast.parse(file.read_text()), list(file.parts[1:-1]))
+        }
+        for importer, file in files.items()
+        if file.suffix == ".py"
+    }
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        yield "these modules import in a circle: " + " -> ".join(reversed(error.args[1]))
+
+
+def main(root: str = ".") -> None:
+    os.chdir(root)
+    if faults := [*include_faults(), *import_faults()]:
+        sys.exit("\n".join(faults))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

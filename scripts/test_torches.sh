@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# Runs `make test` on the named builds of torch, such as conda-2.10 and pypi-2.14. The default is
+# the oldest and the newest supported version from both. Each keeps a folder of its own.
+source "$(dirname "$0")/common.sh"
+
+install_pypi() {
+  "${PYTHON:-python3}" -m venv --clear "$1"
+  "$1/bin/python" -m pip install --quiet --disable-pip-version-check "torch==$2.*"
+}
+
+install_conda() {
+  local conda
+  conda=$(command -v micromamba mamba conda | head -n 1) || true
+  [[ -n $conda ]] || die "conda-forge's torch takes micromamba, mamba or conda, and none is here"
+  rm -rf "$1"
+  "$conda" create --yes --quiet --prefix "$1" --override-channels --channel conda-forge \
+    python=3.12 "pytorch-cpu=$2"
+}
+
+(($# > 0)) || set -- {pypi,conda}-{"$(oldest_torch)","$(newest_torch)"}
+failed=()
+for name in "$@"; do
+  [[ $name =~ ^(pypi|conda)-([0-9]+\.[0-9]+)$ ]] ||
+    die "WHAT is pypi-VERSION or conda-VERSION, such as conda-$(oldest_torch), not '$name'"
+  folder=$BUILD-$name
+  say "Testing on $name"
+  if [[ ! -e $folder/installed ]]; then
+    "install_${BASH_REMATCH[1]}" "$folder/torch" "${BASH_REMATCH[2]}"
+    touch "$folder/installed"
+  fi
+  MAKEFLAGS='' PYTHON=$folder/torch/bin/python VENV=$folder/venv BUILD=$folder/build make test ||
+    failed+=("$name")
+done
+((${#failed[@]} == 0)) || die "failed on: ${failed[*]}"
+say "The tests pass on: $*"

@@ -1,0 +1,105 @@
+"""`cmake --install` gives a package that the manual's project builds with."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from building import BUILD, CHECKOUT, configured, run
+
+from jobs import free_port
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    """An installation that has been moved, as a system's packages are."""
+    folder = tmp_path_factory.mktemp("installed")
+    run("cmake", "--install", BUILD, "--prefix", folder / "first")
+    return (folder / "first").rename(folder / "other place")
+
+
+def configure(folder, prefix, *options, succeeds=True):
+    manual = (CHECKOUT / "docs" / "installing.md").read_text()
+    (folder / "CMakeLists.txt").write_text(re.search(r"```cmake\n(.*?)```", manual, re.DOTALL)[1])
+    shutil.copy(Path(__file__).with_name("main.cpp"), folder)
+    options += (
+        f"-DCMAKE_PREFIX_PATH={prefix}",
+        f"-DCMAKE_CXX_COMPILER={configured('CMAKE_CXX_COMPILER')}",
+        "-DCMAKE_DISABLE_FIND_PACKAGE_Python=ON",
+    )
+    output = run("cmake", "-G", "Ninja", "-B", "build", *options, cwd=folder, succeeds=succeeds)
+    return " ".join(output.split())
+
+
+def test_a_separate_project_trains_with_no_python(tmp_path, prefix):
+    configure(tmp_path, prefix)
+    commands = run("cmake", "--build", tmp_path / "build", "--verbose")
+    assert str(CHECKOUT / "include") not in commands
+    assert str(CHECKOUT / "src") not in commands
+
+    environment = {name: os.environ[name] for name in ("GRADWIRE_KEY", "OMP_NUM_THREADS")}
+    output = run(tmp_path / "build" / "trainer", f"tcp://127.0.0.1:{free_port()}", env=environment)
+    assert output.startswith("gradient 6\nerror from server\n")
+    loaded = {Path(path) for path in re.findall(r" (/.*)", output)}
+    assert [prefix in path.parents for path in loaded if "libgradwire" in path.name] == [True]
+    assert [path for path in loaded if "python" in path.name] == []
+
+
+def test_another_libtorch_is_refused(tmp_path, prefix):
+    other = tmp_path / "libtorch"
+    for name in ("include/torch/csrc/autograd/engine.h", "lib/libc10.so", "lib/libtorch_cpu.so"):
+        (other / name).parent.mkdir(parents=True, exist_ok=True)
+        (other / name).touch()
+    (other / "include/torch/headeronly").mkdir()
+    (other / "include/torch/headeronly/version.h").write_text(
+        "#define TORCH_VERSION_MAJOR 2\n#define TORCH_VERSION_MINOR 1\n"
+    )
+    output = configure(tmp_path, prefix, f"-DTORCH_ROOT={other}", succeeds=False)
+    series = ".".join(torch.__version__.split(".")[:2])
+    assert f"built for libtorch {series}, not 2.1. Set TORCH_ROOT" in output
+
+
+def test_a_folder_without_libtorch_is_named(tmp_path, prefix):
+    output = configure(tmp_path, prefix, f"-DTORCH_ROOT={tmp_path}", succeeds=False)
+    assert f"There is no libtorch in {tmp_path}." in output
+
+
+def symbols(library, *options, kinds=r"\w"):
+    listing = run("nm", "--defined-only", "--demangle", *options, library)
+    return set(re.findall(rf"^\w+ {kinds} (.*)", listing, re.MULTILINE))
+
+
+def is_declared(symbol, headers):
+    """Whether the public headers define its class, if it has one, and declare its function."""
+    name = re.sub(r"^(typeinfo|typeinfo name|vtable) for |\[abi:\w+\]", "", symbol).split("(")[0]
+    if not (found := re.fullmatch(r"gradwire::(?:detail::)?([^:]+)(?:::([^:]+))?", name)):
+        return False
+    outer, member = found.groups()
+    if member is None and "(" in symbol:
+        return re.search(rf"^(?![ /]).* {re.escape(outer)}\(", headers, re.MULTILINE) is not None
+    body = re.search(rf"^(class|struct) (\w+ )?{outer}\b[^;]*{{(?s:.*?)^}};", headers, re.MULTILINE)
+    return body is not None and (member is None or f"{member}(" in body[0])
+
+
+@pytest.fixture(scope="module")
+def headers(prefix):
+    return "".join(path.read_text() for path in (prefix / "include").rglob("*.h"))
+
+
+@pytest.fixture(scope="module")
+def exported(prefix):
+    return symbols(next(prefix.rglob("libgradwire.so")), "--dynamic")
+
+
+def test_only_the_public_api_is_exported(exported, headers):
+    assert "gradwire::Worker::join()" in exported
+    assert {symbol for symbol in exported if not is_declared(symbol, headers)} == set()
+
+
+def test_all_of_the_public_api_is_exported(exported, headers):
+    defined = symbols(BUILD / "libgradwire_core.a", kinds="T")
+    public = {symbol for symbol in defined if is_declared(symbol, headers)}
+    assert "gradwire::Worker::join()" in public
+    assert public - exported == set()
