@@ -9,6 +9,10 @@ namespace {
 
 const char* const kStopped = "this worker has shut down";
 
+/// A peer's Ping may wait for long behind the rest of what it sends. So after this many ticks in
+/// which it was heard and got nothing, it gets a Pong unasked.
+constexpr int kMostMuteTicks = 2;
+
 Duration tick_interval(Duration failure_timeout) {
   return std::min<Duration>(failure_timeout / 16, std::chrono::seconds(1));
 }
@@ -298,7 +302,7 @@ void Peers::on_closed(PeerId id, const Link& link, const std::string& reason) {
 /// does not wake up to declare the others dead.
 void Peers::tick() {
   const Duration interval = tick_interval(failure_timeout_);
-  std::vector<PeerId> quiet;
+  std::vector<std::pair<PeerId, Kind>> signs_of_life;
   std::vector<PeerId> dead;
   {
     const std::lock_guard lock(mutex_);
@@ -309,14 +313,18 @@ void Peers::tick() {
       for (const auto& link : each.links) heard += link->bytes_received();
       each.silent_ticks =
           std::exchange(each.bytes_heard, heard) == heard ? each.silent_ticks + 1 : 0;
+      const uint64_t sent = traffic_.with(id).sent.messages;
+      each.mute_ticks = std::exchange(each.messages_sent, sent) == sent ? each.mute_ticks + 1 : 0;
       if ((each.silent_ticks + 1) * interval >= failure_timeout_) {
         dead.push_back(id);
       } else if (each.silent_ticks > 0) {
-        quiet.push_back(id);
+        signs_of_life.emplace_back(id, Kind::kPing);
+      } else if (each.mute_ticks >= kMostMuteTicks) {
+        signs_of_life.emplace_back(id, Kind::kPong);
       }
     }
   }
-  for (const PeerId id : quiet) send(id, message(Kind::kPing));
+  for (const auto& [id, kind] : signs_of_life) send(id, message(kind));
   for (const PeerId id : dead) {
     end(id, concat("it was silent for the failure timeout of ", to_milliseconds(failure_timeout_),
                    " ms"));

@@ -96,6 +96,9 @@ class Peers final : private Network::Listener {
     bool leaving = false;
     uint64_t bytes_heard = 0;
     int silent_ticks = 0;
+    /// The same for the other direction.
+    uint64_t messages_sent = 0;
+    int mute_ticks = 0;
     /// How many of `known_` it need not be told of.
     size_t introduced = 0;
   };
