@@ -24,8 +24,8 @@ void StreamLink::send(FrameView frame) {
   const std::vector<uint64_t> places = place_blobs(frame);
   Lock lock(write_mutex_);
   if (!writable_) return;
-  FrameWriter::Chunks chunks = writer_.add(frame, places);
   try {
+    FrameWriter::Chunks chunks = writer_.add(frame, places);
     finish_with(chunks, lock);
   } catch (const std::exception& error) {
     give_up_writing(lock, error);

@@ -152,6 +152,14 @@ TEST_P(Links, CloseWhenASourceFails) {
   EXPECT_TRUE(sender.close_reason.ends_with("the device is broken")) << sender.close_reason;
 }
 
+TEST_P(Links, CloseWhenThereIsNoMemoryToQueueAllOfAFrame) {
+  // No string can take this head, so it is refused unread, but after its record has begun.
+  const std::string start = "head";
+  send(*link, {start.data(), start.max_size()});
+  ASSERT_TRUE(happens(sender.closed));
+  EXPECT_NE(sender.close_reason.find("could not be queued"), std::string::npos);
+}
+
 TEST_P(Links, CarryEverySizeAroundEachThreshold) {
   for (const size_t threshold : {size_t{1}, 16 * kKiB, 32 * kKiB, 64 * kKiB, 128 * kKiB, 512 * kKiB,
                                  kMiB, 2 * kMiB, 4 * kMiB}) {
