@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include <algorithm>
+#include <csignal>
 #include <future>
 #include <thread>
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
@@ -112,6 +113,15 @@ void await_server(const MeetingPoint& point, TimePoint deadline,
   }
 }
 
+/// The server's thread inherits this. It writes to clients that may have gone, and SIGPIPE would
+/// end any process that does not ignore it as Python does.
+void block_sigpipe_on_this_thread() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGPIPE);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+}
+
 std::shared_ptr<Store> open_tcp(const MeetingPoint& point, TimePoint deadline,
                                 const std::function<void()>& pause) {
   c10d::TCPStoreOptions options;
@@ -132,6 +142,7 @@ std::shared_ptr<Store> open_tcp(const MeetingPoint& point, TimePoint deadline,
   std::optional<StorePointer> store;
   try {
     store = within(timeout, [host = point.master_address(), options]() -> StorePointer {
+      block_sigpipe_on_this_thread();
       return c10::make_intrusive<c10d::TCPStore>(host, options);
     });
   } catch (const c10::Error&) {
