@@ -1,5 +1,6 @@
 #include "transport/tls_stream.h"
 
+#include <openssl/crypto.h>
 #include <openssl/err.h>
 #include <openssl/ssl.h>
 
@@ -12,6 +13,10 @@ namespace {
 
 constexpr std::string_view kIdentity = "gradwire";
 constexpr size_t kWriteBytes = 128 * limits::kKiB;
+
+// Else OpenSSL frees its state in `exit`, under the I/O thread of a worker that still runs. Only
+// its first user in a process can forbid that.
+const int kKeepingOpenSsl = OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
 
 const unsigned char* as_unsigned(std::string_view bytes) {
   return reinterpret_cast<const unsigned char*>(bytes.data());
