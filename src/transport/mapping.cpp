@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -19,6 +20,10 @@ size_t size_class(size_t size) {
 }
 
 Descriptor create_shared_memory(size_t size) {
+  // The kernel would answer with SIGXFSZ, which ends a process unless it is Python.
+  if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) == 0 && size > limit.rlim_cur) {
+    throw IoError("cannot reserve more shared memory than `ulimit -f` allows");
+  }
   Descriptor memory =
       Descriptor::open([] { return memfd_create("gradwire", MFD_CLOEXEC | MFD_ALLOW_SEALING); });
   if (!memory) throw_errno("cannot create shared memory");
