@@ -26,8 +26,14 @@ size_t printable_length(std::string_view text) {
 
 }  // namespace
 
-std::string printable(std::string_view text) {
+std::string to_hex(std::string_view bytes) {
   constexpr std::string_view kDigits = "0123456789abcdef";
+  std::string text;
+  for (const unsigned char byte : bytes) text.append({kDigits[byte >> 4], kDigits[byte & 15]});
+  return text;
+}
+
+std::string printable(std::string_view text) {
   std::string result;
   result.reserve(text.size());
   while (!text.empty()) {
@@ -35,8 +41,7 @@ std::string printable(std::string_view text) {
       result += text.substr(0, length);
       text.remove_prefix(length);
     } else {
-      const auto byte = static_cast<uint8_t>(text[0]);
-      result += {'\\', 'x', kDigits[byte >> 4], kDigits[byte & 0xf]};
+      result.append("\\x").append(to_hex(text.substr(0, 1)));
       text.remove_prefix(1);
     }
   }

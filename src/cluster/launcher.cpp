@@ -10,11 +10,6 @@ namespace {
 
 const char* const kThisHost = "127.0.0.1";
 
-std::optional<int> number(const Variables& variables, const char* name) {
-  const std::optional<std::string> text = variables(name);
-  return text ? std::optional(parse_number(*text, name)) : std::nullopt;
-}
-
 /// Below torchrun's ports, and below those that the kernel gives to outgoing connections.
 uint16_t port_for(std::string_view job) {
   constexpr uint32_t kFirst = 20'000;
@@ -25,10 +20,10 @@ uint16_t port_for(std::string_view job) {
 }
 
 Launcher from_torchrun(const Variables& variables) {
-  const int nodes = number(variables, "GROUP_WORLD_SIZE").value_or(0);
+  const int nodes = read_number(variables, "GROUP_WORLD_SIZE").value_or(0);
   // A program that adds workers of its own may have changed WORLD_SIZE.
   return {.name = "torchrun",
-          .world_size = number(variables, nodes == 1 ? "LOCAL_WORLD_SIZE" : "WORLD_SIZE"),
+          .world_size = read_number(variables, nodes == 1 ? "LOCAL_WORLD_SIZE" : "WORLD_SIZE"),
           .one_node = nodes == 1,
           .restarts = true,
           .several_nodes = nodes > 1};
@@ -36,9 +31,9 @@ Launcher from_torchrun(const Variables& variables) {
 
 Launcher from_open_mpi(const Variables& variables) {
   Launcher launcher{.name = "Open MPI",
-                    .rank = number(variables, "OMPI_COMM_WORLD_RANK"),
-                    .world_size = number(variables, "OMPI_COMM_WORLD_SIZE")};
-  launcher.one_node = number(variables, "OMPI_COMM_WORLD_LOCAL_SIZE") == launcher.world_size;
+                    .rank = read_number(variables, "OMPI_COMM_WORLD_RANK"),
+                    .world_size = read_number(variables, "OMPI_COMM_WORLD_SIZE")};
+  launcher.one_node = read_number(variables, "OMPI_COMM_WORLD_LOCAL_SIZE") == launcher.world_size;
   if (launcher.one_node) launcher.master = kThisHost;
   launcher.job = "mpi-" + variables("PMIX_NAMESPACE").value_or("");
   launcher.port = port_for(launcher.job);
@@ -47,9 +42,9 @@ Launcher from_open_mpi(const Variables& variables) {
 
 Launcher from_slurm(const Variables& variables) {
   Launcher launcher{.name = "Slurm",
-                    .rank = number(variables, "SLURM_PROCID"),
-                    .world_size = number(variables, "SLURM_STEP_NUM_TASKS")};
-  launcher.one_node = number(variables, "SLURM_STEP_NUM_NODES") == 1;
+                    .rank = read_number(variables, "SLURM_PROCID"),
+                    .world_size = read_number(variables, "SLURM_STEP_NUM_TASKS")};
+  launcher.one_node = read_number(variables, "SLURM_STEP_NUM_NODES") == 1;
   launcher.master =
       launcher.one_node ? kThisHost : first_host(variables("SLURM_STEP_NODELIST").value_or(""));
   launcher.job = concat("slurm-", variables("SLURM_JOB_ID").value_or(""), ".",
@@ -68,6 +63,11 @@ int parse_number(std::string_view text, std::string_view what) {
     throw Error(concat(what, " must be a whole number, but is '", text, "'"));
   }
   return number;
+}
+
+std::optional<int> read_number(const Variables& variables, const char* name) {
+  const std::optional<std::string> text = variables(name);
+  return text ? std::optional(parse_number(*text, name)) : std::nullopt;
 }
 
 Launcher Launcher::detect(const Variables& variables) {

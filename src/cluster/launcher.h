@@ -13,6 +13,8 @@ using Variables = std::function<std::optional<std::string>(const char* name)>;
 
 /// Throws an Error that names `what`.
 int parse_number(std::string_view text, std::string_view what);
+/// The same for the variable `name`. Nothing if it is not set.
+std::optional<int> read_number(const Variables& variables, const char* name);
 
 /// What the program that started this process says about the job.
 struct Launcher {

@@ -34,11 +34,6 @@ std::optional<int> from_query(std::string_view query, const std::string& key) {
   return std::nullopt;
 }
 
-std::optional<int> from_environment(const Variables& variables, const char* variable) {
-  const std::optional<std::string> value = variables(variable);
-  return value ? std::optional(parse_number(*value, variable)) : std::nullopt;
-}
-
 std::string without_brackets(std::string_view host) {
   const bool bracketed = host.starts_with('[') && host.ends_with(']');
   return std::string(bracketed ? host.substr(1, host.size() - 2) : host);
@@ -72,9 +67,9 @@ MeetingPoint MeetingPoint::parse(const std::string& init_method, std::optional<i
   if (!world_size) world_size = from_query(query, "world_size");
   // A worker that names both its store and its rank, but no size, wants a dynamic group.
   if (!world_size && (url == "env://" || !rank)) {
-    world_size = from_environment(variables, "WORLD_SIZE");
+    world_size = read_number(variables, "WORLD_SIZE");
   }
-  if (!rank) rank = from_environment(variables, "RANK");
+  if (!rank) rank = read_number(variables, "RANK");
   Launcher launcher = Launcher::detect(variables);
   if (!rank && !world_size) world_size = launcher.world_size;
   if (!rank) rank = launcher.rank;

@@ -13,6 +13,7 @@
 #include <filesystem>
 
 #include "base/bytes.h"
+#include "base/printable.h"
 #include "base/text.h"
 #include "transport/descriptor.h"
 
@@ -83,13 +84,6 @@ std::string random_bytes(size_t count) {
     throw Error("OpenSSL has no source of randomness");
   }
   return bytes;
-}
-
-std::string to_hex(std::string_view bytes) {
-  constexpr std::string_view kDigits = "0123456789abcdef";
-  std::string text;
-  for (const unsigned char byte : bytes) text.append({kDigits[byte >> 4], kDigits[byte & 15]});
-  return text;
 }
 
 Key::Key(std::string_view secret, std::string origin)

@@ -6,7 +6,6 @@
 namespace gradwire {
 
 std::string random_bytes(size_t count);
-std::string to_hex(std::string_view bytes);
 
 /// The secret that the workers of a job share. Only values derived from it leave this class.
 class Key {

@@ -3,6 +3,7 @@
 #include <bit>
 #include <thread>
 
+#include "base/printable.h"
 #include "base/text.h"
 #include "transport/socket.h"
 

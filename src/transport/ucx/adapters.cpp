@@ -1,18 +1,12 @@
 #include "transport/ucx/adapters.h"
 
-#include <ifaddrs.h>
-#include <net/if.h>
-#include <netdb.h>
-#include <netinet/in.h>
-
 #include <algorithm>
-#include <array>
 #include <filesystem>
 #include <fstream>
-#include <memory>
 #include <sstream>
 
 #include "base/text.h"
+#include "transport/interfaces.h"
 #include "transport/socket.h"
 
 namespace gradwire::ucx {
@@ -22,24 +16,10 @@ std::string before(char separator, const std::string& text) {
   return text.substr(0, text.find(separator));
 }
 
-std::string numeric_host_of(const sockaddr* address) {
-  if (address == nullptr) return "";
-  const socklen_t size = address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
-  std::array<char, NI_MAXHOST> host{};
-  const int failed =
-      getnameinfo(address, size, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
-  return failed != 0 ? "" : host.data();
-}
-
 std::string interface_with(const std::string& numeric_host) {
-  ifaddrs* first = nullptr;
-  if (getifaddrs(&first) != 0) throw_errno("cannot list the network interfaces");
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);
-  const bool loopback = is_loopback(numeric_host);
-  for (const ifaddrs* each = first; each != nullptr; each = each->ifa_next) {
-    if (loopback ? (each->ifa_flags & IFF_LOOPBACK) != 0
-                 : numeric_host_of(each->ifa_addr) == numeric_host) {
-      return before(':', each->ifa_name);  // "eth0:1" labels a second address of eth0
+  for (const Interface& each : list_interfaces()) {
+    if (is_loopback(numeric_host) ? is_loopback(each.address) : each.address == numeric_host) {
+      return before(':', each.name);  // "eth0:1" labels a second address of eth0
     }
   }
   return "";
