@@ -156,7 +156,7 @@ size_t Barriers::size() {
 void Barriers::on_message(PeerId from, Reader& in) {
   const Step step = in.get_enum(Step::kSeen);
   const auto ticket = in.get<uint64_t>();
-  Outbox outbox;
+  Peers::Deferred deferred;
   if (step == Step::kOutcome) {
     on_outcome(from, ticket, in);
   } else if (step == Step::kSeen) {
@@ -170,12 +170,12 @@ void Barriers::on_message(PeerId from, Reader& in) {
     if (step != Step::kArrive) failure = Failure::read(in);
     const std::lock_guard lock(mutex_);
     if (step == Step::kGiveUp) {
-      give_up(meeting, from, ticket, std::move(*failure), outbox);
+      give_up(meeting, from, ticket, std::move(*failure), deferred);
     } else {
-      arrive(meeting, from, {ticket, env_.scheduler.now(), has_more}, failure, outbox);
+      arrive(meeting, from, {ticket, env_.scheduler.now(), has_more}, failure, deferred);
     }
   }
-  for (const auto& [to, out] : outbox) peers_.send(to, out);
+  peers_.send(deferred);
 }
 
 Barriers::Meeting Barriers::read_meeting(PeerId from, Reader& in) {
@@ -203,11 +203,11 @@ void Barriers::on_outcome(PeerId from, uint64_t ticket, Reader& in) {
 }
 
 void Barriers::arrive(const Meeting& meeting, PeerId from, const Arrival& arrival,
-                      const std::optional<Failure>& failure, Outbox& outbox) {
+                      const std::optional<Failure>& failure, Peers::Deferred& deferred) {
   if (!led_.contains(meeting)) {
     for (const PeerId member : meeting.members) {
       if (peers_.watch(member)) continue;
-      outbox.emplace_back(from, outcome(arrival.ticket, 0, peers_.loss(member, kActivity)));
+      deferred.emplace_back(from, outcome(arrival.ticket, 0, peers_.loss(member, kActivity)));
       return;
     }
   }
@@ -219,17 +219,17 @@ void Barriers::arrive(const Meeting& meeting, PeerId from, const Arrival& arriva
     round->second[from] = arrival;
     if (failure) series.last_failure = *failure;
     if (failure || round->second.size() == meeting.members.size()) {
-      announce(series.open.extract(round).mapped(), failure, outbox);
+      announce(series.open.extract(round).mapped(), failure, deferred);
     }
   } else {
     // It has ended without this member, so it has failed.
-    outbox.emplace_back(from, outcome(arrival.ticket, 0, series.last_failure));
+    deferred.emplace_back(from, outcome(arrival.ticket, 0, series.last_failure));
   }
   if (series.all_arrivals == series.opened * meeting.members.size()) led_.erase(meeting);
 }
 
 void Barriers::give_up(const Meeting& meeting, PeerId from, uint64_t ticket, Failure failure,
-                       Outbox& outbox) {
+                       Peers::Deferred& deferred) {
   const auto found = led_.find(meeting);
   if (found == led_.end()) return;
   Series& series = found->second;
@@ -241,10 +241,11 @@ void Barriers::give_up(const Meeting& meeting, PeerId from, uint64_t ticket, Fai
     failure = blame(std::move(failure), peers_.member(first_absent(meeting, round->second)));
   }
   series.last_failure = failure;
-  announce(series.open.extract(round).mapped(), failure, outbox);
+  announce(series.open.extract(round).mapped(), failure, deferred);
 }
 
-void Barriers::announce(const Round& round, const std::optional<Failure>& failure, Outbox& outbox) {
+void Barriers::announce(const Round& round, const std::optional<Failure>& failure,
+                        Peers::Deferred& deferred) {
   const PeerId self = peers_.self().id;
   const auto own = round.contains(self) ? waiters_.find(round.at(self).ticket) : waiters_.end();
   const auto has_more = [](const auto& each) { return each.second.has_more; };
@@ -252,13 +253,13 @@ void Barriers::announce(const Round& round, const std::optional<Failure>& failur
   for (const auto& [member, arrival] : round) {
     const bool wants_receipt = own != waiters_.end() && member != self && !peers_.is_lost(member);
     if (wants_receipt) own->second->unseen.insert(member);
-    outbox.emplace_back(
+    deferred.emplace_back(
         member, outcome(arrival.ticket, wants_receipt ? own->first : 0, failure, next_topic));
   }
 }
 
 void Barriers::on_lost(PeerId lost) {
-  Outbox outbox;
+  Peers::Deferred deferred;
   {
     const std::lock_guard lock(mutex_);
     for (auto each = led_.begin(); each != led_.end();) {
@@ -267,7 +268,7 @@ void Barriers::on_lost(PeerId lost) {
         continue;
       }
       for (const auto& [number, round] : each->second.open) {
-        announce(round, peers_.loss(lost, kActivity), outbox);
+        announce(round, peers_.loss(lost, kActivity), deferred);
       }
       each = led_.erase(each);
     }
@@ -276,7 +277,7 @@ void Barriers::on_lost(PeerId lost) {
       waiter->note_seen(lost);
     }
   }
-  for (const auto& [to, out] : outbox) peers_.send(to, out);
+  peers_.send(deferred);
 }
 
 }  // namespace gradwire

@@ -83,7 +83,6 @@ class Barriers {
     std::map<uint64_t, Round> open;
     Failure last_failure;
   };
-  using Outbox = std::vector<std::pair<PeerId, Writer>>;
 
   static Writer head(Step step, uint64_t ticket);
   static Writer head(Step step, uint64_t ticket, const Meeting& meeting);
@@ -103,10 +102,11 @@ class Barriers {
 
   /// These need `mutex_`.
   void arrive(const Meeting& meeting, PeerId from, const Arrival& arrival,
-              const std::optional<Failure>& failure, Outbox& outbox);
+              const std::optional<Failure>& failure, Peers::Deferred& deferred);
   void give_up(const Meeting& meeting, PeerId from, uint64_t ticket, Failure failure,
-               Outbox& outbox);
-  void announce(const Round& round, const std::optional<Failure>& failure, Outbox& outbox);
+               Peers::Deferred& deferred);
+  void announce(const Round& round, const std::optional<Failure>& failure,
+                Peers::Deferred& deferred);
 
   const Environment& env_;
   Peers& peers_;

@@ -209,6 +209,10 @@ void Peers::send(PeerId to, FrameView frame) {
   }
 }
 
+void Peers::send(const Deferred& messages) {
+  for (const auto& [to, head] : messages) send(to, head);
+}
+
 Frame Peers::copy(FrameView frame) {
   Frame copied{std::string(frame.head), {}};
   for (size_t i = 0; i < frame.blobs.size(); ++i) {
@@ -302,7 +306,7 @@ void Peers::on_closed(PeerId id, const Link& link, const std::string& reason) {
 /// does not wake up to declare the others dead.
 void Peers::tick() {
   const Duration interval = tick_interval(failure_timeout_);
-  std::vector<std::pair<PeerId, Kind>> signs_of_life;
+  Deferred signs_of_life;
   std::vector<PeerId> dead;
   {
     const std::lock_guard lock(mutex_);
@@ -318,13 +322,13 @@ void Peers::tick() {
       if ((each.silent_ticks + 1) * interval >= failure_timeout_) {
         dead.push_back(id);
       } else if (each.silent_ticks > 0) {
-        signs_of_life.emplace_back(id, Kind::kPing);
+        signs_of_life.emplace_back(id, message(Kind::kPing));
       } else if (each.mute_ticks >= kMostMuteTicks) {
-        signs_of_life.emplace_back(id, Kind::kPong);
+        signs_of_life.emplace_back(id, message(Kind::kPong));
       }
     }
   }
-  for (const auto& [id, kind] : signs_of_life) send(id, message(kind));
+  send(signs_of_life);
   for (const PeerId id : dead) {
     end(id, concat("it was silent for the failure timeout of ", to_milliseconds(failure_timeout_),
                    " ms"));

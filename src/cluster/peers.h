@@ -9,6 +9,7 @@
 #include <optional>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "base/environment.h"
@@ -56,6 +57,10 @@ class Peers final : private Network::Listener {
   /// itself is handled before `send` returns, so hold no lock that its handler takes.
   void send(PeerId to, FrameView frame);
   void send(PeerId to, const Writer& head) { send(to, FrameView{head.view()}); }
+  /// Messages that are made under a lock, and sent once it is released.
+  using Deferred = std::vector<std::pair<PeerId, Writer>>;
+  void send(const Deferred& messages);
+  /// `frame` as it would arrive, in memory of its own.
   Frame copy(FrameView frame);
 
   /// Opens a link if there is none, so as to see the peer die. False if it is lost already.

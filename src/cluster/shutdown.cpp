@@ -34,32 +34,32 @@ PeerId Shutdown::awaited() {
 template <class Change>
 void Shutdown::update(const Change& change) {
   const PeerId self = peers_.self().id;
-  Outbox outbox;
+  Peers::Deferred deferred;
   bool finished = false;
   {
     const std::lock_guard lock(mutex_);
     change();
     if (!begun_ || finished_.is_set()) return;
     while (coordinator_ != self && !peers_.watch(coordinator_)) ++coordinator_;
-    finished = peers_.is_lost(self) || (coordinator_ == self && coordinate(outbox));
-    answer_probes(outbox);
+    finished = peers_.is_lost(self) || (coordinator_ == self && coordinate(deferred));
+    answer_probes(deferred);
   }
-  for (const auto& [to, head] : outbox) peers_.send(to, head);
+  peers_.send(deferred);
   if (finished) finished_.set();
 }
 
 /// Only this worker's own coordinator gets an answer. A worker that the coordinator has given up
 /// on takes itself for the next one, and must not stop those that are still needed.
-void Shutdown::answer_probes(Outbox& outbox) {
+void Shutdown::answer_probes(Peers::Deferred& deferred) {
   const std::optional<uint64_t> mark = activity_.idle_mark();
   if (!mark || probed_by_.erase(coordinator_) == 0) return;
-  outbox.emplace_back(coordinator_, message(Kind::kReport).put(*mark));
+  deferred.emplace_back(coordinator_, message(Kind::kReport).put(*mark));
 }
 
 /// Ends the round if it is complete. True if it was the last, in which everyone confirms the Stop.
 /// Of two links to a worker, one could otherwise close before the other has brought the Stop, and
 /// that worker would try every other as its coordinator.
-bool Shutdown::coordinate(Outbox& outbox) {
+bool Shutdown::coordinate(Peers::Deferred& deferred) {
   if (!unreported_.empty()) return false;
   if (stopping_) return true;
   stopping_ = !marks_.empty() && marks_ == previous_marks_;
@@ -67,7 +67,7 @@ bool Shutdown::coordinate(Outbox& outbox) {
   for (const Member* member : peers_.members()) {
     const bool is_self = member->id == peers_.self().id;
     if (peers_.is_lost(member->id) || (stopping_ && is_self)) continue;
-    outbox.emplace_back(member->id, message(stopping_ ? Kind::kStop : Kind::kProbe));
+    deferred.emplace_back(member->id, message(stopping_ ? Kind::kStop : Kind::kProbe));
     unreported_.insert(member->id);
   }
   return stopping_ && unreported_.empty();

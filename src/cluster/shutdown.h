@@ -26,13 +26,11 @@ class Shutdown {
   PeerId awaited();
 
  private:
-  using Outbox = std::vector<std::pair<PeerId, Writer>>;
-
   /// Runs `change` under the lock, then does whatever has become possible.
   template <class Change>
   void update(const Change& change);
-  void answer_probes(Outbox& outbox);
-  bool coordinate(Outbox& outbox);
+  void answer_probes(Peers::Deferred& deferred);
+  bool coordinate(Peers::Deferred& deferred);
 
   Peers& peers_;
   Activity& activity_;
