@@ -18,8 +18,8 @@ namespace gradwire {
 /// Runs jobs on as few threads as keep up with them.
 ///
 /// A stream of short jobs stays on one thread, since hand-offs (and the GIL) would cost more than
-/// the jobs. A second thread joins in as soon as no job has started for some tens of microseconds,
-/// so a job that blocks or computes never holds up the others for longer than that.
+/// the jobs. A second thread joins in as soon as no job has started for 100 µs, so a job that
+/// blocks or computes never holds up the others for longer than that.
 class ThreadPool {
  public:
   /// At most `slots` jobs of Lane::kHandler start while that many are running and not waiting.

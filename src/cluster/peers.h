@@ -77,7 +77,7 @@ class Peers final : private Network::Listener {
   void note_leaving(PeerId id);
   bool takes_calls(PeerId id);
 
-  /// "shm", "tcp" or "tls"; empty without a link.
+  /// As Link::kind; empty without a link.
   std::string link_kind(PeerId id);
 
   struct LinkState {

@@ -21,8 +21,9 @@ class Store {
  public:
   virtual ~Store() = default;
 
-  /// Appends atomically. An empty string creates the key. These three throw StoreGone.
+  /// These three are atomic, and throw StoreGone.
   virtual void append(const std::string& key, const std::string& bytes) = 0;
+  /// The key must exist.
   virtual std::string get(const std::string& key) = 0;
   virtual int64_t add(const std::string& key, int64_t amount) = 0;
 

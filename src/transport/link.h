@@ -53,7 +53,8 @@ class Link {
   virtual ~Link() = default;
 
   /// Has written or copied all of `frame` when it returns, and never waits for the peer.
-  /// Does nothing on a closed link, and closes it if a source fails. Never calls the listener.
+  /// Does nothing on a closed link, and closes it if a source fails or the frame cannot be queued.
+  /// Never calls the listener.
   virtual void send(FrameView frame) = 0;
 
   /// Delivers what has already arrived, then reports `reason` to the listener, later and once.
@@ -62,7 +63,7 @@ class Link {
   /// Grows whenever anything arrives, a part of a large frame too.
   virtual uint64_t bytes_received() const = 0;
 
-  /// "shm", "tcp", "tls", or "connecting".
+  /// "shm", "tcp", "tls", "shm+ucx", "tcp+ucx", or "connecting".
   virtual std::string_view kind() const = 0;
 };
 

@@ -54,7 +54,7 @@ class ShmStream final : public Stream {
   uint64_t lend(std::string_view bytes, BlobSource* source) override {
     return lender_.lend(bytes, source);
   }
-  Blob borrow(uint64_t ticket, size_t size) override { return borrower_.borrow(ticket, size); }
+  Blob borrow(uint64_t block, size_t size) override { return borrower_.borrow(block, size); }
   void trim() override { lender_.trim(); }
 
  private:

@@ -34,10 +34,10 @@ class Stream {
   /// Whether data and room are announced by the worker's doorbell instead of by the socket.
   virtual bool rings_doorbell() const { return false; }
 
-  /// Copies `bytes` to where the peer can `borrow` them in place, and returns a positive ticket;
+  /// Copies `bytes` to where the peer can `borrow` them in place, and returns the id of that block;
   /// 0 if they must go through the stream. Any thread may call it.
   virtual uint64_t lend(std::string_view /*bytes*/, BlobSource* /*source*/) { return 0; }
-  virtual Blob borrow(uint64_t /*ticket*/, size_t /*size*/) {
+  virtual Blob borrow(uint64_t /*block*/, size_t /*size*/) {
     throw ProtocolError("this link has no shared memory");
   }
 

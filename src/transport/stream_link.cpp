@@ -73,9 +73,9 @@ std::vector<uint64_t> StreamLink::place_blobs(FrameView frame) {
     const std::string_view blob = frame.blobs[i];
     if (blob.size() < kSmallestLent) continue;
     const std::shared_ptr<Stream> lender = stream();
-    const uint64_t ticket = lender ? lender->lend(blob, frame.source(i)) : 0;
-    if (ticket != 0) {
-      places[i] = ticket;
+    const uint64_t block = lender ? lender->lend(blob, frame.source(i)) : 0;
+    if (block != 0) {
+      places[i] = block;
     } else if (blob.size() >= kSmallestChunked) {
       places[i] = BlobEntry::kChunked;
     }

@@ -80,11 +80,12 @@ class StreamLink final : public Link, public std::enable_shared_from_this<Stream
   /// that thread for all that arrives.
   std::optional<EventLoop::Watch> watch_;
 
-  mutable std::mutex stream_mutex_;  // held briefly, so that reading never waits for writing
+  /// Guards the next two. It is held briefly, so that reading never waits for writing.
+  mutable std::mutex stream_mutex_;
   std::shared_ptr<Stream> stream_;
   std::string close_reason_;
 
-  FairMutex write_mutex_;
+  FairMutex write_mutex_;  // guards the next four; taken before `stream_mutex_`
   FrameWriter writer_;
   std::shared_ptr<Stream> written_stream_;
   bool writable_ = true;
