@@ -154,4 +154,14 @@ std::shared_ptr<FutureState> future_of(std::shared_ptr<Runtime> runtime,
   return std::make_shared<CallFuture>(std::move(runtime), std::move(call), scope);
 }
 
+std::shared_ptr<FutureState> call_by_name(std::shared_ptr<Runtime> runtime, PeerId callee,
+                                          const std::string& function, Value::List arguments,
+                                          std::optional<Timeout> timeout) {
+  Request request{.function = function};
+  const ProfilerRange range(ProfilerRange::Verb::kAsync, request, runtime->peers, callee);
+  std::shared_ptr<Call> call =
+      runtime->calls.start(callee, std::move(request), to_payload({std::move(arguments)}), timeout);
+  return future_of(std::move(runtime), std::move(call));
+}
+
 }  // namespace gradwire

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <string>
 
 #include "api/runtime.h"
 #include "gradwire/future.h"
@@ -14,5 +15,11 @@ inline void check_timeout(std::optional<Timeout> timeout) {
 
 std::shared_ptr<detail::FutureState> future_of(std::shared_ptr<Runtime> runtime,
                                                std::shared_ptr<Call> call);
+
+/// Starts a function that `callee` has defined. Throws as Calls::start does.
+std::shared_ptr<detail::FutureState> call_by_name(std::shared_ptr<Runtime> runtime, PeerId callee,
+                                                  const std::string& function,
+                                                  Value::List arguments,
+                                                  std::optional<Timeout> timeout);
 
 }  // namespace gradwire

@@ -15,8 +15,6 @@ namespace {
 
 using Tensors = std::vector<at::Tensor>;
 using Share = Ref<std::shared_ptr<LocalOptimizer>>;
-/// A group's place in the share, the name of an option, and its value.
-using Changes = std::vector<std::tuple<size_t, std::string, Value>>;
 using Records = std::map<size_t, Record>;
 
 const Reference& reference_in(const Value& value) {

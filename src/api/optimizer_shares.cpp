@@ -4,6 +4,7 @@
 
 #include <exception>
 
+#include "api/futures.h"
 #include "base/text.h"
 #include "optim/clipping.h"
 #include "rpc/scope.h"
@@ -11,7 +12,9 @@
 namespace gradwire {
 namespace {
 
-using Changes = std::vector<std::tuple<size_t, std::string, Value>>;
+PeerId owner_of(const Ref<at::Tensor>& parameter) {
+  return to_value(parameter).as<std::shared_ptr<Reference>>()->owner();
+}
 
 Record group_of(const OptimizerShares::Parameters& parameters, Record options) {
   options["params"] = to_value(parameters);
@@ -21,14 +24,16 @@ Record group_of(const OptimizerShares::Parameters& parameters, Record options) {
 }  // namespace
 
 template <class... Arguments>
-Future<Value> OptimizerShares::call(const std::string& owner, const char* function,
+Future<Value> OptimizerShares::call(PeerId owner, const char* function,
                                     const Arguments&... arguments) const {
-  return worker_->call_async<Value>(owner, concat("gradwire.optimizer.", function), arguments...);
+  return Future<Value>(call_by_name(runtime_of(*worker_).shared_from_this(), owner,
+                                    concat("gradwire.optimizer.", function),
+                                    {to_value(arguments)...}, std::nullopt));
 }
 
 template <class Start>
-std::map<std::string, Value> OptimizerShares::ask(const Shares& shares, int64_t context,
-                                                  const Start& start) const {
+std::map<PeerId, Value> OptimizerShares::ask(const Shares& shares, int64_t context,
+                                             const Start& start) const {
   if (!damage_.empty()) throw Error("this optimizer failed to add a group: " + damage_);
   // The call brings the context to an owner that the forward pass never reached.
   const ScopeGuard scope({static_cast<GlobalId>(context), true});
@@ -41,11 +46,11 @@ std::map<std::string, Value> OptimizerShares::ask(const Shares& shares, int64_t 
       if (!first_error) first_error = std::current_exception();
     }
   };
-  std::map<std::string, Future<Value>> calls;
+  std::map<PeerId, Future<Value>> calls;
   for (const auto& each : shares) {
     attempt([&] { calls.emplace(each.first, start(each.first, each.second)); });
   }
-  std::map<std::string, Value> results;
+  std::map<PeerId, Value> results;
   for (const auto& each : calls) attempt([&] { results.emplace(each.first, each.second.get()); });
   if (first_error) std::rethrow_exception(first_error);
   return results;
@@ -54,20 +59,20 @@ std::map<std::string, Value> OptimizerShares::ask(const Shares& shares, int64_t 
 /// What each owner gains by the next group.
 OptimizerShares::Shares OptimizerShares::without_ties(const Parameters& parameters) const {
   Shares listed;
-  for (const Ref<at::Tensor>& each : parameters) listed[each.owner()].groups[0].push_back(each);
-  const auto identities = ask(listed, 0, [&](const std::string& owner, const Share& share) {
+  for (const Ref<at::Tensor>& each : parameters) listed[owner_of(each)].groups[0].push_back(each);
+  const auto identities = ask(listed, 0, [&](PeerId owner, const Share& share) {
     return call(owner, "identify", share.groups.at(0));
   });
   Shares gains;
-  std::map<std::string, size_t> seen;
+  std::map<PeerId, size_t> seen;
   size_t number = parameters_;
   for (size_t i = 0; i < parameters.size(); ++i) {
-    const std::string& owner = parameters[i].owner();
+    const PeerId owner = owner_of(parameters[i]);
     const auto identity =
         from_value<uint64_t>(identities.at(owner).as<Value::List>().at(seen[owner]++));
     if (shares_.contains(owner) && shares_.at(owner).identities.contains(identity)) {
       throw Error(concat("some parameters appear in more than one parameter group: parameter ", i,
-                         " of the new group, on worker '", owner, "'"));
+                         " of the new group, on worker '", parameters[i].owner(), "'"));
     }
     Share& gain = gains[owner];
     if (!gain.identities.insert(identity).second) continue;
@@ -79,9 +84,9 @@ OptimizerShares::Shares OptimizerShares::without_ties(const Parameters& paramete
 
 size_t OptimizerShares::add_group(const Parameters& parameters, const Record& options) {
   Shares gains = without_ties(parameters);
-  std::map<std::string, Value> created;
+  std::map<PeerId, Value> created;
   try {
-    created = ask(gains, 0, [&](const std::string& owner, const Share& gain) {
+    created = ask(gains, 0, [&](PeerId owner, const Share& gain) {
       const Record group = group_of(gain.groups.at(groups_), options);
       return shares_.contains(owner) ? call(owner, "add_group", shares_.at(owner).optimizer, group)
                                      : call(owner, "create", algorithm_, std::vector{group});
@@ -104,7 +109,7 @@ size_t OptimizerShares::add_group(const Parameters& parameters, const Record& op
 }
 
 void OptimizerShares::step(int64_t context, const Options& options) const {
-  ask(shares_, context, [&](const std::string& owner, const Share& share) {
+  ask(shares_, context, [&](PeerId owner, const Share& share) {
     Changes all;  // few enough to send each time
     size_t place = 0;
     for (const auto& [group, parameters] : share.groups) {
@@ -116,13 +121,13 @@ void OptimizerShares::step(int64_t context, const Options& options) const {
 }
 
 void OptimizerShares::zero_grad() const {
-  ask(shares_, 0, [&](const std::string& owner, const Share& share) {
+  ask(shares_, 0, [&](PeerId owner, const Share& share) {
     return call(owner, "zero_grad", share.optimizer, true);
   });
 }
 
 double OptimizerShares::clip(int64_t context, double max_norm, double norm_type) const {
-  const auto answers = ask(shares_, context, [&](const std::string& owner, const Share& share) {
+  const auto answers = ask(shares_, context, [&](PeerId owner, const Share& share) {
     return call(owner, "norms", share.optimizer, norm_type);
   });
   std::vector<at::Tensor> norms(parameters_);
@@ -132,7 +137,7 @@ double OptimizerShares::clip(int64_t context, double max_norm, double norm_type)
   }
   const at::Tensor total = total_norm(at::stack(norms), norm_type);
   if (const double factor = clipping_factor(total, max_norm); factor != 1) {
-    ask(shares_, context, [&](const std::string& owner, const Share& share) {
+    ask(shares_, context, [&](PeerId owner, const Share& share) {
       return call(owner, "scale", share.optimizer, factor);
     });
   }
@@ -140,7 +145,7 @@ double OptimizerShares::clip(int64_t context, double max_norm, double norm_type)
 }
 
 OptimizerShares::States OptimizerShares::states() const {
-  const auto answers = ask(shares_, 0, [&](const std::string& owner, const Share& share) {
+  const auto answers = ask(shares_, 0, [&](PeerId owner, const Share& share) {
     return call(owner, "state", share.optimizer);
   });
   States states;
@@ -153,7 +158,7 @@ OptimizerShares::States OptimizerShares::states() const {
 }
 
 void OptimizerShares::load(const States& states, const Options& options) {
-  const auto created = ask(shares_, 0, [&](const std::string& owner, const Share& share) {
+  const auto created = ask(shares_, 0, [&](PeerId owner, const Share& share) {
     std::vector<Record> groups;
     groups.reserve(share.groups.size());
     for (const auto& [group, parameters] : share.groups) {
@@ -161,7 +166,7 @@ void OptimizerShares::load(const States& states, const Options& options) {
     }
     return call(owner, "create", algorithm_, groups);
   });
-  ask(shares_, 0, [&](const std::string& owner, const Share& share) {
+  ask(shares_, 0, [&](PeerId owner, const Share& share) {
     States owned;
     for (size_t i = 0; i < share.numbers.size(); ++i) {
       if (states.contains(share.numbers[i])) owned[i] = states.at(share.numbers[i]);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "api/optimizer_values.h"
+#include "base/ids.h"
 #include "gradwire/worker.h"
 
 namespace gradwire {
@@ -44,14 +45,14 @@ class OptimizerShares {
     std::vector<size_t> numbers;
     std::set<uint64_t> identities;
   };
-  using Shares = std::map<std::string, Share>;
+  /// Not by name, which in a dynamic group may pass to a worker that has none of the parameters.
+  using Shares = std::map<PeerId, Share>;
 
   /// Runs `start(owner, share)` for each, in `context`, and returns the results by owner.
   template <class Start>
-  std::map<std::string, Value> ask(const Shares& shares, int64_t context, const Start& start) const;
+  std::map<PeerId, Value> ask(const Shares& shares, int64_t context, const Start& start) const;
   template <class... Arguments>
-  Future<Value> call(const std::string& owner, const char* function,
-                     const Arguments&... arguments) const;
+  Future<Value> call(PeerId owner, const char* function, const Arguments&... arguments) const;
   Shares without_ties(const Parameters& parameters) const;
 
   Worker* worker_;

@@ -3,6 +3,8 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <tuple>
+#include <vector>
 
 #include "gradwire/value.h"
 #include "optim/algorithms.h"
@@ -11,6 +13,8 @@
 namespace gradwire {
 
 using Record = std::map<std::string, Value>;
+/// A group's place in its owner's share, the name of an option, and its value.
+using Changes = std::vector<std::tuple<size_t, std::string, Value>>;
 
 Record record_of(const Algorithm& algorithm, Algorithm::Options& options);
 Record record_of(const Algorithm& algorithm, Algorithm::State& state);

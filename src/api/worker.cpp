@@ -76,13 +76,8 @@ void Worker::shutdown(Timeout timeout) {
 std::shared_ptr<detail::FutureState> Worker::start_call(const Target& to,
                                                         const std::string& function,
                                                         Value::List arguments) {
-  Runtime& runtime = runtime_of(*this);
-  const PeerId callee = resolve(runtime, to);
-  Request request{.function = function};
-  const ProfilerRange range(ProfilerRange::Verb::kAsync, request, runtime.peers, callee);
-  return future_of(state_->runtime,
-                   runtime.calls.start(callee, std::move(request),
-                                       to_payload({std::move(arguments)}), to.timeout));
+  const PeerId callee = resolve(runtime_of(*this), to);
+  return call_by_name(state_->runtime, callee, function, std::move(arguments), to.timeout);
 }
 
 std::shared_ptr<Reference> Worker::start_remote(const Target& to, const std::string& function,

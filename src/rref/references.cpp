@@ -158,8 +158,10 @@ void References::serve_fetch(const std::shared_ptr<Invocation>& invocation) {
 std::shared_ptr<Slot> References::slot(const Reference& reference) {
   env_.refuse_if_inherited();
   if (!reference.is_owner()) {
-    throw Error(concat("the value of this reference is on worker '",
-                       peers_.member(reference.owner()).name, "', not here on '",
+    const Member& owner = peers_.member(reference.owner());
+    // Then this worker has replaced the owner.
+    if (owner.name == peers_.self().name) peers_.loss(owner.id, "local_value()").raise();
+    throw Error(concat("the value of this reference is on worker '", owner.name, "', not here on '",
                        peers_.self().name, "'. Fetch it with to_here()"));
   }
   return values_.slot(reference.id());

@@ -97,6 +97,7 @@ TEST(Lifetime, ANameInADynamicGroupIsFreeOnceItsWorkerHasLeft) {
   Worker second("server", as_rank(2));
   first.define("which", [] { return 1; });
   second.define("which", [] { return 2; });
+  second.define("read", [](const Ref<int>& ref) { return ref.local_value(); });
   client.join();
   first.join();
   const Ref<int> old = client.remote<int>("server", "which");
@@ -106,6 +107,7 @@ TEST(Lifetime, ANameInADynamicGroupIsFreeOnceItsWorkerHasLeft) {
   second.join();
   EXPECT_EQ(client.call<int>("server", "which"), 2);
   EXPECT_TRUE(throws<WorkerLost>("Lost worker 'server'", [&] { old.to_here(); }));
+  EXPECT_TRUE(throws<RemoteError>("Lost worker 'server'", [&] { client.call(2, "read", old); }));
 }
 
 TEST(Lifetime, AJobLeavesNoDescriptorBehind) {

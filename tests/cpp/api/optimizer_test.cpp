@@ -224,5 +224,24 @@ TEST_F(Optimizers, AnArchiveThatDoesNotFitIsRefusedAndChangesNothing) {
   EXPECT_TRUE(equal(fetch(parameters), expected));
 }
 
+TEST(OptimizersInADynamicGroup, AnOwnerThatHasBeenReplacedIsLost) {
+  const Folder folder;
+  const std::string store = "file://" + folder.file("store");
+  Worker trainer("trainer", {.init_method = store, .rank = 0});
+  Worker first("server", {.init_method = store, .rank = 1});
+  Worker second("server", {.init_method = store, .rank = 2});
+  first.define("leaf", [] { return initial()[0]; });
+  trainer.join();
+  first.join();
+  const Parameters parameters{trainer.remote<Tensor>("server", "leaf")};
+  Optimizer optimizer(trainer, parameters, optim::SGDOptions(1));
+  first.shutdown(kPatience);
+  second.join();
+  EXPECT_TRUE(throws<WorkerLost>("Lost worker 'server'", [&] { optimizer.step(); }));
+  EXPECT_TRUE(throws<WorkerLost>("Lost worker 'server'", [&] {
+    const Optimizer another(trainer, parameters, optim::SGDOptions(1));
+  }));
+}
+
 }  // namespace
 }  // namespace gradwire::test
