@@ -6,6 +6,7 @@
 namespace gradwire::detail {
 
 const std::string& owner_name(const Reference& reference) {
+  reference.table().env().refuse_if_inherited();
   return reference.table().peers().member(reference.owner()).name;
 }
 

@@ -103,8 +103,10 @@ int Worker::rank() const {
 }
 
 std::vector<std::string> Worker::workers() const {
+  Runtime& runtime = runtime_of(*this);
+  runtime.env().refuse_if_inherited();
   std::vector<std::string> names;
-  for (const Member* member : runtime_of(*this).peers.members()) names.push_back(member->name);
+  for (const Member* member : runtime.peers.members()) names.push_back(member->name);
   return names;
 }
 
