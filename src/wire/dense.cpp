@@ -51,6 +51,14 @@ uint64_t extent(c10::IntArrayRef sizes, c10::IntArrayRef strides, size_t element
   return overflow ? UINT64_MAX : elements;
 }
 
+/// A zero tensor needs no storage.
+void check_storage(const at::Tensor& tensor, uint64_t size) {
+  if (size == 0 || tensor._is_zerotensor()) return;
+  if (tensor.storage_offset() * tensor.element_size() + size > tensor.storage().nbytes()) {
+    throw Error("cannot send a tensor whose storage has been freed or shrunk");
+  }
+}
+
 }  // namespace
 
 void write_shape(c10::IntArrayRef shape, Writer& out) {
@@ -82,14 +90,13 @@ void write_dense(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs,
                  DeviceId destination) {
   const bool as_it_lies = tensor.is_non_overlapping_and_dense() && !tensor.is_conj() &&
                           !tensor.is_neg() && !tensor._is_zerotensor();
+  uint64_t size = extent(tensor.sizes(), tensor.strides(), tensor.element_size());
+  check_storage(tensor, size);  // before a copy reads it
   const at::Tensor& sent = as_it_lies ? tensor : blobs.temporaries.emplace_back(compacted(tensor));
+  if (!as_it_lies) size = extent(sent.sizes(), sent.strides(), sent.element_size());
   out.put(sent.scalar_type());
   write_shape(sent.sizes(), out);
   write_shape(sent.strides(), out);
-  const uint64_t size = extent(sent.sizes(), sent.strides(), sent.element_size());
-  if (size > 0 && sent.storage_offset() * sent.element_size() + size > sent.storage().nbytes()) {
-    throw Error("cannot send a tensor whose storage has been freed or shrunk");
-  }
   if (!sent.is_cpu() && size > 0) {
     blobs.on_devices.push_back(std::make_unique<DeviceSource>(sent, size, destination));
     blobs.sources.resize(blobs.views.size());

@@ -74,6 +74,14 @@ TEST(TensorDecoding, RefusesScalesThatWouldExpandToTerabytes) {
   EXPECT_TRUE(throws<ProtocolError>("scales", [&] { read_tensor(in, blobs); }));
 }
 
+TEST(TensorEncoding, RefusesAViewWithGapsWhoseStorageHasShrunk) {
+  const at::Tensor view = at::arange(6).view({2, 3}).narrow(1, 0, 2);
+  view.storage().set_nbytes(sizeof(int64_t));
+  Writer out;
+  OutgoingBlobs outgoing;
+  EXPECT_TRUE(throws<Error>("freed or shrunk", [&] { write_tensor(view, out, outgoing); }));
+}
+
 TEST(ValueDecoding, RefusesBadMessagePack) {
   const auto decode = [](const std::string& bytes) { return from_payload({.bytes = bytes}); };
   EXPECT_EQ(from_value<std::vector<int>>(decode("\x92\x01\x02")), (std::vector{1, 2}));
