@@ -43,7 +43,13 @@ void FlowControl::send(PeerId to, uint64_t call, const Outgoing& request) {
   if (window.held.empty() && window.used < kWindowBytes[lane]) {
     window.used += size + kOverhead;
     lock.unlock();
-    peers_.send(to, request.view());
+    try {
+      peers_.send(to, request.view());
+    } catch (...) {  // a request to this worker itself is copied, and so may find no memory
+      courier_.withdraw(to, request.head, request.payload_offset);
+      credit(to, lane, size + kOverhead);
+      throw;
+    }
     return;
   }
   const size_t waiting = account.held_bytes;

@@ -18,8 +18,8 @@ class FlowControl {
  public:
   FlowControl(const Environment& env, Peers& peers, const Courier& courier);
 
-  /// Sends `request`, or keeps a copy to send later. Throws Error, and withdraws it, if too much is
-  /// waiting already. `call` numbers grow.
+  /// Sends `request`, or keeps a copy to send later. Withdraws it and throws if there is no memory,
+  /// or too much is waiting already. `call` numbers grow.
   void send(PeerId to, uint64_t call, const Outgoing& request);
 
   /// Withdraws a request if it is still held back.
@@ -56,7 +56,7 @@ class FlowControl {
   const Courier& courier_;
 
   std::mutex mutex_;
-  std::unordered_map<PeerId, Account> accounts_;
+  std::unordered_map<PeerId, Account> accounts_;  // guarded by `mutex_`
 };
 
 }  // namespace gradwire

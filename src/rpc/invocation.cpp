@@ -6,9 +6,43 @@
 namespace gradwire {
 namespace {
 
-constexpr size_t kMaxFailureBytes = limits::kHeadBytes / 4;
+/// `what` is from Request::describe.
+Failure failure_in(const Peers& peers, std::string_view what, Failure description) {
+  description.kind = Failure::Kind::kRemote;
+  description.worker = peers.self().name;
+  description.message =
+      concat("On worker '", description.worker, "', in ", what, ": ", description.message);
+  return description;
+}
+
+Failure unsent_result(const Peers& peers, std::string_view what, const std::string& reason) {
+  return failure_in(peers, what, {.message = "the result could not be sent: " + reason});
+}
+
+void send_failure(Peers& peers, PeerId caller, uint64_t call, const Failure& failure) {
+  Writer head = message(Kind::kFailure);
+  failure.write(head.put(call));
+  peers.send(caller, head);
+}
+
+/// A reply to this worker itself is copied, and so may find no memory.
+void send_or_withdraw(Peers& peers, const Courier& courier, PeerId caller, const Outgoing& reply) {
+  try {
+    peers.send(caller, reply.view());
+  } catch (...) {
+    courier.withdraw(caller, reply.head, reply.payload_offset);
+    throw;
+  }
+}
 
 }  // namespace
+
+Failure shortened(Failure description) {
+  constexpr size_t kMostBytes = limits::kHeadBytes / 4;
+  if (description.message.size() > kMostBytes) description.message.resize(kMostBytes);
+  if (description.exception.size() > kMostBytes) description.exception.clear();
+  return description;
+}
 
 Invocation::Invocation(const Environment& env, Peers& peers, const Courier& courier, Outbox& outbox,
                        PeerId caller, uint64_t call, Request request, Parcel parcel,
@@ -64,7 +98,11 @@ void Invocation::reply(const Payload& result) {
   }
   const Activity::Token token = std::move(token_);
   if (outgoing.is_on_device()) return send_from_device(std::move(outgoing));
-  peers_.send(caller_, outgoing.view());
+  try {
+    send_or_withdraw(peers_, courier_, caller_, outgoing);
+  } catch (const std::exception& error) {
+    send_failure(peers_, caller_, call_, unsent_result(peers_, request_.describe(), error.what()));
+  }
 }
 
 Outgoing Invocation::pack(const Payload& result) const {
@@ -80,40 +118,25 @@ Outgoing Invocation::pack(const Payload& result) const {
 }
 
 void Invocation::send_from_device(Outgoing outgoing) const {
-  const auto deliver = [&peers = peers_, to = caller_](const Outgoing& ready) {
-    peers.send(to, ready.view());
+  const auto deliver = [&peers = peers_, &courier = courier_, to = caller_](const Outgoing& ready) {
+    send_or_withdraw(peers, courier, to, ready);
   };
   const auto fail = [&peers = peers_, to = caller_, call = call_,
                      what = request_.describe()](const std::string& reason) {
-    const std::string& name = peers.self().name;
-    const Failure failure{
-        Failure::Kind::kRemote,
-        concat("On worker '", name, "', in ", what, ": the result could not be sent: ", reason),
-        name};
-    Writer head = message(Kind::kFailure);
-    failure.write(head.put(call));
-    peers.send(to, head);
+    send_failure(peers, to, call, unsent_result(peers, what, reason));
   };
   outbox_.send(caller_, std::move(outgoing), deliver, fail);
 }
 
 void Invocation::fail_here(Failure description) {
-  description.kind = Failure::Kind::kRemote;
-  description.worker = peers_.self().name;
-  description.message =
-      concat("On worker '", description.worker, "', in ", request_.describe(), ": ",
-             std::string_view(description.message).substr(0, kMaxFailureBytes));
-  if (description.exception.size() > kMaxFailureBytes) description.exception.clear();
-  fail(description);
+  fail(failure_in(peers_, request_.describe(), shortened(std::move(description))));
 }
 
 void Invocation::fail(const Failure& failure) {
   if (ended_.exchange(true)) return;
   const Activity::Token token = std::move(token_);
   if (slot_) slot_->fail(failure);
-  Writer head = message(Kind::kFailure);
-  failure.write(head.put(call_));
-  peers_.send(caller_, head);
+  send_failure(peers_, caller_, call_, failure);
 }
 
 }  // namespace gradwire

@@ -1,8 +1,10 @@
 // The limits at their real values. These take gigabytes, so the sanitizers leave them out.
 #include "base/limits.h"
 
+#include <ATen/ops/ones.h>
+
 #include "simulation/stage.h"
-#include "support/checks.h"
+#include "support/team.h"
 
 namespace gradwire::simulation {
 namespace {
@@ -50,6 +52,23 @@ TEST_F(StatedLimits, AHeadPastTheLimitIsRefusedAndTheLinkLivesOn) {
   const auto next = call();
   stage.settle();
   EXPECT_TRUE(next->done().is_set() && !next->failure());
+}
+
+TEST_F(StatedLimits, AnErrorOfABackwardPassIsCutToFitAHeadAndTheLinkLivesOn) {
+  test::Team team;
+  team[1].define("doomed", [](const at::Tensor& input) {
+    const at::Tensor output = input.mul(2);
+    output.register_hook([](const at::Tensor&) -> at::Tensor {
+      throw std::runtime_error(std::string(limits::kHeadBytes, 'x'));
+    });
+    return output;
+  });
+  const Context context(team[0]);
+  const auto forward = [&] {
+    return team[0].call<at::Tensor>("b", "doomed", at::ones({}).requires_grad_());
+  };
+  EXPECT_THROW(context.backward(forward()), RemoteError);
+  EXPECT_EQ(forward().item<float>(), 2);
 }
 
 }  // namespace

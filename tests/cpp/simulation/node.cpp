@@ -1,6 +1,7 @@
 #include "simulation/node.h"
 
 #include <algorithm>
+#include <new>
 #include <stdexcept>
 
 #include "simulation/link_end.h"
@@ -92,6 +93,11 @@ std::shared_ptr<Link> Node::connect(PeerId peer, const std::string& address) {
   auto end = exists ? LinkEnd::dial(*this, nodes_[peer]) : LinkEnd::dial_nowhere(*this, peer);
   if (stopped_) end->abandon();
   return end;
+}
+
+Blob Node::allocate(size_t size) {
+  if (out_of_memory) throw std::bad_alloc();
+  return Blob::allocate(size);
 }
 
 void Node::stop() {

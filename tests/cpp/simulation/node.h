@@ -45,6 +45,8 @@ class Node final : public Scheduler, public Network {
   Listener& listener() { return *listener_; }
   /// Sees each frame just before the listener does.
   std::function<void(PeerId from, const Frame&)> tap;
+  /// Makes `allocate` throw.
+  bool out_of_memory = false;
 
   TimePoint now() override { return world_.now(); }
   void at(TimePoint when, Job job) override;
@@ -57,7 +59,7 @@ class Node final : public Scheduler, public Network {
   std::string address() const override { return std::to_string(id_); }
   void start(PeerId self, std::string greeting, Listener& listener) override;
   std::shared_ptr<Link> connect(PeerId peer, const std::string& address) override;
-  Blob allocate(size_t size) override { return Blob::allocate(size); }
+  Blob allocate(size_t size) override;
   void stop() override;
 
  private:

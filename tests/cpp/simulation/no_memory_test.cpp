@@ -1,0 +1,58 @@
+// A worker that has no memory for the copy of a message to itself.
+#include <new>
+
+#include "api/values.h"
+#include "simulation/stage.h"
+#include "support/checks.h"
+
+namespace gradwire::simulation {
+namespace {
+
+/// With a reference, and long enough to travel as a blob.
+Payload large_payload(Runtime& runtime) {
+  return {
+      .bytes = std::string(60'000, 'x'),
+      .references = {runtime.references.make(std::make_shared<BoxedObject>(detail::Box::of(7)))}};
+}
+
+class NoMemory : public testing::Test {
+ protected:
+  NoMemory() { stage.nodes[0].out_of_memory = true; }
+
+  std::shared_ptr<Call> call(const Payload& arguments) {
+    return worker.calls.start(0, {.function = "f"}, arguments, std::nullopt);
+  }
+  void expect_nothing_left() {
+    stage.settle();
+    for (const auto& [what, count] : worker.counts()) EXPECT_EQ(count, 0) << what;
+  }
+
+  Stage stage{1, false, [](Runtime& runtime, const Stage::Serving& invocation) {
+                invocation->reply(large_payload(runtime));
+              }};
+  Runtime& worker = stage.start(0);
+};
+
+TEST_F(NoMemory, ARequestIsRefusedAndUsesUpNoCredit) {
+  // Together more than the window.
+  for (int count = 0; count < 320; ++count) {
+    ASSERT_THROW(call(large_payload(worker)), std::bad_alloc);
+  }
+  expect_nothing_left();
+  stage.nodes[0].out_of_memory = false;
+  const auto next = call({});
+  stage.settle();
+  EXPECT_TRUE(next->done().is_set() && !next->failure());
+}
+
+TEST_F(NoMemory, AReplyFailsItsCall) {
+  const auto failed = call({});
+  stage.settle();
+  ASSERT_TRUE(failed->done().is_set() && failed->failure());
+  EXPECT_TRUE(test::throws<RemoteError>("the result could not be sent",
+                                        [&] { failed->failure()->raise(); }));
+  expect_nothing_left();
+}
+
+}  // namespace
+}  // namespace gradwire::simulation
