@@ -6,9 +6,6 @@
 #include "observe/tracing.h"
 
 namespace gradwire {
-
-Runtime& runtime_of(const Worker& worker);
-
 namespace {
 
 Observer& observer_of(const Worker& worker, Timeout timeout) {

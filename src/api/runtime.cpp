@@ -82,7 +82,7 @@ Runtime::Runtime(std::unique_ptr<Machine> machine, std::shared_ptr<Host> host, R
       references(env_, peers, courier, calls, activity),
       stepper(env_, contexts),
       backward_(std::make_unique<Backward>(env_, peers, courier, calls, contexts, activity)),
-      observer_(std::make_shared<Observer>(
+      observer_(std::make_unique<Observer>(
           env_, peers, StatusService::Sources{calls, references, contexts, *backward_, barriers})),
       admission_(peers),
       shutdown_(peers, activity),

@@ -36,7 +36,8 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   static std::shared_ptr<Runtime> join(const std::string& name, const Options& options,
                                        std::shared_ptr<Host> host);
 
-  /// On any machine, with the workers known. Only the timeouts of `options` count.
+  /// On any machine, with the workers known. Of `options`, only `rpc_timeout`,
+  /// `failure_timeout` and the device maps count.
   static std::shared_ptr<Runtime> create(std::unique_ptr<Machine> machine,
                                          std::shared_ptr<Host> host, Roster roster,
                                          const Options& options);
@@ -57,7 +58,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   /// Leaves at once, failing whatever is under way. May be called again.
   void stop();
 
-  /// How many calls, values, handles, transfers, contexts, passes and barriers this worker holds.
+  /// How many of each thing this worker holds, such as "calls" or "contexts". All are 0 at rest.
   std::map<std::string, size_t> counts();
 
   const Environment& env() const { return env_; }
@@ -79,7 +80,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   void close_store();
 
   const std::unique_ptr<Backward> backward_;  // behind a pointer, since its headers are slow
-  const std::shared_ptr<Observer> observer_;
+  const std::unique_ptr<Observer> observer_;
   Admission admission_;
   Shutdown shutdown_;
   Departure departure_;

@@ -32,7 +32,7 @@ class ContextState {
 
  private:
   std::mutex mutex_;
-  std::unordered_map<GlobalId, NodePtr> sends_;
+  std::unordered_map<GlobalId, NodePtr> sends_;  // guarded by `mutex_`
 };
 
 }  // namespace gradwire

@@ -26,12 +26,11 @@ Pass::Arrival Pass::take_any() {
   return arrival;
 }
 
-bool Pass::fail(Failure failure) {
+void Pass::fail(Failure failure) {
   const std::lock_guard lock(mutex_);
-  if (failure_) return false;
+  if (failure_) return;
   failure_ = std::move(failure);
   changed_.set();
-  return true;
 }
 
 std::optional<Failure> Pass::failure() {

@@ -36,21 +36,22 @@ class Pass {
 
   const GlobalId id;
   const TimePoint since;
-  /// The rest of these are set before the pass runs, by the thread that starts it.
+  /// These four are set before the pass runs, by the thread that starts it.
   Plan plan;
   /// Whether the user's own engine call runs this part, so that each Send waits for itself.
   bool linked = false;
   /// How long one wait may see no progress. Zero means for ever: the root watches over its peers.
   Duration patience = Duration::zero();
   std::function<Failure(const std::set<PeerId>& unfinished)> timed_out;
+
   std::atomic<uint64_t> gradients_posted = 0;
 
   void deliver(Arrival arrival);
   Arrival take(GlobalId send);
   Arrival take_any();
 
-  /// False if it had failed before.
-  bool fail(Failure failure);
+  /// The first failure stands.
+  void fail(Failure failure);
   std::optional<Failure> failure();
   void check();
 

@@ -154,11 +154,14 @@ void PassTable::end_as_root(Pass& pass) {
 
 void PassTable::end_as_peer(Pass& pass) {
   forget(pass);
-  const std::optional<Failure> failure = pass.failure();
+  tell_root(pass.id, pass.failure());
+}
+
+void PassTable::tell_root(GlobalId pass, const std::optional<Failure>& failure) {
   Writer done = message(Kind::kPassDone);
-  done.put(pass.id).put(failure.has_value());
+  done.put(pass).put(failure.has_value());
   if (failure) failure->write(done);
-  peers_.send(creator_of(pass.id), done);
+  peers_.send(creator_of(pass), done);
 }
 
 void PassTable::post_gradient(Pass& pass, const Recv& recv, const at::Tensor& gradient) {
@@ -190,9 +193,7 @@ void PassTable::send_from_device(GlobalId pass, PeerId to, Outgoing gradient) {
                           concat("The backward pass failed on worker '", name,
                                  "': a gradient could not be sent: ", reason),
                           name};
-    Writer done = message(Kind::kPassDone);
-    failure.write(done.put(pass).put(true));
-    peers_.send(creator_of(pass), done);
+    tell_root(pass, failure);
   };
   outbox_.send(
       to, std::move(gradient), [this, to](const Outgoing& ready) { peers_.send(to, ready.view()); },

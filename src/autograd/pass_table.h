@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <unordered_map>
 
 #include "autograd/contexts.h"
@@ -42,6 +43,7 @@ class PassTable {
  private:
   std::shared_ptr<Pass> find(GlobalId id);
   void forget(const Pass& pass);
+  void tell_root(GlobalId pass, const std::optional<Failure>& failure);
   void send_from_device(GlobalId pass, PeerId to, Outgoing gradient);
   void abort_peers(Pass& pass);
   void on_start(PeerId root, Reader& in);

@@ -175,8 +175,7 @@ void Handover::take(const Tensors& tensors) {
   if (streams.empty()) return;
   try {
     for (const at::Tensor& tensor : tensors()) keep_for_current_stream(tensor);
-  } catch (
-      const std::exception&) {  // ignored: an opaque value's memory is its user's to look after
+  } catch (const std::exception&) {  // ignored: an opaque value's memory is its user's concern
   }
   const std::lock_guard lock(mutex_);
   takers_.insert(takers_.end(), streams.begin(), streams.end());

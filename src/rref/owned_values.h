@@ -45,7 +45,7 @@ class OwnedValues {
   Peers& peers_;
 
   std::mutex mutex_;
-  std::unordered_map<GlobalId, Entry> entries_;
+  std::unordered_map<GlobalId, Entry> entries_;  // guarded by `mutex_`
 };
 
 }  // namespace gradwire

@@ -15,7 +15,7 @@ ShareMail::ShareMail(const Environment& env, Peers& peers, OwnedValues& values,
   peers.handle(Kind::kSharesNoted, [this](PeerId from, Reader&, Frame&) { on_noted(from); });
   peers.on_lost([this](PeerId lost) {
     std::unique_lock lock(mutex_);
-    const auto outbox = outboxes_.extract(lost);
+    const auto mailbox = mailboxes_.extract(lost);
     lock.unlock();  // before its tokens go
   });
 }
@@ -23,44 +23,45 @@ ShareMail::ShareMail(const Environment& env, Peers& peers, OwnedValues& values,
 uint64_t ShareMail::add(PeerId owner, GlobalId id) {
   const std::lock_guard lock(mutex_);
   if (peers_.is_lost(owner)) return 0;
-  Outbox& outbox = outboxes_[owner];
-  outbox.added.push_back(id);
-  return outbox.batches_sent + 1;
+  Mailbox& mailbox = mailboxes_[owner];
+  mailbox.added.push_back(id);
+  return mailbox.batches_sent + 1;
 }
 
 void ShareMail::flush(PeerId to) {
   const std::lock_guard lock(mutex_);
-  if (const auto outbox = outboxes_.find(to); outbox != outboxes_.end()) send(to, outbox->second);
+  if (const auto mailbox = mailboxes_.find(to); mailbox != mailboxes_.end())
+    send(to, mailbox->second);
 }
 
 void ShareMail::drop(PeerId owner, GlobalId id) {
-  queue(owner, &Outbox::dropped, id);
+  queue(owner, &Mailbox::dropped, id);
 }
 
 void ShareMail::acknowledge(PeerId sender, uint64_t transfer) {
-  queue(sender, &Outbox::acknowledged, transfer);
+  queue(sender, &Mailbox::acknowledged, transfer);
 }
 
-void ShareMail::queue(PeerId to, std::vector<uint64_t> Outbox::*list, uint64_t item) {
+void ShareMail::queue(PeerId to, std::vector<uint64_t> Mailbox::*list, uint64_t item) {
   const std::lock_guard lock(mutex_);
   if (peers_.is_lost(to)) return;
-  Outbox& outbox = outboxes_[to];
-  (outbox.*list).push_back(item);
-  if ((outbox.*list).size() >= kLargestBatch) {
-    send(to, outbox);
-  } else if (!std::exchange(outbox.timer_set, true)) {
+  Mailbox& mailbox = mailboxes_[to];
+  (mailbox.*list).push_back(item);
+  if ((mailbox.*list).size() >= kLargestBatch) {
+    send(to, mailbox);
+  } else if (!std::exchange(mailbox.timer_set, true)) {
     env_.scheduler.at(env_.scheduler.now() + kDelay, [this, to] { flush(to); });
   }
 }
 
-void ShareMail::send(PeerId to, Outbox& outbox) {
-  outbox.timer_set = false;
-  if (outbox.added.empty() && outbox.dropped.empty() && outbox.acknowledged.empty()) return;
-  if (!outbox.added.empty()) ++outbox.batches_sent;
+void ShareMail::send(PeerId to, Mailbox& mailbox) {
+  mailbox.timer_set = false;
+  if (mailbox.added.empty() && mailbox.dropped.empty() && mailbox.acknowledged.empty()) return;
+  if (!mailbox.added.empty()) ++mailbox.batches_sent;
   peers_.send(to, message(Kind::kShares)
-                      .put(std::exchange(outbox.added, {}))
-                      .put(std::exchange(outbox.dropped, {}))
-                      .put(std::exchange(outbox.acknowledged, {})));
+                      .put(std::exchange(mailbox.added, {}))
+                      .put(std::exchange(mailbox.dropped, {}))
+                      .put(std::exchange(mailbox.acknowledged, {})));
 }
 
 /// Adds come first, since a batch may add and drop the same share.
@@ -75,26 +76,26 @@ void ShareMail::on_shares(PeerId from, Reader& in) {
 void ShareMail::on_noted(PeerId from) {
   std::vector<std::shared_ptr<void>> tokens;  // dropped after the lock is released
   const std::lock_guard lock(mutex_);
-  const auto found = outboxes_.find(from);
-  if (found == outboxes_.end()) return;
-  Outbox& outbox = found->second;
-  ++outbox.batches_noted;
-  while (!outbox.tokens.empty() && outbox.tokens.begin()->first <= outbox.batches_noted) {
-    tokens.push_back(std::move(outbox.tokens.extract(outbox.tokens.begin()).mapped()));
+  const auto found = mailboxes_.find(from);
+  if (found == mailboxes_.end()) return;
+  Mailbox& mailbox = found->second;
+  ++mailbox.batches_noted;
+  while (!mailbox.tokens.empty() && mailbox.tokens.begin()->first <= mailbox.batches_noted) {
+    tokens.push_back(std::move(mailbox.tokens.extract(mailbox.tokens.begin()).mapped()));
   }
 }
 
 void ShareMail::keep_until_noted(PeerId owner, uint64_t batch, std::shared_ptr<void> token) {
   const std::lock_guard lock(mutex_);
-  const auto outbox = outboxes_.find(owner);
-  if (outbox == outboxes_.end() || outbox->second.batches_noted >= batch) return;
-  outbox->second.tokens.emplace(batch, std::move(token));
+  const auto mailbox = mailboxes_.find(owner);
+  if (mailbox == mailboxes_.end() || mailbox->second.batches_noted >= batch) return;
+  mailbox->second.tokens.emplace(batch, std::move(token));
 }
 
 bool ShareMail::is_noted(PeerId owner, uint64_t batch) {
   const std::lock_guard lock(mutex_);
-  const auto outbox = outboxes_.find(owner);
-  return outbox != outboxes_.end() && outbox->second.batches_noted >= batch;
+  const auto mailbox = mailboxes_.find(owner);
+  return mailbox != mailboxes_.end() && mailbox->second.batches_noted >= batch;
 }
 
 }  // namespace gradwire

@@ -33,7 +33,7 @@ class ShareMail {
   bool is_noted(PeerId owner, uint64_t batch);
 
  private:
-  struct Outbox {
+  struct Mailbox {
     std::vector<GlobalId> added;
     std::vector<GlobalId> dropped;
     std::vector<uint64_t> acknowledged;
@@ -44,8 +44,8 @@ class ShareMail {
     std::multimap<uint64_t, std::shared_ptr<void>> tokens;
   };
 
-  void queue(PeerId to, std::vector<uint64_t> Outbox::*list, uint64_t item);
-  void send(PeerId to, Outbox& outbox);
+  void queue(PeerId to, std::vector<uint64_t> Mailbox::*list, uint64_t item);
+  void send(PeerId to, Mailbox& mailbox);
   void on_shares(PeerId from, Reader& in);
   void on_noted(PeerId from);
 
@@ -55,7 +55,7 @@ class ShareMail {
   const std::function<void(PeerId, uint64_t)> delivered_;
 
   std::mutex mutex_;  // also held while sending, which keeps the batches in order
-  std::unordered_map<PeerId, Outbox> outboxes_;
+  std::unordered_map<PeerId, Mailbox> mailboxes_;  // guarded by `mutex_`
 };
 
 }  // namespace gradwire

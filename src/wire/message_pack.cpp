@@ -7,7 +7,7 @@ namespace {
 
 /// Accepts only input that holds every item that it promises, and so bounds the memory that
 /// unpacking takes by the size of the input.
-struct Census : msgpack::null_visitor {
+struct DryRun : msgpack::null_visitor {
   // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): the library's way to override
   bool start_array(uint32_t /*size*/) { return ++depth <= limits::kNesting; }
   bool start_map(uint32_t /*size*/) { return ++depth <= limits::kNesting; }
@@ -23,9 +23,9 @@ struct Census : msgpack::null_visitor {
 msgpack::object unpack(const Payload& payload, msgpack::zone& zone) {
   const std::string& bytes = payload.bytes;
   try {
-    Census census;
+    DryRun dry_run;
     size_t end = 0;
-    if (msgpack::parse(bytes.data(), bytes.size(), end, census) && end == bytes.size()) {
+    if (msgpack::parse(bytes.data(), bytes.size(), end, dry_run) && end == bytes.size()) {
       const auto in_place = [](msgpack::type::object_type, size_t, void*) { return true; };
       return msgpack::unpack(zone, bytes.data(), bytes.size(), in_place);
     }

@@ -1,5 +1,5 @@
 // Runs the real protocol code of several workers on one thread, under a virtual clock.
-// GRADWIRE_SEEDS=FIRST-LAST chooses the seeds; a seed always gives the same run.
+// GRADWIRE_SEEDS=START:STOP chooses the seeds; a seed always gives the same run.
 
 #include <gtest/gtest.h>
 
@@ -169,18 +169,19 @@ class Story {
 };
 
 std::pair<uint64_t, uint64_t> chosen_seeds() {
-  std::istringstream in(environment("GRADWIRE_SEEDS").value_or("1-2000"));
-  uint64_t first = 0;
-  uint64_t last = 0;
-  char dash = 0;
-  if (in >> first >> dash >> last && in.eof() && dash == '-' && first <= last) return {first, last};
-  throw Error("GRADWIRE_SEEDS must be a range such as 1-500, not " + in.str());
+  std::istringstream in(environment("GRADWIRE_SEEDS").value_or("1:2001"));
+  uint64_t start = 0;
+  uint64_t stop = 0;
+  char colon = 0;
+  if (in >> start >> colon >> stop && in.eof() && colon == ':' && start < stop)
+    return {start, stop};
+  throw Error("GRADWIRE_SEEDS must be a range such as 0:500, not " + in.str());
 }
 
 TEST(Simulation, EveryPromiseHoldsUnderDelaysStallsAndKills) {
-  const auto [first, last] = chosen_seeds();
+  const auto [start, stop] = chosen_seeds();
   int failures = 0;
-  for (uint64_t seed = first; seed <= last && failures < 20; ++seed) {
+  for (uint64_t seed = start; seed < stop && failures < 20; ++seed) {
     std::string broken;
     try {
       broken = Story(seed).play().broken;
