@@ -122,6 +122,7 @@ class CallbackFuture final : public Waitable<Continuation> {
 
 template <class Source>
 std::shared_ptr<FutureState> Waitable<Source>::then(std::function<Box()> callback) {
+  runtime_->env().refuse_if_inherited();
   const Scope scope = Scope::current().context != 0 ? Scope::current() : scope_;
   auto next = std::make_shared<Continuation>();
   // Moved on whole, so that the user's objects are never dropped on the I/O thread.
@@ -152,6 +153,16 @@ std::shared_ptr<FutureState> future_of(std::shared_ptr<Runtime> runtime,
                                        std::shared_ptr<Call> call) {
   const Scope scope = call->scope;
   return std::make_shared<CallFuture>(std::move(runtime), std::move(call), scope);
+}
+
+std::shared_ptr<FutureState> call_by_name(std::shared_ptr<Runtime> runtime, PeerId callee,
+                                          const std::string& function, Value::List arguments,
+                                          std::optional<Timeout> timeout) {
+  Request request{.function = function};
+  const ProfilerRange range(ProfilerRange::Verb::kAsync, request, runtime->peers, callee);
+  std::shared_ptr<Call> call =
+      runtime->calls.start(callee, std::move(request), to_payload({std::move(arguments)}), timeout);
+  return future_of(std::move(runtime), std::move(call));
 }
 
 }  // namespace gradwire

@@ -9,6 +9,7 @@
 #include <optional>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "base/environment.h"
@@ -56,6 +57,10 @@ class Peers final : private Network::Listener {
   /// itself is handled before `send` returns, so hold no lock that its handler takes.
   void send(PeerId to, FrameView frame);
   void send(PeerId to, const Writer& head) { send(to, FrameView{head.view()}); }
+  /// Messages that are made under a lock, and sent once it is released.
+  using Deferred = std::vector<std::pair<PeerId, Writer>>;
+  void send(const Deferred& messages);
+  /// `frame` as it would arrive, in memory of its own.
   Frame copy(FrameView frame);
 
   /// Opens a link if there is none, so as to see the peer die. False if it is lost already.
@@ -72,7 +77,7 @@ class Peers final : private Network::Listener {
   void note_leaving(PeerId id);
   bool takes_calls(PeerId id);
 
-  /// "shm", "tcp" or "tls"; empty without a link.
+  /// As Link::kind; empty without a link.
   std::string link_kind(PeerId id);
 
   struct LinkState {
@@ -96,6 +101,9 @@ class Peers final : private Network::Listener {
     bool leaving = false;
     uint64_t bytes_heard = 0;
     int silent_ticks = 0;
+    /// The same for the other direction.
+    uint64_t messages_sent = 0;
+    int mute_ticks = 0;
     /// How many of `known_` it need not be told of.
     size_t introduced = 0;
   };

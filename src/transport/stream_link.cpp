@@ -24,8 +24,8 @@ void StreamLink::send(FrameView frame) {
   const std::vector<uint64_t> places = place_blobs(frame);
   Lock lock(write_mutex_);
   if (!writable_) return;
-  FrameWriter::Chunks chunks = writer_.add(frame, places);
   try {
+    FrameWriter::Chunks chunks = writer_.add(frame, places);
     finish_with(chunks, lock);
   } catch (const std::exception& error) {
     give_up_writing(lock, error);
@@ -73,9 +73,9 @@ std::vector<uint64_t> StreamLink::place_blobs(FrameView frame) {
     const std::string_view blob = frame.blobs[i];
     if (blob.size() < kSmallestLent) continue;
     const std::shared_ptr<Stream> lender = stream();
-    const uint64_t ticket = lender ? lender->lend(blob, frame.source(i)) : 0;
-    if (ticket != 0) {
-      places[i] = ticket;
+    const uint64_t block = lender ? lender->lend(blob, frame.source(i)) : 0;
+    if (block != 0) {
+      places[i] = block;
     } else if (blob.size() >= kSmallestChunked) {
       places[i] = BlobEntry::kChunked;
     }
