@@ -232,7 +232,7 @@ void Backward::run_part(const std::shared_ptr<Pass>& pass, const Part& part, con
 }
 
 void Backward::fail_here(Pass& pass, const std::exception_ptr& error) {
-  Failure failure = shortened(env_.host.describe(error));
+  Failure failure = env_.host.describe(error);
   failure.kind = Failure::Kind::kBackward;
   failure.worker = peers_.self().name;
   failure.message = concat("The backward pass failed on worker '", failure.worker,

@@ -1,5 +1,7 @@
 #include "base/failure.h"
 
+#include "base/limits.h"
+
 namespace gradwire {
 
 void Failure::raise() const {
@@ -18,7 +20,10 @@ void Failure::raise() const {
 }
 
 void Failure::write(Writer& out) const {
-  out.put(kind).put(message).put(worker).put(exception);
+  // A head that is too long would make its receiver close the link.
+  constexpr size_t kMostBytes = limits::kHeadBytes / 4;
+  out.put(kind).put(std::string_view(message).substr(0, kMostBytes)).put(worker);
+  out.put(exception.size() > kMostBytes ? std::string_view() : std::string_view(exception));
 }
 
 Failure Failure::read(Reader& in) {

@@ -222,6 +222,18 @@ Frame Peers::copy(FrameView frame) {
   return copied;
 }
 
+void Peers::send_copy(PeerId to, Frame frame) {
+  if (to != self_.id) {
+    std::vector<std::string_view> blobs;
+    blobs.reserve(frame.blobs.size());
+    for (const Blob& blob : frame.blobs) blobs.push_back(blob.view());
+    send(to, {frame.head, blobs});
+  } else if (!is_lost(to)) {
+    const Span span(env_.timeline, {Mark::Kind::kSend, to, 0, frame.head, size_of(frame)});
+    on_frame(to, std::move(frame));
+  }
+}
+
 bool Peers::watch(PeerId id) {
   if (id != self_.id) link_to(id, false);
   return !is_lost(id);

@@ -62,6 +62,8 @@ class Peers final : private Network::Listener {
   void send(const Deferred& messages);
   /// `frame` as it would arrive, in memory of its own.
   Frame copy(FrameView frame);
+  /// Sends a result of `copy`. To this worker itself that takes no more memory.
+  void send_copy(PeerId to, Frame frame);
 
   /// Opens a link if there is none, so as to see the peer die. False if it is lost already.
   bool watch(PeerId id);

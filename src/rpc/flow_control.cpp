@@ -130,16 +130,12 @@ void FlowControl::drain(PeerId to, size_t lane) {
     window.draining = !window.held.empty() && window.used < kWindowBytes[lane];
     if (!window.draining) return;
     const auto next = window.held.extract(window.held.begin());
-    const Frame& frame = next.mapped().frame;
+    Frame& frame = next.mapped().frame;
     account->second.held_bytes -= size_of(frame);
     window.used += size_of(frame) + kOverhead;
     lock.unlock();
     env_.timeline.end({Mark::Kind::kHeldBack, to, next.key()});
-
-    std::vector<std::string_view> blobs;
-    blobs.reserve(frame.blobs.size());
-    for (const Blob& blob : frame.blobs) blobs.push_back(blob.view());
-    peers_.send(to, {frame.head, blobs});
+    peers_.send_copy(to, std::move(frame));
   }
 }
 

@@ -1,6 +1,5 @@
 #include "rpc/invocation.h"
 
-#include "base/limits.h"
 #include "base/text.h"
 
 namespace gradwire {
@@ -36,13 +35,6 @@ void send_or_withdraw(Peers& peers, const Courier& courier, PeerId caller, const
 }
 
 }  // namespace
-
-Failure shortened(Failure description) {
-  constexpr size_t kMostBytes = limits::kHeadBytes / 4;
-  if (description.message.size() > kMostBytes) description.message.resize(kMostBytes);
-  if (description.exception.size() > kMostBytes) description.exception.clear();
-  return description;
-}
 
 Invocation::Invocation(const Environment& env, Peers& peers, const Courier& courier, Outbox& outbox,
                        PeerId caller, uint64_t call, Request request, Parcel parcel,
@@ -129,7 +121,7 @@ void Invocation::send_from_device(Outgoing outgoing) const {
 }
 
 void Invocation::fail_here(Failure description) {
-  fail(failure_in(peers_, request_.describe(), shortened(std::move(description))));
+  fail(failure_in(peers_, request_.describe(), std::move(description)));
 }
 
 void Invocation::fail(const Failure& failure) {

@@ -35,10 +35,6 @@ class Object {
 
 using Slot = Eventual<std::shared_ptr<Object>>;
 
-/// Cuts a result of Host::describe down to what fits in a frame's head. A longer one would make its
-/// receiver close the link.
-Failure shortened(Failure description);
-
 /// One request, on the worker that serves it. Any thread may end it, and the first to do so wins.
 /// Dropping it unanswered fails the call.
 class Invocation {

@@ -15,7 +15,8 @@ OwnedValues::OwnedValues(const Environment& env, Peers& peers) : env_(env), peer
     fail_unless_begun(in.get<GlobalId>(),
                       {Failure::Kind::kLost,
                        concat("The value of this reference is gone from worker '", name,
-                              "': the worker that passed the reference on was lost first"),
+                              "': the worker that passed the reference on was lost first, or the "
+                              "call that makes it could not be sent"),
                        name});
   });
   peers.on_lost([this](PeerId lost) { on_lost(lost); });

@@ -77,7 +77,7 @@ std::shared_ptr<Reference> References::create(PeerId owner, Request request,
   request.subject = id;
   {
     const std::lock_guard lock(mutex_);
-    creating_[id] = handle;
+    creating_[id] = {handle, handle->is_owner()};
   }
   try {
     handle->creation_ = calls_.start(owner, std::move(request), arguments, timeout,
@@ -94,11 +94,17 @@ void References::end_creation(GlobalId id) {
   std::unique_lock lock(mutex_);
   const auto entry = creating_.extract(id);
   lock.unlock();
+  // The owner ignores this if the request did arrive.
+  if (entry && entry.mapped().awaited) {
+    peers_.send(entry.mapped().handle->owner(), message(Kind::kValueGone).put(id));
+  }
 }
 
 void References::on_ask_creator(PeerId owner, GlobalId id) {
   std::unique_lock lock(mutex_);
-  const bool coming = creating_.contains(id);
+  const auto entry = creating_.find(id);
+  const bool coming = entry != creating_.end();
+  if (coming) entry->second.awaited = true;
   lock.unlock();
   if (!coming) peers_.send(owner, message(Kind::kValueGone).put(id));
 }

@@ -92,6 +92,11 @@ class References final : private Attachment {
     std::vector<std::shared_ptr<Reference>> handles;
     Activity::Token token;
   };
+  struct Creation {
+    std::shared_ptr<Reference> handle;
+    /// The owner has a share, and so must hear if the request is never sent.
+    bool awaited;
+  };
 
   void attach(PeerId to, Scope scope, const Payload& payload, Writer& section) override;
   void withdraw(PeerId to, Reader section) override;
@@ -119,7 +124,7 @@ class References final : private Attachment {
   std::unordered_map<GlobalId, std::weak_ptr<Reference>> handles_;
   std::unordered_map<PeerId, std::unordered_map<uint64_t, Transfer>> transfers_;
   /// Held until the owner answers, so that a release never overtakes the creation.
-  std::unordered_map<GlobalId, std::shared_ptr<Reference>> creating_;
+  std::unordered_map<GlobalId, Creation> creating_;
 };
 
 }  // namespace gradwire

@@ -45,6 +45,21 @@ TEST_F(NoMemory, ARequestIsRefusedAndUsesUpNoCredit) {
   EXPECT_TRUE(next->done().is_set() && !next->failure());
 }
 
+TEST_F(NoMemory, RequestsThatWereHeldBackStillRun) {
+  stage.nodes[0].out_of_memory = false;
+  std::vector<std::shared_ptr<Call>> calls(320);
+  for (auto& each : calls) each = call(large_payload(worker));
+  ASSERT_GT(worker.calls.held_back(), 0);
+  stage.nodes[0].out_of_memory = true;
+  stage.settle();
+  for (const auto& each : calls) {
+    ASSERT_TRUE(each->done().is_set() && each->failure());
+    EXPECT_EQ(each->failure()->kind, Failure::Kind::kRemote);  // its function has run
+  }
+  calls.clear();
+  expect_nothing_left();
+}
+
 TEST_F(NoMemory, AReplyFailsItsCall) {
   const auto failed = call({});
   stage.settle();

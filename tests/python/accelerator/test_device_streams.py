@@ -204,6 +204,26 @@ def test_a_call_that_a_kernel_fails_is_logged_if_nobody_waits_for_it():
     assert "illegal instruction" in records.get(timeout=LIMIT / 4).getMessage()
 
 
+@simulated_only
+@pytest.mark.parametrize("owner", ["w0", "w1"])
+@job(workers=3)
+def test_a_reference_whose_call_a_kernel_fails_leaves_no_holder_waiting(owner):
+    tensor = VALUES.to(FIRST)
+    devices.hold()
+    devices.lag().lag_fail(0)
+    reference = rpc.remote(owner, echo, (tensor,))
+    fetched = rpc.rpc_async("w2", fetch, (reference,))
+    rpc.rpc_sync("w2", rpc.RRef.confirmed_by_owner, (reference,))
+    rpc.rpc_sync(owner, echo, (0,))  # its answer comes after its question about the reference
+    devices.release()
+    with pytest.raises(RuntimeError, match="the call that makes it could not be sent"):
+        fetched.wait()
+
+
+def fetch(reference):
+    return reference.to_here(timeout=LIMIT / 4)
+
+
 def fail_on_device(tensor):
     devices.lag().lag_fail(tensor.device.index)
     return tensor
