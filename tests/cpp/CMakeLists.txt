@@ -41,3 +41,8 @@ endif()
 add_executable(mixed_peer "${PROJECT_SOURCE_DIR}/tests/python/mixed/peer.cpp")
 target_link_libraries(mixed_peer PRIVATE gradwire_core)
 target_compile_options(mixed_peer PRIVATE -O0)
+
+# The manual's C++ samples, built as a user's program is.
+add_executable(manual_samples "${PROJECT_SOURCE_DIR}/tests/python/manual/samples.cpp")
+target_link_libraries(manual_samples PRIVATE gradwire::gradwire)
+target_compile_options(manual_samples PRIVATE -O0 -Wall -Wextra)

@@ -1,0 +1,44 @@
+"""What the manual points to exists."""
+
+import re
+
+import pytest
+from pages import PAGES, ROOT, anchors, prose, spans
+
+each_page = pytest.mark.parametrize("page", PAGES)
+
+
+def targets(page):
+    return re.findall(r"\]\(([^)]+)\)", prose(page))
+
+
+def resolves(page, target):
+    name, _, anchor = target.partition("#")
+    path = PAGES[page].parent / name if name else PAGES[page]
+    return path.exists() and (not anchor or anchor in anchors(prose(path.name)))
+
+
+@each_page
+def test_links_and_anchors_resolve(page):
+    inside = [target for target in targets(page) if not target.startswith("https://")]
+    assert [target for target in inside if not resolves(page, target)] == []
+
+
+@each_page
+def test_the_files_that_it_names_exist(page):
+    path = re.compile(r"(benchmarks|examples|include|python|scripts|src|tests)/[\w./-]+")
+    named = filter(path.fullmatch, spans(prose(page)))
+    assert [name for name in named if not (ROOT / name).exists()] == []
+
+
+@each_page
+def test_the_targets_and_benchmarks_that_it_names_exist(page):
+    code = PAGES[page].read_text()
+    known = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    assert set(re.findall(r"(?:`|^|&& )make ([a-z-]+)", code, re.MULTILINE)) <= set(known)
+    benchmarks = {path.stem for path in ROOT.glob("benchmarks/*")}
+    assert set(re.findall(r"make bench WHAT=(\w+)", code)) <= benchmarks
+
+
+def test_the_readme_lists_every_page():
+    assert {f"docs/{page}" for page in PAGES if page != "README.md"} <= set(targets("README.md"))
