@@ -27,7 +27,7 @@ struct GRADWIRE_API Options {
   /// If not given, from the same launcher. Without one the group is dynamic: workers come and go.
   std::optional<int> world_size = std::nullopt;
 
-  /// For each call, and each backward pass, that has none of its own.
+  /// For each call that has none of its own, and for each wait of a backward pass.
   Timeout rpc_timeout = std::chrono::seconds(60);
   /// How long to wait for the other workers to start.
   Timeout join_timeout = std::chrono::minutes(10);
