@@ -25,4 +25,9 @@ void teach_backward_about_ddp(Runtime& runtime);
 /// A worker's name or rank, or an object whose `name` is one.
 const Member& find_member(Runtime& runtime, py::handle worker);
 
+/// What a WorkerInfo is made from.
+inline py::tuple name_and_rank(const Member& member) {
+  return py::make_tuple(member.name, member.rank);
+}
+
 }  // namespace gradwire::python

@@ -12,15 +12,6 @@
 namespace gradwire::python {
 namespace {
 
-/// None becomes an undefined tensor.
-std::vector<at::Tensor> to_tensors(const py::iterable& values) {
-  std::vector<at::Tensor> tensors;
-  for (const py::handle value : values) {
-    tensors.push_back(value.is_none() ? at::Tensor() : to_tensor(value));
-  }
-  return tensors;
-}
-
 void backward(Runtime& runtime, int64_t context, const py::iterable& roots,
               const py::iterable& gradients, bool retain_graph, bool create_graph) {
   const std::vector<at::Tensor> root_tensors = to_tensors(roots);

@@ -8,10 +8,6 @@
 namespace gradwire::python {
 namespace {
 
-py::tuple name_and_rank(const Member& member) {
-  return py::make_tuple(member.name, member.rank);
-}
-
 Options to_options(const py::object& source, std::optional<int> rank,
                    std::optional<int> world_size) {
   Options options{.init_method = source.attr("init_method").cast<std::string>(),

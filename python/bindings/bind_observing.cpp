@@ -11,6 +11,7 @@ namespace {
 
 using namespace py::literals;
 
+/// As `to_timeout`, where there is no default for -1 or None to stand for.
 Duration to_patience(py::handle seconds) {
   if (const std::optional<Duration> timeout = to_timeout(seconds)) return *timeout;
   throw py::value_error("a timeout must be positive, or 0 for none, not " +

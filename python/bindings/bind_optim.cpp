@@ -8,12 +8,6 @@
 namespace gradwire::python {
 namespace {
 
-std::vector<at::Tensor> to_tensors(const py::iterable& values) {
-  std::vector<at::Tensor> tensors;
-  for (const py::handle value : values) tensors.push_back(to_tensor(value));
-  return tensors;
-}
-
 py::object step(Runtime& runtime, int64_t context, const py::iterable& parameters,
                 py::handle routine, bool is_step) {
   const std::vector<at::Tensor> tensors = to_tensors(parameters);

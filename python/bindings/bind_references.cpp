@@ -32,8 +32,7 @@ void bind_references(py::module_& module, WorkerClass& worker) {
       .def("owner",
            [](const Reference& self) {
              self.table().env().refuse_if_inherited();
-             const Member& owner = self.table().peers().member(self.owner());
-             return py::make_tuple(owner.name, owner.rank);
+             return name_and_rank(self.table().peers().member(self.owner()));
            })
       .def("to_here", to_here)
       .def("local_value",

@@ -199,6 +199,14 @@ at::Tensor to_tensor(py::handle value) {
   throw py::type_error(std::string("expected a tensor, got ") + Py_TYPE(value.ptr())->tp_name);
 }
 
+std::vector<at::Tensor> to_tensors(const py::iterable& values) {
+  std::vector<at::Tensor> tensors;
+  for (const py::handle value : values) {
+    tensors.push_back(value.is_none() ? at::Tensor() : to_tensor(value));
+  }
+  return tensors;
+}
+
 py::object from_tensor(const at::Tensor& tensor) {
   return checked(THPVariable_Wrap(tensor));
 }

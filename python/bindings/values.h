@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "gil.h"
 #include "rpc/invocation.h"
@@ -17,6 +18,8 @@ py::object decode(const Payload& payload);
 std::shared_ptr<Reference> reference_in(py::handle value);
 
 at::Tensor to_tensor(py::handle value);
+/// None becomes an undefined tensor.
+std::vector<at::Tensor> to_tensors(const py::iterable& values);
 py::object from_tensor(const at::Tensor& tensor);
 
 /// Gives up the GIL while it lives, if sending `payload` takes long enough to be worth that.
