@@ -5,8 +5,10 @@ import ctypes
 import os
 import signal
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
+
+from gradwire.cli._witness import Witness
 
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 _RELAYED = {signal.SIGUSR1, signal.SIGUSR2}
@@ -26,16 +28,14 @@ def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     child = _Child(os.posix_spawn(command[0], list(command), environment, setsigmask=mask))
 
-    while child.status is None:
-        received = signal.sigwaitinfo(awaited)
-        if received.si_signo in _ENDING:
-            _interrupt(child, received, awaited)
-        elif received.si_signo in _RELAYED:
-            os.kill(child.pid, received.si_signo)
-        child.reap()
-    if child.status < 0:  # it had no chance to end its own children
+    with contextlib.closing(Witness()) as witness:
+        deadline = _relay_until_end(child, witness, awaited)
+    if deadline is not None:
+        _await_orphans(child, min(deadline, time.monotonic() + _GRACE_OF_ORPHANS), awaited)
+    status = -signal.SIGKILL if child.status is None else child.status
+    if deadline is not None or status < 0:  # it may have had no chance to end its own children
         _kill_all(child)
-    return child.status if child.status >= 0 else 128 - child.status
+    return status if status >= 0 else 128 - status
 
 
 class _Child:
@@ -54,40 +54,60 @@ class _Child:
         return True
 
 
-def _interrupt(child: _Child, received: signal.struct_siginfo, awaited: Iterable[int]) -> None:
-    """Gives the processes time to end, which a second Ctrl-C cuts short, and kills the rest."""
-    _relay(child, received)
-    deadline = time.monotonic() + _GRACE
-    while child.reap():
-        if child.status is not None:
-            deadline = min(deadline, time.monotonic() + _GRACE_OF_ORPHANS)
-        following = signal.sigtimedwait(awaited, max(deadline - time.monotonic(), 0))
-        if following is None or following.si_signo == signal.SIGINT:
-            break
-    _kill_all(child)
+def _relay_until_end(child: _Child, witness: Witness, awaited: Set[int]) -> float | None:
+    """Returns the deadline that an interruption has set, which a second Ctrl-C brings forward."""
+    deadline = None
+    while child.status is None and (number := _next_signal(awaited, deadline)) is not None:
+        if number != signal.SIGCHLD:
+            _relay(child, number, reached_group=witness.saw(number))
+        if number in _ENDING and deadline is None:
+            deadline = time.monotonic() + _GRACE
+        elif number == signal.SIGINT:
+            deadline = time.monotonic()
+        child.reap()
+    return deadline
 
 
-def _relay(child: _Child, received: signal.struct_siginfo) -> None:
-    # torchrun gives each rank a process group, and signals all of it.
-    from_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and received.si_pid == os.getppid()
-    if from_torchrun and os.getpgrp() == os.getpid():
-        return
-    if received.si_signo != signal.SIGINT:
-        os.kill(child.pid, received.si_signo)
-    elif received.si_pid != 0:  # do as the terminal does, which signals the whole process group
-        for pid in _descendants():
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                if os.getpgid(pid) == os.getpgrp():
-                    os.kill(pid, received.si_signo)
+def _await_orphans(child: _Child, deadline: float, awaited: Set[int]) -> None:
+    while child.reap() and _next_signal(awaited, deadline) not in (None, signal.SIGINT):
+        pass
+
+
+def _next_signal(awaited: Set[int], deadline: float | None) -> int | None:
+    """None once the deadline has passed."""
+    if deadline is None:
+        return signal.sigwaitinfo(awaited).si_signo
+    received = signal.sigtimedwait(awaited, max(deadline - time.monotonic(), 0))
+    return received.si_signo if received and time.monotonic() < deadline else None
+
+
+def _relay(child: _Child, number: int, reached_group: bool) -> None:
+    """Passes a signal on to those that it has not reached by itself."""
+    if not _is_in_group(child.pid) or (number != signal.SIGINT and not reached_group):
+        _send(child.pid, number)
+    if number == signal.SIGINT and not reached_group:
+        for pid in filter(_is_in_group, _descendants()):  # as the terminal does
+            _send(pid, number)
+
+
+def _is_in_group(pid: int) -> bool:
+    try:
+        return os.getpgid(pid) == os.getpgrp()
+    except ProcessLookupError:
+        return False
+
+
+def _send(pid: int, number: int) -> bool:
+    try:
+        os.kill(pid, number)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
 
 
 def _kill_all(child: _Child) -> None:
     while child.reap():
-        killed = False
-        for pid in _descendants():
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, signal.SIGKILL)
-                killed = True
+        killed = [pid for pid in _descendants() if _send(pid, signal.SIGKILL)]
         if not killed:
             return
         signal.sigtimedwait({signal.SIGCHLD}, 0.1)
