@@ -1,15 +1,19 @@
+import contextlib
 import os
 import pty
 import signal
+import socket
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from fresh_python import python, started, write
+from gradwire._demo.launch import free_loopback_url
 from jobs import LIMIT, free_port
 
 RUN = ("-m", "gradwire", "run")
+DEMO = ("-m", "gradwire", "demo")
 
 
 def test_arguments_and_the_exit_status_pass_through(tmp_path):
@@ -137,9 +141,11 @@ STUBBORN_FAMILY = """
 @pytest.fixture
 def default_ctrl_c():
     """A shell that runs pytest in the background makes it and its children ignore Ctrl-C."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    keys = (signal.SIGINT, signal.SIGQUIT)
+    before = [signal.signal(key, signal.default_int_handler) for key in keys]
     yield
-    signal.signal(signal.SIGINT, before)
+    for key, handler in zip(keys, before, strict=True):
+        signal.signal(key, handler)
 
 
 @pytest.mark.usefixtures("default_ctrl_c")
@@ -181,7 +187,84 @@ def test_ctrl_c_at_a_terminal_reaches_the_script_and_lets_it_clean_up(tmp_path):
     os.close(terminal)
 
 
+# Reports each signal and its sender, until SIGUSR2.
+LISTENER = """
+    import os, signal, sys
+    if sys.argv[1:]:
+        os.setsid()
+    heard = {signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+    signal.pthread_sigmask(signal.SIG_BLOCK, heard)
+    print("ready", flush=True)
+    while (received := signal.sigwaitinfo(heard)).si_signo != signal.SIGUSR2:
+        print(received.si_signo, received.si_pid, flush=True)
+"""
+
+
+def heard(command):
+    return tuple(map(int, command.stdout.readline().split()))
+
+
+@contextlib.contextmanager
+def listening(folder, *arguments):
+    """A LISTENER under `gradwire run`, which has shown that it passes signals on."""
+    with started(*RUN, write(folder, LISTENER), *arguments, stdout=subprocess.PIPE) as command:
+        assert command.stdout.readline() == "ready\n"
+        command.send_signal(signal.SIGUSR1)
+        assert heard(command) == (signal.SIGUSR1, command.pid)
+        yield command
+        command.send_signal(signal.SIGUSR2)  # comes after all that is passed on before it
+        assert command.stdout.read() == ""
+        assert command.wait(LIMIT) == 0
+
+
+@pytest.mark.usefixtures("default_ctrl_c")
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1])
+def test_a_signal_to_the_process_group_arrives_once(tmp_path, sent):
+    with listening(tmp_path) as command:
+        command.send_signal(signal.SIGSTOP)  # or a second copy might merge with the first
+        os.waitpid(command.pid, os.WUNTRACED)
+        os.killpg(command.pid, sent)
+        assert heard(command) == (sent, os.getpid())
+        command.send_signal(signal.SIGCONT)
+
+
+def test_a_signal_to_the_process_group_reaches_a_script_that_has_left_it(tmp_path):
+    with listening(tmp_path, "leave") as command:
+        os.killpg(command.pid, signal.SIGUSR1)
+        assert heard(command) == (signal.SIGUSR1, command.pid)
+
+
 def test_ranks_do_not_buffer_their_output(tmp_path):
     script = write(tmp_path, "import os; print('last words'); os._exit(0)")
     output, _ = python(*RUN, "--nproc", "1", script, environment={"PYTHONUNBUFFERED": ""})
     assert output == "last words\n"
+
+
+@pytest.mark.usefixtures("default_ctrl_c")
+def test_a_second_ctrl_c_kills_a_script_that_goes_on(tmp_path):
+    with started(*RUN, write(tmp_path, LISTENER), stdout=subprocess.PIPE) as command:
+        assert command.stdout.readline() == "ready\n"
+        command.send_signal(signal.SIGINT)
+        assert heard(command) == (signal.SIGINT, command.pid)
+        command.send_signal(signal.SIGINT)
+        assert command.wait(LIMIT) == 128 + signal.SIGKILL
+
+
+def test_the_demo_needs_no_home_folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("GRADWIRE_KEY")
+    text = write(tmp_path, "one two three four " * 300, "book.txt")
+    nowhere = {"HOME": text, "XDG_CONFIG_HOME": text}  # nothing can be made inside a file
+    output, _ = python(*DEMO, "--text", text, "--seconds", "1", environment=nowhere)
+    assert output.startswith("1,080 words to learn from, vocabulary of 5\n")
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_name():
+    result = python(*DEMO, "--text", "~$book.txt", status=1)
+    assert result == ("", "error: ~$book.txt does not exist\n")
+
+
+def test_the_port_of_the_demo_is_kept_for_rank_0():
+    address = ("127.0.0.1", int(free_loopback_url().rpartition(":")[2]))
+    with socket.socket() as other, pytest.raises(OSError, match="already in use"):
+        other.bind(address)
+    socket.create_server(address).close()

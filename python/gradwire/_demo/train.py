@@ -1,6 +1,8 @@
 """Trains the split model, and shows what it has learnt."""
 
 import math
+import os
+import secrets
 import sys
 import textwrap
 import time
@@ -76,11 +78,13 @@ def run_trainer(corpus: Corpus, seconds: float) -> None:
 
 def demonstrate(text: Path | None, seconds: float, transport: Literal["auto", "tcp"]) -> None:
     try:
-        corpus = load_corpus(text and text.expanduser())
+        corpus = load_corpus(text)
     except TextError as error:
         sys.exit(f"error: {error}")
     print(f"{len(corpus.train):,} words to learn from, vocabulary of {len(corpus.vocabulary):,}")
 
+    # A key for this run alone, so that the demo needs no home folder and leaves no file there.
+    os.environ["GRADWIRE_KEY"] = secrets.token_hex(32)
     options = rpc.Options(init_method=free_loopback_url(), transport=transport)
 
     def worker(rank: int) -> None:

@@ -72,14 +72,18 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _add_demo_options(demo: argparse.ArgumentParser) -> None:
-    demo.add_argument("--text", type=Path, metavar="FILE", help="default: Python's manual")
-    demo.add_argument("--seconds", type=_count, default=50, help="the time limit (50)")
-    demo.add_argument("--transport", choices=["auto", "tcp"], default="auto")
+    demo.add_argument(
+        "--text", type=_path, metavar="FILE", help="the text to learn (Python's manual)"
+    )
+    demo.add_argument("--seconds", type=_count, default=50, help="the time limit of training (50)")
+    _add_transport(demo)
 
 
 def _add_doctor_options(doctor: argparse.ArgumentParser) -> None:
-    doctor.add_argument("--init-method", default="env://", metavar="URL", help="default: env://")
-    doctor.add_argument("--transport", choices=["auto", "tcp"], default="auto")
+    doctor.add_argument(
+        "--init-method", default="env://", metavar="URL", help="where the ranks meet (env://)"
+    )
+    _add_transport(doctor)
     doctor.add_argument("--no-encrypt", dest="encrypt", action="store_false", help="use plain TCP")
     doctor.add_argument("--ucx", action="store_true", help="use UCX; implies --no-encrypt")
     for name, default, meaning in [
@@ -89,6 +93,22 @@ def _add_doctor_options(doctor: argparse.ArgumentParser) -> None:
         doctor.add_argument(
             name, type=_count, default=default, metavar="SECONDS", help=f"{meaning} ({default})"
         )
+
+
+def _add_transport(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--transport",
+        choices=["auto", "tcp"],
+        default="auto",
+        help="shared memory within a host, or TCP always (auto)",
+    )
+
+
+def _path(text: str) -> Path:
+    """A shell leaves the tilde of `--text=~/book.txt` alone."""
+    if not text:
+        raise argparse.ArgumentTypeError("must name a file")
+    return Path(text if os.path.exists(text) else os.path.expanduser(text))
 
 
 def _count(text: str) -> int:

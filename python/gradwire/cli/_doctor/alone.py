@@ -4,9 +4,9 @@ import contextlib
 import dataclasses
 import multiprocessing
 import os
-import socket
 
 from gradwire import rpc
+from gradwire._demo.launch import free_loopback_url
 from gradwire._extension import native
 from gradwire.cli._doctor.facts import gather
 from gradwire.cli._doctor.links import measure
@@ -39,9 +39,7 @@ def _meeting_point(init_method: str) -> native.MeetingPoint | None:
 
 
 def _try_link(options: rpc.Options) -> str:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        url = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
-    options = dataclasses.replace(options, init_method=url)
+    options = dataclasses.replace(options, init_method=free_loopback_url())
     peer = multiprocessing.get_context("fork").Process(target=_serve, args=(options,))
     peer.start()
     try:
