@@ -7,10 +7,6 @@ from gradwire._exceptions import CallTimeout, WorkerLost
 from gradwire._torch_series import check_torch_series as _check_torch_series
 from gradwire.compat import install
 
-if TYPE_CHECKING:
-    from gradwire import autograd, nn, optim, rpc
-    from gradwire._observing import status, trace
-
 __version__ = "0.1.0"
 __all__ = [
     "CallTimeout",
@@ -26,11 +22,18 @@ __all__ = [
 
 _check_torch_series()
 
+if TYPE_CHECKING:  # which must not see `__getattr__`, or it would accept any name
+    from gradwire import autograd, nn, optim, rpc
+    from gradwire._observing import status, trace
+else:
 
-def __getattr__(name: str) -> object:
-    # The submodules import torch, which the command line should not have to wait for.
-    if name in ("status", "trace"):
-        return getattr(importlib.import_module("gradwire._observing"), name)
-    if name in __all__:
-        return importlib.import_module(f"gradwire.{name}")
-    raise AttributeError(f"module 'gradwire' has no attribute {name!r}")
+    def __getattr__(name: str) -> object:
+        # The submodules import torch, which the command line should not have to wait for.
+        if name in ("status", "trace"):
+            return getattr(importlib.import_module("gradwire._observing"), name)
+        if name in __all__:
+            return importlib.import_module(f"gradwire.{name}")
+        raise AttributeError(f"module 'gradwire' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

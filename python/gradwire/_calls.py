@@ -1,23 +1,42 @@
 """The three ways to call a function on a worker."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from typing import Any, TypeVar, overload
+
+import torch
 
 from gradwire._future import Future
 from gradwire._rref import DEFAULT_TIMEOUT, RRef, wrap_handle
 from gradwire._worker import WorkerInfo, worker
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
 To = str | int | WorkerInfo
+_Args = Iterable[Any] | None
+_Kwargs = Mapping[str, Any] | None
+# A function that answers later. Its caller gets the answer.
+_Deferred = Callable[..., Coroutine[Any, Any, T] | torch.futures.Future[T]]
 
 
+@overload
+def rpc_sync(
+    to: To, func: _Deferred[T], args: _Args = ..., kwargs: _Kwargs = ..., timeout: float = ...
+) -> T: ...
+@overload
+def rpc_sync(
+    to: To, func: Callable[..., T], args: _Args = ..., kwargs: _Kwargs = ..., timeout: float = ...
+) -> T: ...
+@overload
+def rpc_sync(
+    to: To, func: str, args: _Args = ..., kwargs: _Kwargs = ..., timeout: float = ...
+) -> Any: ...
 def rpc_sync(
     to: To,
     func: Callable[..., Any] | str,
-    args: Iterable[Any] | None = None,
-    kwargs: Mapping[str, Any] | None = None,
+    args: _Args = None,
+    kwargs: _Kwargs = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Any:
     """Runs `func(*args, **kwargs)` on the worker `to`, at most once, and returns its result.
@@ -29,11 +48,23 @@ def rpc_sync(
     return worker().call(to, func, args, kwargs, timeout)
 
 
+@overload
+def rpc_async(
+    to: To, func: _Deferred[T], args: _Args = ..., kwargs: _Kwargs = ..., timeout: float = ...
+) -> Future[T]: ...
+@overload
+def rpc_async(
+    to: To, func: Callable[..., T], args: _Args = ..., kwargs: _Kwargs = ..., timeout: float = ...
+) -> Future[T]: ...
+@overload
+def rpc_async(
+    to: To, func: str, args: _Args = ..., kwargs: _Kwargs = ..., timeout: float = ...
+) -> Future[Any]: ...
 def rpc_async(
     to: To,
     func: Callable[..., Any] | str,
-    args: Iterable[Any] | None = None,
-    kwargs: Mapping[str, Any] | None = None,
+    args: _Args = None,
+    kwargs: _Kwargs = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Future[Any]:
     """Like `rpc_sync`, but returns a future at once. Later changes to `args` do not arrive."""
@@ -42,11 +73,23 @@ def rpc_async(
     return future
 
 
+@overload
+def remote(
+    to: To, func: _Deferred[T], args: _Args = ..., kwargs: _Kwargs = ..., timeout: float = ...
+) -> RRef[T]: ...
+@overload
+def remote(
+    to: To, func: Callable[..., T], args: _Args = ..., kwargs: _Kwargs = ..., timeout: float = ...
+) -> RRef[T]: ...
+@overload
+def remote(
+    to: To, func: str, args: _Args = ..., kwargs: _Kwargs = ..., timeout: float = ...
+) -> RRef[Any]: ...
 def remote(
     to: To,
     func: Callable[..., Any] | str,
-    args: Iterable[Any] | None = None,
-    kwargs: Mapping[str, Any] | None = None,
+    args: _Args = None,
+    kwargs: _Kwargs = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> RRef[Any]:
     """Like `rpc_async`, but the result stays on `to`, and this returns a reference to it."""
