@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from gradwire import _worker
+from gradwire._contexts import Scope
 from gradwire._errors import as_runtime_error
 from gradwire._extension import native
-from gradwire._worker import Scope
 
 
 def finish_later(pending: object, invocation: native.Invocation) -> None:

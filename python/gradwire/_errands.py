@@ -1,13 +1,12 @@
 """Calls that manage modules and optimizers on their owners."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
 from torch.utils._pytree import tree_map_only
 
-from gradwire._extension import native
 from gradwire._future import Future
 from gradwire._rref import DEFAULT_TIMEOUT, RRef
 
@@ -44,16 +43,6 @@ def run_errands(errands: Sequence[Errand]) -> list[Any]:
     for i, future in futures.items():
         results[i] = future.value()
     return results
-
-
-@contextlib.contextmanager
-def outside_context() -> Iterator[None]:
-    """What travels meanwhile arrives as it would before training, with no link to the original."""
-    before = native.exchange_context(0)
-    try:
-        yield
-    finally:
-        native.exchange_context(before)
 
 
 def on_cpu(value: T, copy: bool = False) -> T:

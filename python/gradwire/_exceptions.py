@@ -23,5 +23,3 @@ class WorkerLost(WorkerError):
 
 class RemoteTraceback(Exception):
     """The cause of an exception from another worker or thread: where it was raised."""
-
-    __module__ = "gradwire"

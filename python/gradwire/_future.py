@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from gradwire._contexts import Scope
 from gradwire._extension import native
-from gradwire._worker import Scope
 
 T = TypeVar("T")
 S = TypeVar("S")
@@ -30,26 +30,20 @@ class Future(torch.futures.Future[T]):
         """Whoever makes one sets `_completion`."""
         _Base.__init__(self, [])
 
-    @staticmethod
-    def on(worker: native.Worker) -> "Future[Any]":
-        """One to complete by hand. A function that waits for it gives up its slot."""
-        future: Future[Any] = Future()
-        future._completion = worker.watch(future)
-        return future
-
     def wait(self) -> T:
         self._completion.wait()
         return self.value()
 
-    def add_done_callback(self, callback: Callable[[Any], object]) -> None:
+    def add_done_callback(self, callback: Callable[["Future[T]"], object]) -> None:
         """Runs `callback(self)` once this is done, and logs what it raises."""
         _check_callable(callback)
         self._when_done(self._callback_scope(), lambda: _chain.aside(callback, self))
 
-    def then(self, callback: Callable[[Any], S]) -> "Future[S]":
+    def then(self, callback: Callable[["Future[T]"], S]) -> "Future[S]":
         """A future for what `callback(self)` returns or raises once this is done."""
         _check_callable(callback)
-        child = Future.on(self._completion.worker())
+        child: Future[S] = Future()
+        child._completion = self._completion.worker().watch(child)
         child._parent = self
         child._scope = self._callback_scope()
 
@@ -58,7 +52,7 @@ class Future(torch.futures.Future[T]):
             try:
                 result = _chain.aside(callback, self)
             except BaseException as error:
-                _chain.complete(child._fail, error)
+                _chain.complete(child._completion.fail, error)
             else:
                 _chain.complete(native.on_current_streams(child._completion.succeed), result)
 
@@ -99,9 +93,6 @@ class Future(torch.futures.Future[T]):
 
         self._completion.note_callback()
         _Base.add_done_callback(self, run)
-
-    def _fail(self, error: BaseException) -> None:
-        self._completion.fail(error)
 
     def _cancel_if_unsent(self) -> None:
         first = self

@@ -1,6 +1,7 @@
 """Joining and leaving a job."""
 
 import numbers
+import os
 import threading
 
 from gradwire import _hooks, _options, _worker
@@ -11,6 +12,7 @@ from gradwire._worker import WorkerInfo, worker
 
 native.install_hooks(_hooks)
 
+_ALREADY = "RPC is already initialized; call shutdown() before joining again"
 _joining = threading.Lock()
 
 
@@ -35,17 +37,20 @@ def init_rpc(
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, not {name!r}")
     rank_and_size = _given("rank", rank), _given("world_size", world_size)
-    if _worker.current is not None or not _joining.acquire(blocking=False):
-        raise RuntimeError("RPC is already initialized; call shutdown() before joining again")
+    if not _joining.acquire(blocking=False):
+        raise RuntimeError(_ALREADY)
+    joined = None
     try:
+        if _worker.current is not None:
+            raise RuntimeError(_ALREADY)
         keep_contexts_in_callbacks()
         _worker.mapped_devices = {
             to: list(map(str, devices.values())) for to, devices in options.device_maps.items()
         }
-        _worker.current = native.join(name, *rank_and_size, options)
-        _worker.current.start()
+        joined = _worker.current = native.join(name, *rank_and_size, options)
+        joined.start()
     except BaseException:
-        _worker.forget()
+        _worker.forget(joined)
         raise
     finally:
         _joining.release()
@@ -64,7 +69,7 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
             leaving.shut_down(timeout)
     finally:
         if not graceful or leaving.is_stopped():
-            _worker.forget()
+            _worker.forget(leaving)
 
 
 def get_worker_info(worker_name: str | None = None) -> WorkerInfo:
@@ -79,3 +84,12 @@ def _given(name: str, number: int | None) -> int | None:
     if number is not None and abs(number) >= 2**31:
         raise ValueError(f"{name} is out of range: {number}")
     return None if number is None or number == -1 else int(number)
+
+
+def _unlock_in_child() -> None:
+    """A thread that was joining does not exist there."""
+    global _joining
+    _joining = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)

@@ -5,11 +5,12 @@ from typing import Any, Generic, NoReturn, TypeVar, cast
 
 import torch
 
+from gradwire._contexts import checked_id, outside_context
 from gradwire._extension import native
 from gradwire._future import Future
 from gradwire._worker import WorkerInfo, worker
 
-T = TypeVar("T")
+T = TypeVar("T", covariant=True)
 
 DEFAULT_TIMEOUT = -1.0
 
@@ -75,26 +76,22 @@ class RRef(Generic[T]):
 
         Gradients go to the given context. The owner may give none, and they go to `.grad`.
         """
+        context = None if dist_autograd_ctx_id == -1 else checked_id(dist_autograd_ctx_id)
+        retain = bool(retain_graph)
         if self.is_owner():
-            _backward_from(self, dist_autograd_ctx_id, retain_graph)
-        elif dist_autograd_ctx_id == -1:
+            _backward_from(self, context, retain)
+            return
+        if context is None:
             raise RuntimeError("User RRefs require 'dist_autograd_ctx_id' to be specified")
-        else:
-            here = self._handle.worker()
+        here = self._handle.worker()
+        with outside_context():
             # The call brings the context, in case the owner has not seen it yet.
-            before = native.exchange_context(0)
-            try:
-                here.attach_context(dist_autograd_ctx_id)  # raises if it does not live here
-                retain = bool(retain_graph)
-                # A function by name would refuse the subclasses that only Python can read.
-                if here.call(self, "gradwire.language", (), None, None) == "python":
-                    here.call(
-                        self, _backward_from, (self, dist_autograd_ctx_id, retain), None, None
-                    )
-                else:
-                    here.call(self, "gradwire.backward", (self, retain), None, None)
-            finally:
-                native.exchange_context(before)
+            here.attach_context(context)  # raises if it does not live here
+            # A function by name would refuse the subclasses that only Python can read.
+            if here.call(self, "gradwire.language", (), None, None) == "python":
+                here.call(self, _backward_from, (self, context, retain), None, None)
+            else:
+                here.call(self, "gradwire.backward", (self, retain), None, None)
 
     def _get_type(self, timeout: float = DEFAULT_TIMEOUT, blocking: bool = True) -> Any:
         """The type of the value, or a future for it."""
@@ -172,13 +169,13 @@ def _nothing(future: Future[Any]) -> None:
     future.value()
 
 
-def _backward_from(rref: RRef[Any], context: int, retain_graph: bool) -> None:
+def _backward_from(rref: RRef[Any], context: int | None, retain_graph: bool) -> None:
     root = rref.local_value()
     if not isinstance(root, torch.Tensor):
         raise RuntimeError(
             f"RRef should contain a tensor for .backward(), not {type(root).__name__}"
         )
-    if context == -1:
+    if context is None:
         torch.autograd.backward(root, retain_graph=retain_graph)
     else:
         worker().backward(context, [root], [], retain_graph, False)

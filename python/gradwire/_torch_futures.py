@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from gradwire._worker import Scope
+from gradwire._contexts import Scope
 
 
 @functools.cache

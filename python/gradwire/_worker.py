@@ -1,12 +1,9 @@
 """This process's worker. The core allows many; PyTorch's API has room for one."""
 
 import atexit
-import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterator
-
-import torch
+from collections.abc import Callable
 
 from gradwire._extension import native
 
@@ -38,32 +35,13 @@ def worker() -> native.Worker:
     return current
 
 
-@dataclasses.dataclass(frozen=True)
-class Scope:
-    """What calls inherit from their thread, for carrying to another."""
-
-    context: int
-    grad_enabled: bool
-
-    @staticmethod
-    def current() -> "Scope":
-        return Scope(native.current_context(), torch.is_grad_enabled())
-
-    @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
-        before = native.exchange_context(self.context)
-        try:
-            with torch.set_grad_enabled(self.grad_enabled or not self.context):
-                yield
-        finally:
-            native.exchange_context(before)
-
-
-def forget() -> None:
-    """Stops the worker at once, if it has not stopped yet."""
+def forget(leaving: native.Worker | None) -> None:
+    """Stops `leaving` at once, if it has not stopped yet."""
     global current
-    if current is not None:
-        current.stop()
+    if leaving is None:
+        return
+    leaving.stop()
+    if current is leaving:  # another thread may have left meanwhile, and joined again
         current = None
         for routine in after_shutdown:
             routine()
@@ -71,7 +49,7 @@ def forget() -> None:
 
 def _leave_at_exit() -> None:
     native.prepare_for_interpreter_exit()
-    forget()
+    forget(current)
 
 
 def _disown_in_child() -> None:

@@ -1,11 +1,11 @@
 """Autograd across workers, with the names of `torch.distributed.autograd`."""
 
 import contextlib
-import numbers
 from collections.abc import Iterable, Iterator
 
 import torch
 
+from gradwire._contexts import checked_id
 from gradwire._extension import native
 from gradwire._worker import worker
 
@@ -33,7 +33,7 @@ class context:
 @contextlib.contextmanager
 def attach(context_id: int) -> Iterator[int]:
     """Brings a context to this thread, so that its calls are recorded too. Does not release it."""
-    before = worker().attach_context(_checked(context_id))
+    before = worker().attach_context(checked_id(context_id))
     try:
         yield context_id
     finally:
@@ -55,7 +55,7 @@ def backward(
     RuntimeError raised here.
     """
     worker().backward(
-        _checked(context_id),
+        checked_id(context_id),
         _listed("roots", roots),
         [] if grad_tensors is None else _listed("grad_tensors", grad_tensors),
         bool(retain_graph),
@@ -65,15 +65,7 @@ def backward(
 
 def get_gradients(context_id: int) -> dict[torch.Tensor, torch.Tensor]:
     """The gradients of this worker's leaves in the context. A leaf that got none is absent."""
-    return worker().gradients(_checked(context_id))
-
-
-def _checked(context_id: int) -> int:
-    if not isinstance(context_id, numbers.Integral):
-        raise TypeError(f"incompatible function arguments: {context_id!r} is not a context id")
-    if not 0 <= context_id < 2**63:
-        raise RuntimeError(f"Could not find autograd context with id: {context_id}")
-    return int(context_id)
+    return worker().gradients(checked_id(context_id))
 
 
 def _listed(name: str, tensors: object) -> list[torch.Tensor]:

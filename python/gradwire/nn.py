@@ -12,7 +12,7 @@ from gradwire._future import Future
 from gradwire._nn import checkpoints, placement
 from gradwire._nn.building import build_in_turn
 from gradwire._nn.modes import current_modes
-from gradwire._nn.tree import Handle, find_parameters, loading_metadata, teach_parents
+from gradwire._nn.tree import ModuleHandle, find_parameters, loading_metadata, teach_parents
 from gradwire._rref import DEFAULT_TIMEOUT, RRef
 from gradwire._worker import worker
 
@@ -38,7 +38,7 @@ def named_parameter_rrefs(module: torch.nn.Module) -> list[tuple[str, RRef[torch
     return list(find_parameters(module).values())
 
 
-class RemoteModule(Handle):
+class RemoteModule(ModuleHandle):
     """Builds `module_cls(*args, **kwargs)` on a worker, and stands for it in a module tree here.
 
     `remote_device` is "NAME", "NAME/DEVICE" or "rank:N/DEVICE"; the device defaults to the CPU.

@@ -6,7 +6,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from gradwire._errands import on_cpu, outside_context, run_errands
+from gradwire._contexts import checked_id, outside_context
+from gradwire._errands import on_cpu, run_errands
 from gradwire._extension import native
 from gradwire._optim.cpp_owner import CppOwner
 from gradwire._optim.dealing import deal
@@ -15,7 +16,6 @@ from gradwire._optim.owners import Owner
 from gradwire._optim.share import Recipe, StateDict
 from gradwire._rref import RRef
 from gradwire._worker import worker
-from gradwire.autograd import _checked
 
 __all__ = ["DistributedOptimizer"]
 
@@ -237,7 +237,7 @@ def _enter(context_id: int | None) -> int:
     """Calls then bring the context along, also to an owner that the forward pass never reached."""
     if context_id is None:
         return native.exchange_context(0)
-    return worker().attach_context(_checked(context_id))
+    return worker().attach_context(checked_id(context_id))
 
 
 def _complete(group: Group, options: Group) -> None:

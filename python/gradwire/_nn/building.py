@@ -12,7 +12,7 @@ from typing import Any
 from torch.nn import Module
 
 from gradwire._calls import remote
-from gradwire._errands import outside_context
+from gradwire._contexts import outside_context
 from gradwire._nn.placement import place
 from gradwire._rref import RRef
 from gradwire._worker import worker

@@ -11,7 +11,7 @@ from torch.nn import Module
 from torch.utils._pytree import tree_iter, tree_map_only
 
 from gradwire._nn.modes import Modes, entered
-from gradwire._nn.tree import Handle
+from gradwire._nn.tree import ModuleHandle
 from gradwire._rref import RRef
 
 _Convert = Callable[[torch.Tensor], torch.Tensor]
@@ -77,7 +77,7 @@ def place(module: Module, device: str) -> None:
     indexed = torch.empty(0, device=device).device
     if all(tensor.device == indexed for tensor in _tensors_of(module)):
         return
-    if not any(isinstance(each, Handle) for each in module.modules()):
+    if not any(isinstance(each, ModuleHandle) for each in module.modules()):
         module.to(device)
         return
     Module._apply(module, lambda tensor: tensor.to(device), recurse=False)

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch.nn import Module, Parameter
 
-from gradwire._errands import outside_context, run_errands
+from gradwire._contexts import outside_context
+from gradwire._errands import run_errands
 from gradwire._rref import DEFAULT_TIMEOUT, RRef
 from gradwire._worker import worker
 
@@ -20,7 +21,7 @@ loading_metadata = contextvars.ContextVar[Mapping[str, Any] | None]("metadata", 
 _zero_local_grads = Module.zero_grad
 
 
-class Handle(Module):
+class ModuleHandle(Module):
     """Where a tree goes on at another worker."""
 
     module_rref: RRef[Module]
@@ -39,7 +40,7 @@ def find_parameters(module: Module, prefix: str = "", recurse: bool = True) -> F
     for path, each in module.named_modules(prefix=prefix) if recurse else [(prefix, module)]:
         for name, parameter in each.named_parameters(path, recurse=False):
             found.setdefault((here, id(parameter)), (name, RRef(parameter)))
-        if isinstance(each, Handle):
+        if isinstance(each, ModuleHandle):
             for key, entry in each._on_owner(_find_parameters, path, recurse).items():
                 found.setdefault(key, entry)
     return found
@@ -79,7 +80,7 @@ def teach_parents() -> None:
 
 
 def _tell_handles(module: Module, function: Callable[..., None], flag: bool) -> None:
-    if rrefs := [each.module_rref for each in module.modules() if isinstance(each, Handle)]:
+    if rrefs := [each.module_rref for each in module.modules() if isinstance(each, ModuleHandle)]:
         with outside_context():
             run_errands([(rref, function, (rref, flag)) for rref in rrefs])
 
