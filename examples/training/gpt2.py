@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer, GPT2LMHeadModel
 
+from corpus import passages, read_text
 from gradwire import autograd, rpc
 from gradwire.nn import RemoteModule, parameter_rrefs
 from gradwire.optim import DistributedOptimizer
-from manual import passages, read_text
 
 STAGES = ("stage0", "stage1", "stage2")
 MICRO_BATCHES, BATCH, LENGTH = 4, 4, 64

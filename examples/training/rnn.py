@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from corpus import passages, read_text
 from gradwire import autograd, rpc
 from gradwire.nn import RemoteModule, named_parameter_rrefs
 from gradwire.optim import DistributedOptimizer
-from manual import passages, read_text
 
 WIDTH, BYTES = 64, 256
 MICRO_BATCHES, BATCH, LENGTH = 2, 8, 32

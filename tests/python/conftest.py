@@ -1,10 +1,15 @@
-"""Keeps every test on loopback, away from the user's key, and on one compute thread."""
+"""Keeps every test on loopback, away from the user's key, and on one compute thread, and has the
+fixtures that several folders use."""
 
+import contextlib
 import os
 import secrets
 
 import pytest
 import torch
+
+from puppets import Cluster
+from ucx_jobs import TRANSPORTS, use_ucx
 
 os.environ.update(
     GRADWIRE_KEY=secrets.token_hex(16),
@@ -22,3 +27,21 @@ torch.set_num_threads(1)
 def optimizers_imported():
     """Making the first optimizer imports much of torch, which forked workers then need not do."""
     torch.optim.SGD([torch.zeros(1)])
+
+
+@pytest.fixture
+def cluster():
+    with contextlib.closing(Cluster()) as made:
+        yield made
+
+
+@pytest.fixture(params=["auto", "tcp"])
+def transport(request):
+    """Runs a test over shared memory and over TLS."""
+    return request.param
+
+
+@pytest.fixture(params=TRANSPORTS)
+def ucx(request, monkeypatch):
+    """Runs a test on each of UCX's transports that needs no hardware."""
+    use_ucx(monkeypatch, request.param)

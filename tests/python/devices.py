@@ -8,13 +8,13 @@ import ctypes
 import functools
 import os
 import types
-from pathlib import Path
 
 import pytest
 import torch
 
-from gradwire import _native, rpc
-from jobs import assert_nothing_left, free_port, run_processes
+from folders import BUILD
+from gradwire import rpc
+from jobs import assert_nothing_left, driver_of, joiner, run_processes
 
 TYPE = os.environ.get("GRADWIRE_TEST_DEVICE", "lag")
 SIMULATED = TYPE == "lag"
@@ -35,7 +35,7 @@ _CYCLES_PER_SECOND = 2 * 10**9
 
 @functools.cache
 def lag():
-    return ctypes.CDLL(Path(_native.__file__).parents[2] / "tests/lag_device/liblag_device.so")
+    return ctypes.CDLL(BUILD / "tests/lag_device/liblag_device.so")
 
 
 @functools.cache
@@ -58,17 +58,14 @@ def start():
 
 def run_job(driver, workers=2, maps=None, **options):
     """As `jobs.run_job`. `maps[caller][callee]` is a device map; by default all are SWAP."""
-    init_method = f"tcp://127.0.0.1:{free_port()}"
+    join = joiner(workers, **options)
     names = [f"w{rank}" for rank in range(workers)]
     if maps is None:
         maps = {name: {other: SWAP for other in names if other != name} for name in names}
 
     def body(rank):
         start()
-        settings = rpc.Options(init_method=init_method, **options)
-        for callee, device_map in maps.get(names[rank], {}).items():
-            settings.set_device_map(callee, device_map)
-        rpc.init_rpc(names[rank], rank=rank, world_size=workers, rpc_backend_options=settings)
+        join(rank, device_maps=maps.get(names[rank], {}))
         if rank == 0:
             driver()
             assert_nothing_left(names)
@@ -80,16 +77,7 @@ def run_job(driver, workers=2, maps=None, **options):
 
 def job(workers=2, maps=None, **options):
     """As `jobs.job`."""
-
-    def decorate(test):
-        @functools.wraps(test)
-        def run(**parameters):
-            transport = {key: parameters[key] for key in parameters.keys() & {"transport"}}
-            run_job(lambda: test(**parameters), workers, maps, **options, **transport)
-
-        return run
-
-    return decorate
+    return driver_of(run_job, workers=workers, maps=maps, **options)
 
 
 def side_stream(device=FIRST):
@@ -125,7 +113,7 @@ def release():
 
 
 @contextlib.contextmanager
-def held(device=FIRST):
+def on_hold(device=FIRST):
     """Stops this thread's stream, and checks that nothing in the block has waited for it."""
     stream = torch.accelerator.current_stream(device)
     hold(device)

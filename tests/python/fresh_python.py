@@ -17,6 +17,12 @@ def write(folder, source, name="script.py"):
     return str(path)
 
 
+def python_path(*folders):
+    """The environment in which a Python also imports from these folders."""
+    entries = [*map(str, folders), *filter(None, [os.getenv("PYTHONPATH")])]
+    return {"PYTHONPATH": os.pathsep.join(entries)}
+
+
 @contextlib.contextmanager
 def started(*arguments, environment=None, **options):
     """A Python in a session of its own, all of which is killed at the end."""

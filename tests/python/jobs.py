@@ -19,6 +19,8 @@ from gradwire import _worker, rpc
 # Only a hang takes this long.
 LIMIT = 120
 
+MIB = 1 << 20
+
 
 def free_port():
     """A port on which a server may listen, and which the kernel gives to nobody for a minute.
@@ -30,6 +32,10 @@ def free_port():
         with socket.create_connection(server.getsockname()):
             server.accept()[0].close()  # the end that closes first is the one that lingers
         return server.getsockname()[1]
+
+
+def free_url():
+    return f"tcp://127.0.0.1:{free_port()}"
 
 
 def eventually(condition, describe=None):
@@ -101,31 +107,48 @@ def run_processes(count, body, killed=(), limit=LIMIT):
             process.join()
 
 
+def joiner(workers, **options):
+    """Gives `join(rank)`, by which forked processes become w0, w1... of one new job.
+
+    With None for `workers` the group is dynamic. `join` also takes options for its worker alone.
+    """
+    init_method = free_url()
+
+    def join(rank, **own):
+        settings = rpc.Options(init_method=init_method, **options, **own)
+        rpc.init_rpc(f"w{rank}", rank=rank, world_size=workers, rpc_backend_options=settings)
+
+    return join
+
+
 def run_job(driver, workers=2, limit=LIMIT, **options):
     """Runs `driver()` on w0 while w1, w2... serve, then checks that no worker holds anything."""
-    init_method = f"tcp://127.0.0.1:{free_port()}"
-    names = [f"w{rank}" for rank in range(workers)]
+    join = joiner(workers, **options)
 
     def body(rank):
-        settings = rpc.Options(init_method=init_method, **options)
-        rpc.init_rpc(names[rank], rank=rank, world_size=workers, rpc_backend_options=settings)
+        join(rank)
         if rank == 0:
             driver()
-            assert_nothing_left(names)
+            assert_nothing_left([f"w{each}" for each in range(workers)])
         rpc.shutdown()
 
     run_processes(workers, body, limit=limit)
 
 
-def job(workers=2, **options):
-    """Makes a test the driver of `run_job`. A parameter `transport` also sets that option."""
+def driver_of(run, **options):
+    """Makes a test the driver of `run`. A parameter `transport` also sets that option."""
 
     def decorate(test):
         @functools.wraps(test)
-        def run(**parameters):
+        def drive(**parameters):
             transport = {key: parameters[key] for key in parameters.keys() & {"transport"}}
-            run_job(lambda: test(**parameters), workers, **options, **transport)
+            run(lambda: test(**parameters), **options, **transport)
 
-        return run
+        return drive
 
     return decorate
+
+
+def job(workers=2, **options):
+    """Makes a test the driver of `run_job`."""
+    return driver_of(run_job, workers=workers, **options)

@@ -6,24 +6,22 @@ import multiprocessing
 from jobs import LIMIT
 
 _semaphores = [multiprocessing.get_context("fork").Semaphore(0) for _ in range(16)]
-_unused = itertools.count()
+_turns = itertools.cycle(range(len(_semaphores)))
 
 
 class Latch:
-    """Closed until someone opens it. Make it in the driver of a job, and send it anywhere."""
+    """Closed until someone opens it. Make it in the test or in its driver, and send it anywhere.
+
+    Latches take the semaphores in turn, so a test has as many latches as there are of those.
+    """
 
     def __init__(self):
-        self._index = next(_unused)
+        self._index = next(_turns)
         while _semaphores[self._index].acquire(block=False):
             pass  # an earlier job left it open
 
     def open(self):
         _semaphores[self._index].release()
-
-    def is_open(self):
-        if found := _semaphores[self._index].acquire(block=False):
-            self.open()
-        return found
 
     def wait(self, result=None):
         """Keeps its thread, and a handler's slot, until the latch is open."""

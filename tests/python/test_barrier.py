@@ -1,3 +1,5 @@
+"""Barriers and gathers."""
+
 import os
 import signal
 import threading
@@ -6,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import gradwire
+from callees import die
 from gradwire import _worker, rpc
 from gradwire._collectives import all_gather
-from jobs import eventually, free_port, job, run_processes
+from jobs import eventually, job, joiner, run_processes
 
 arrivals = []
 
@@ -27,10 +30,10 @@ def rounds_kept():
 
 
 def run_members(count, member, killed=(), graceful=True):
-    options = rpc.Options(init_method=f"tcp://127.0.0.1:{free_port()}")
+    join = joiner(count)
 
     def body(rank):
-        rpc.init_rpc(f"w{rank}", rank=rank, world_size=count, rpc_backend_options=options)
+        join(rank)
         member(rank)
         rpc.shutdown(graceful)
 
@@ -49,7 +52,11 @@ def test_nobody_passes_before_everybody_has_arrived():
 
 
 def test_a_worker_may_leave_abruptly_right_after_it():
-    run_members(4, lambda rank: rpc.barrier(), graceful=False)
+    def member(rank):
+        rpc.barrier()  # raises WorkerLost if a goodbye overtakes the barrier's end
+        assert rounds_kept() == 0
+
+    run_members(4, member, graceful=False)
 
 
 @job(workers=3, num_worker_threads=1)
@@ -101,7 +108,7 @@ def test_a_dead_member_is_named_to_every_other(victim):
     def member(rank):
         if rank == victim:
             eventually(lambda: rpc.rpc_sync(0, rounds_kept))
-            os.kill(os.getpid(), signal.SIGKILL)
+            die()
         with pytest.raises(gradwire.WorkerLost) as caught:
             rpc.barrier()
         assert caught.value.worker == f"w{victim}"
@@ -147,7 +154,7 @@ def test_bad_arguments_are_refused_without_using_up_a_turn():
 @pytest.mark.parametrize("waiter", [0, 1])
 def test_an_abrupt_shutdown_ends_the_wait_of_another_thread(waiter):
     def body(rank):
-        rpc.init_rpc(f"w{rank}", rank=rank, world_size=2, rpc_backend_options=options)
+        join(rank)
         if rank != waiter:
             rpc.shutdown()
             return
@@ -157,11 +164,11 @@ def test_an_abrupt_shutdown_ends_the_wait_of_another_thread(waiter):
             rpc.shutdown(graceful=False)
             assert isinstance(waiting.exception(), RuntimeError)
 
-    options = rpc.Options(init_method=f"tcp://127.0.0.1:{free_port()}")
+    join = joiner(2)
     run_processes(2, body)
 
 
-@job(3)
+@job(workers=3)
 def test_a_members_timeout_names_the_one_that_is_absent_to_everyone():
     leader = rpc.rpc_async("w0", rpc.barrier)
     eventually(lambda: rounds_kept() == 2)
@@ -172,7 +179,7 @@ def test_a_members_timeout_names_the_one_that_is_absent_to_everyone():
         assert caught.value.worker == "w2"
 
 
-@job(3)
+@job(workers=3)
 def test_the_status_says_who_waits_for_whom():
     waiting = [rpc.rpc_async(name, rpc.barrier) for name in ("w0", "w2")]
 
@@ -227,7 +234,7 @@ def test_gathers_of_several_threads_keep_their_values_apart():
     run_members(3, member)
 
 
-@job(3)
+@job(workers=3)
 def test_barriers_of_overlapping_groups_do_not_meet():
     pair = rpc.rpc_async("w1", rpc.barrier, (["w0", "w1"],))
     everybody = [rpc.rpc_async(name, rpc.barrier) for name in ("w1", "w2")]

@@ -4,25 +4,22 @@ import concurrent.futures
 import functools
 import operator
 import os
-import subprocess
-import sys
 import threading
 
 import pytest
 import torch
 
+from fresh_python import python
 from gradwire import rpc
 from jobs import LIMIT, job
 from latches import Latch
-
-both_transports = pytest.mark.parametrize("transport", ["auto", "tcp"])
 
 
 def my_name():
     return rpc.get_worker_info().name
 
 
-def arguments(*args, **kwargs):
+def received(*args, **kwargs):
     return args, kwargs
 
 
@@ -64,7 +61,6 @@ class Shapes:
         return self.size**2
 
 
-@both_transports
 @job()
 def test_the_three_kinds_of_call_run_on_the_callee(transport):
     assert rpc.rpc_sync("w1", my_name) == "w1"
@@ -83,9 +79,9 @@ def test_a_worker_is_found_by_name_rank_or_info():
 
 @job()
 def test_arguments_arrive_by_position_and_by_keyword():
-    assert rpc.rpc_sync("w1", arguments) == ((), {})
-    assert rpc.rpc_sync("w1", arguments, [1, 2], {"a": 3}) == ((1, 2), {"a": 3})
-    assert rpc.rpc_sync(to="w1", func=arguments, kwargs={"timeout": 1}) == ((), {"timeout": 1})
+    assert rpc.rpc_sync("w1", received) == ((), {})
+    assert rpc.rpc_sync("w1", received, [1, 2], {"a": 3}) == ((1, 2), {"a": 3})
+    assert rpc.rpc_sync(to="w1", func=received, kwargs={"timeout": 1}) == ((), {"timeout": 1})
 
 
 @job()
@@ -139,7 +135,6 @@ def test_a_function_that_blocks_does_not_hold_up_others():
     assert blocked.wait() == "late"
 
 
-@both_transports
 @job()
 def test_many_threads_each_get_their_own_answers(transport):
     def work(thread):
@@ -173,7 +168,7 @@ def test_bad_arguments_are_refused_with_their_cause():
             with pytest.raises(kind, match=text):
                 call(*args)
     with pytest.raises(TypeError, match="keywords must be strings"):
-        rpc.rpc_sync("w1", arguments, (), {1: 2})
+        rpc.rpc_sync("w1", received, (), {1: 2})
 
 
 @job()
@@ -199,7 +194,4 @@ def test_importing_starts_no_thread():
         "import gradwire.rpc, gradwire.autograd, gradwire.optim\n"
         "print(set(os.listdir('/proc/self/task')) - set(before))"
     )
-    done = subprocess.run(
-        [sys.executable, "-c", program], capture_output=True, text=True, timeout=LIMIT, check=True
-    )
-    assert done.stdout == "set()\n"
+    assert python("-c", program)[0] == "set()\n"

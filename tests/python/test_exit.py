@@ -1,11 +1,9 @@
 """The end of the interpreter, while gradwire's threads still hold Python's objects."""
 
-import subprocess
-import sys
-
 import pytest
 
-from jobs import LIMIT, free_port
+from fresh_python import python
+from jobs import free_url
 
 PROGRAM = """
 import asyncio, sys, threading, torch
@@ -42,6 +40,4 @@ sys.exit(7)
 
 @pytest.mark.parametrize("ending", ["shutdown", "in the middle of calls"])
 def test_a_program_exits_quietly_with_its_own_code(ending):
-    command = [sys.executable, "-c", PROGRAM, f"tcp://127.0.0.1:{free_port()}", ending]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=LIMIT, check=False)
-    assert (done.returncode, done.stdout, done.stderr) == (7, "", "")
+    assert python("-c", PROGRAM, free_url(), ending, status=7) == ("", "")

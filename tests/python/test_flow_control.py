@@ -7,10 +7,9 @@ import torch
 
 import gradwire
 from gradwire import rpc
-from jobs import job
+from jobs import MIB, job
 from latches import Latch
 
-MEGABYTE = 2**20
 started = []
 
 
@@ -30,7 +29,7 @@ def fill_the_window():
     """Blocks w1's one slot and sends it more than it will queue. Gives what unblocks it."""
     latch = Latch()
     futures = [rpc.rpc_async("w1", latch.wait)]
-    futures += [rpc.rpc_async("w1", len, (torch.empty(16 * MEGABYTE // 4),)) for _ in range(9)]
+    futures += [rpc.rpc_async("w1", len, (torch.empty(16 * MIB // 4),)) for _ in range(9)]
 
     def drain():
         latch.open()
@@ -49,24 +48,23 @@ def test_a_hundred_thousand_calls_can_be_in_flight():
     assert [future.wait() for future in futures] == list(range(100_000))
 
 
-@pytest.mark.parametrize("transport", ["auto", "tcp"])
 @job(num_worker_threads=1)
 def test_a_held_back_call_keeps_its_values_and_references(transport):
     drain = fill_the_window()
-    tensor = torch.ones(MEGABYTE)
+    tensor = torch.ones(MIB)
     plain = rpc.rpc_async("w1", total, (tensor,))
     with_reference = rpc.rpc_async("w1", lambda r, _: r.to_here(), (rpc.RRef("kept"), tensor))
     tensor.zero_()
     drain()
-    assert (plain.wait(), with_reference.wait()) == (MEGABYTE, "kept")
+    assert (plain.wait(), with_reference.wait()) == (MIB, "kept")
 
 
 @pytest.mark.parametrize("chained", [False, True])
 @job(num_worker_threads=1)
 def test_cancelling_a_held_back_call_drops_it(chained):
     drain = fill_the_window()
-    future = rpc.rpc_async("w1", note, ("dropped", [torch.ones(MEGABYTE), rpc.RRef(1)]))
-    after = rpc.rpc_async("w1", note, ("kept", torch.ones(MEGABYTE)))
+    future = rpc.rpc_async("w1", note, ("dropped", [torch.ones(MIB), rpc.RRef(1)]))
+    after = rpc.rpc_async("w1", note, ("kept", torch.ones(MIB)))
 
     async def cancel():
         task = asyncio.ensure_future(future.then(lambda done: done.value()) if chained else future)
@@ -87,8 +85,8 @@ def test_cancelling_a_held_back_call_drops_it(chained):
 def test_a_held_back_call_that_times_out_never_runs():
     drain = fill_the_window()
     with pytest.raises(gradwire.CallTimeout):
-        rpc.rpc_sync("w1", note, ("late", torch.ones(MEGABYTE)), timeout=0.05)
-    after = rpc.rpc_async("w1", note, ("kept", torch.ones(MEGABYTE)))
+        rpc.rpc_sync("w1", note, ("late", torch.ones(MIB)), timeout=0.05)
+    after = rpc.rpc_async("w1", note, ("kept", torch.ones(MIB)))
     drain()
     after.wait()
     assert rpc.rpc_sync("w1", labels) == ["kept"]
@@ -97,7 +95,7 @@ def test_a_held_back_call_that_times_out_never_runs():
 @job(num_worker_threads=1)
 def test_a_reference_can_be_used_while_its_creation_is_held_back():
     drain = fill_the_window()
-    rref = rpc.remote("w1", torch.clone, (torch.ones(MEGABYTE),))
+    rref = rpc.remote("w1", torch.clone, (torch.ones(MIB),))
     overtaking = rref.rpc_async().sum()
     drain()
-    assert overtaking.wait() == MEGABYTE
+    assert overtaking.wait() == MIB

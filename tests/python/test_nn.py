@@ -1,3 +1,5 @@
+"""A RemoteModule by itself: its place, its forward and its handles."""
+
 import contextlib
 import pickle
 

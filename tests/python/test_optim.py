@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from callees import parameters_of
 from gradwire import _worker, autograd, rpc
 from gradwire.optim import DistributedOptimizer
 from jobs import job
@@ -34,10 +35,6 @@ class Meeting(torch.optim.SGD):
 
 def grad_of(rref):
     return rpc.rpc_sync(rref.owner(), lambda: rref.local_value().grad)
-
-
-def parameters_of(module):
-    return [rpc.RRef(each) for each in module.local_value().parameters()]
 
 
 def ones(owner):

@@ -58,7 +58,6 @@ def test_the_owner_gets_the_value_itself_and_others_a_copy():
         rpc.rpc_sync("w1", rpc.RRef.local_value, (rref,))
 
 
-@pytest.mark.parametrize("transport", ["auto", "tcp"])
 @job(workers=4)
 def test_a_reference_can_be_passed_on_before_its_value_exists(transport):
     latch = Latch()

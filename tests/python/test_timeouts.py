@@ -10,9 +10,10 @@ import pytest
 import torch
 
 import gradwire
+from callees import die
 from gradwire import rpc
 from gradwire.optim import DistributedOptimizer
-from jobs import eventually, free_port, job, run_processes
+from jobs import eventually, job, joiner, run_processes
 from latches import Latch
 
 SHORT = 0.05
@@ -22,20 +23,11 @@ def stall(latch):
     return latch.wait("at last")
 
 
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
 def assert_times_out(wait, function="stall", worker="w1"):
     with pytest.raises(gradwire.CallTimeout, match=f"'{worker}'.*{function}") as caught:
         wait()
     assert isinstance(caught.value, RuntimeError)
     assert caught.value.worker == worker
-
-
-def joiner():
-    options = rpc.Options(init_method=f"tcp://127.0.0.1:{free_port()}")
-    return lambda rank: rpc.init_rpc(f"w{rank}", None, rank, 2, options)
 
 
 @pytest.mark.parametrize("to", ["w0", "w1"])
@@ -73,10 +65,10 @@ def test_a_fetch_that_timed_out_can_be_repeated(owner):
 
 
 def test_the_default_timeout_applies_unless_a_call_turns_it_off():
-    init_method = f"tcp://127.0.0.1:{free_port()}"
+    join = joiner(1, rpc_timeout=SHORT)
 
     def body(rank):
-        rpc.init_rpc("w0", None, 0, 1, rpc.Options(init_method=init_method, rpc_timeout=SHORT))
+        join(rank)
         latch = Latch()
         patient = [rpc.rpc_async("w0", stall, (latch,), timeout=t) for t in (0, float("inf"))]
         assert_times_out(lambda: rpc.rpc_sync("w0", stall, (latch,)), worker="w0")
@@ -100,26 +92,32 @@ def test_a_timeout_can_be_pickled():
     assert (type(copy), str(copy), copy.worker) == (gradwire.CallTimeout, "late", "w1")
 
 
-def test_shutdown_keeps_its_timeout():
-    join, (reader, writer) = joiner(), os.pipe()
+def while_w1_is_late_for_shutdown(check):
+    """Runs `check()` on w0."""
+    join, checked = joiner(2), Latch()
 
     def body(rank):
         join(rank)
         if rank == 0:
-            with pytest.raises(gradwire.CallTimeout, match="shut"):
-                rpc.shutdown(timeout=SHORT)
-            os.write(writer, b".")
+            check()
+            checked.open()
         else:
-            os.read(reader, 1)
+            checked.wait()
             rpc.shutdown(graceful=False)
 
     run_processes(2, body)
-    os.close(reader)
-    os.close(writer)
+
+
+def test_shutdown_keeps_its_timeout():
+    def check():
+        with pytest.raises(gradwire.CallTimeout, match="shut"):
+            rpc.shutdown(timeout=SHORT)
+
+    while_w1_is_late_for_shutdown(check)
 
 
 def test_a_lost_worker_is_named_with_the_function():
-    join = joiner()
+    join = joiner(2)
 
     def body(rank):
         join(rank)
@@ -140,10 +138,10 @@ def test_a_lost_worker_is_named_with_the_function():
 
 
 def test_a_future_made_after_shutdown_fails_and_runs_its_callbacks():
-    init_method = f"tcp://127.0.0.1:{free_port()}"
+    join = joiner(1)
 
     def body(rank):
-        rpc.init_rpc("w0", None, 0, 1, rpc.Options(init_method=init_method))
+        join(rank)
         rref = rpc.RRef("text")
         rpc.shutdown()
         with pytest.raises(RuntimeError, match="shut|left|stopped"):
@@ -206,20 +204,7 @@ def test_ctrl_c_interrupts_an_optimizer_step():
 
 
 def test_ctrl_c_interrupts_shutdown():
-    join, (reader, writer) = joiner(), os.pipe()
-
-    def body(rank):
-        join(rank)
-        if rank == 0:
-            assert_interrupted(rpc.shutdown, "shutdown")
-            os.write(writer, b".")
-        else:
-            os.read(reader, 1)
-            rpc.shutdown(graceful=False)
-
-    run_processes(2, body)
-    os.close(reader)
-    os.close(writer)
+    while_w1_is_late_for_shutdown(lambda: assert_interrupted(rpc.shutdown, "shutdown"))
 
 
 class InterruptedOnArrival:

@@ -3,24 +3,20 @@
 import copy
 import os
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
+import experts
+import rnn
+import sharded_embedding
+from corpus import passages, read_text
 from gradwire import rpc
 from gradwire.nn import RemoteModule
 from jobs import free_port, job, run_processes
 from placements import assert_same_optimizer_state, exactly
-
-sys.path.append(str(Path(__file__).parents[2] / "examples" / "training"))
-
-import experts
-import rnn
-import sharded_embedding
-from manual import passages, read_text
 
 pytestmark = pytest.mark.usefixtures("optimizers_imported")
 

@@ -4,26 +4,20 @@ import pytest
 import torch
 
 import devices
-from gradwire import _worker, autograd, rpc
+from callees import arguments, link_kind
+from gradwire import autograd, rpc
 from jobs import eventually, job
-from ucx_jobs import OPTIONS, TRANSPORTS, await_ucx, collect_warnings, collected_warnings, use_ucx
+from ucx_jobs import OPTIONS, await_ucx, collect_warnings, collected_warnings
+
+pytestmark = pytest.mark.usefixtures("ucx")
 
 LARGE = 700_001  # floats: more than one piece, and not a whole number of pages
-
-
-@pytest.fixture(autouse=True, params=TRANSPORTS)
-def ucx_transport(request, monkeypatch):
-    use_ucx(monkeypatch, request.param)
 
 
 def connect(*names):
     for name in names:
         await_ucx(name)
         rpc.rpc_sync(name, await_ucx, (rpc.get_worker_info().name,))
-
-
-def echo(*values):
-    return values
 
 
 def square_and_pass_on(tensor, weight):
@@ -43,17 +37,17 @@ def test_a_call_carries_large_and_small_values_both_ways():
     connect("w1")
     tensors = [torch.randn(LARGE), torch.arange(3), torch.randn(600, 500).t(), torch.empty(0)]
     text = bytes(range(256)) * 4096
-    *back, text_back = rpc.rpc_sync("w1", echo, (*tensors, text))
+    *back, text_back = rpc.rpc_sync("w1", arguments, (*tensors, text))
     assert all(torch.equal(*pair) for pair in zip(back, tensors, strict=True))
     assert text_back == text
-    assert _worker.worker().link_kind("w1") == "tcp+ucx"
+    assert link_kind("w1") == "tcp+ucx"
 
 
 @job(**OPTIONS)
 def test_each_of_many_calls_at_once_gets_the_value_as_of_the_call():
     connect("w1")
     tensor = torch.empty(LARGE)
-    futures = [rpc.rpc_async("w1", echo, (tensor.fill_(number),)) for number in range(20)]
+    futures = [rpc.rpc_async("w1", arguments, (tensor.fill_(number),)) for number in range(20)]
     for number, future in enumerate(futures):
         assert torch.equal(future.wait()[0], torch.full((LARGE,), float(number)))
 

@@ -10,11 +10,11 @@ import pytest
 import torch
 from torch import nn
 
+from callees import echo
 from gradwire import autograd, rpc
 from jobs import job
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
-both_transports = pytest.mark.parametrize("transport", ["auto", "tcp"])
 
 Point = collections.namedtuple("Point", "x y")
 
@@ -46,15 +46,10 @@ def affine(x, by: int = 2):
     return x * by + 1
 
 
-def same(value):
-    return value
+def echoed(value):
+    return rpc.rpc_sync("w1", echo, (value,))
 
 
-def echo(value):
-    return rpc.rpc_sync("w1", same, (value,))
-
-
-@both_transports
 @job()
 def test_plain_values_keep_their_exact_type(transport):
     numbers = [0, -1, 2**63 - 1, -(2**63), 2**63, 10**40, 2.0, -0.0, math.inf, math.nan, 1j, True]
@@ -62,7 +57,7 @@ def test_plain_values_keep_their_exact_type(transport):
     containers = [(), [], {}, ((),), [()], {1: 2, (3,): [4], None: 5}, {1}, frozenset(), range(3)]
     others = [None, ..., slice(1, 2), Point(1, 2), Colour.RED, collections.OrderedDict(b=1, a=2)]
     for value in [*numbers, *texts, *containers, *others]:
-        back = echo(value)
+        back = echoed(value)
         assert (type(back), repr(back)) == (type(value), repr(value))
 
 
@@ -71,29 +66,27 @@ def test_values_nest_to_any_depth_that_pickle_takes():
     value = []
     for _ in range(150):
         value = [value]
-        assert echo(value) == value
+        assert echoed(value) == value
 
 
-@both_transports
 @job()
 def test_aliases_and_cycles_are_kept(transport):
     shared = [torch.ones(1)]
-    first, second = echo((shared, {"again": shared}))
+    first, second = echoed((shared, {"again": shared}))
     assert first is second["again"]
     shared.append(shared)
-    back = echo(shared)
+    back = echoed(shared)
     assert back[1] is back
     assert rpc.rpc_sync("w1", lambda a, b: a is b, (second,), {"b": second})
 
 
 @job()
 def test_tensors_and_references_are_found_inside_any_object():
-    back = echo(collections.deque([Batch(torch.arange(3)), Point(rpc.RRef("here"), None)]))
+    back = echoed(collections.deque([Batch(torch.arange(3)), Point(rpc.RRef("here"), None)]))
     assert back[0].words.tolist() == [0, 1, 2]
     assert back[1].x.local_value() == "here"
 
 
-@both_transports
 @job()
 def test_lambdas_and_closures_travel_with_what_they_hold(transport):
     weight, rref = torch.tensor(3), rpc.RRef(4)
@@ -113,23 +106,22 @@ def test_a_class_defined_in_a_function_travels_and_comes_back_as_itself():
             return 2 * x
 
     assert rpc.remote("w1", Doubler).rpc_sync().forward(4) == 8
-    assert type(echo(Doubler())) is Doubler
+    assert type(echoed(Doubler())) is Doubler
 
 
 @job()
 def test_modules_keep_their_state_and_tied_weights():
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 2)).eval()
     model[2].weight = model[0].weight
-    back, x = echo(model), torch.randn(3, 2)
+    back, x = echoed(model), torch.randn(3, 2)
     assert back[0].weight is back[2].weight
     assert back(x).equal(model(x))
-    assert echo(nn.LazyLinear(4))(x).shape == (3, 4)
-    assert echo(nn.LSTM(2, 5))(x)[0].shape == (3, 5)
+    assert echoed(nn.LazyLinear(4))(x).shape == (3, 4)
+    assert echoed(nn.LSTM(2, 5))(x)[0].shape == (3, 5)
     quantized = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(2, 2)))
-    assert echo(quantized)(x).equal(quantized(x))
+    assert echoed(quantized)(x).equal(quantized(x))
 
 
-@both_transports
 @job()
 def test_scripted_functions_modules_and_methods_can_be_called_and_sent(transport):
     x, module = torch.ones(2), torch.jit.script(Scaled())
@@ -137,7 +129,7 @@ def test_scripted_functions_modules_and_methods_can_be_called_and_sent(transport
     assert rpc.rpc_sync("w1", function, (x,)).tolist() == [3, 3]
     assert rpc.remote("w1", function, (x,), {"by": 4}).to_here().tolist() == [5, 5]
     assert rpc.rpc_sync("w1", traced, (x,)).tolist() == [6, 6]
-    assert echo(function)(x).tolist() == [3, 3]
+    assert echoed(function)(x).tolist() == [3, 3]
     assert rpc.rpc_sync("w1", module, (x,)).equal(module(x))
     assert rpc.rpc_sync("w1", module.forward, (x,)).equal(module(x))
     assert rpc.rpc_sync("w1", module.shift, (x,), {"by": 2.0}).tolist() == [7, 7]
@@ -179,10 +171,10 @@ def test_torch_functions_take_any_arguments_and_give_any_results():
 def test_the_constants_of_torch_arrive_as_themselves():
     kinds = torch.dtype, torch.layout, torch.memory_format, torch.qscheme
     for value in [each for each in vars(torch).values() if isinstance(each, kinds)]:
-        assert echo(value) is value
+        assert echoed(value) is value
     for value in (torch.Size([1, 2]), torch.device("meta"), torch.finfo(), torch.iinfo(torch.int)):
-        assert repr(echo(value)) == repr(value)
-    assert echo(torch.arange(3).byte().untyped_storage()).tolist() == [0, 1, 2]
+        assert repr(echoed(value)) == repr(value)
+    assert echoed(torch.arange(3).byte().untyped_storage()).tolist() == [0, 1, 2]
 
 
 @job()
@@ -194,7 +186,7 @@ def test_every_public_torch_function_can_be_sent():
             function = None if name.startswith("_") else getattr(space, name, None)
             if inspect.isroutine(function):
                 try:
-                    assert echo(function).__name__ == function.__name__
+                    assert echoed(function).__name__ == function.__name__
                 except Exception as error:
                     failed[f"{space.__name__}.{name}"] = repr(error)
     assert not failed

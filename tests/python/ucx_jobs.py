@@ -1,39 +1,38 @@
 """What the tests of UCX share. UCX is loaded only in the processes that they fork."""
 
 import functools
-import logging
 import multiprocessing
 
 import pytest
 
-from gradwire import _worker, rpc
-from jobs import eventually, free_port, run_processes
+from callees import link_kind
+from gradwire import rpc
+from jobs import eventually, free_url, run_processes
+from logged import Logged
 
 # On one host, tensors in host memory take UCX only if the link is TCP.
 OPTIONS = {"ucx": True, "encrypt": False, "transport": "tcp"}
 # Values of UCX_TLS. A loopback job keeps UCX on loopback.
 TRANSPORTS = {"tcp": "tcp", "shm": "posix,cma"}
 
-warnings = []
 
-
-class _Collector(logging.Handler):
-    def emit(self, record):
-        warnings.append(record.getMessage())
+@functools.cache
+def _log():
+    return Logged()
 
 
 def collect_warnings():
-    logging.getLogger("gradwire").addHandler(_Collector())
+    _log()
 
 
 def collected_warnings():
-    return list(warnings)
+    return list(_log().messages)
 
 
 def await_ucx(name):
     """The first messages on a link do not wait for UCX."""
     rpc.rpc_sync(name, int)
-    eventually(lambda: _worker.worker().link_kind(name).endswith("+ucx"), collected_warnings)
+    eventually(lambda: link_kind(name).endswith("+ucx"), collected_warnings)
 
 
 @functools.cache
@@ -42,10 +41,10 @@ def is_built_with_ucx():
 
     def ask(rank):
         collect_warnings()
-        options = rpc.Options(init_method=f"tcp://127.0.0.1:{free_port()}", **OPTIONS)
+        options = rpc.Options(init_method=free_url(), **OPTIONS)
         rpc.init_rpc("alone", rank=rank, world_size=1, rpc_backend_options=options)
         rpc.shutdown()
-        answer.put(not any("built without it" in warning for warning in warnings))
+        answer.put(not any("built without it" in warning for warning in collected_warnings()))
 
     run_processes(1, ask)
     return answer.get()

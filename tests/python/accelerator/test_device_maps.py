@@ -1,3 +1,5 @@
+"""Device maps: where tensors of every kind arrive, and which maps are refused."""
+
 import collections
 import re
 
@@ -5,20 +7,16 @@ import pytest
 import torch
 
 import devices
+from callees import echo
 from devices import ABSENT, FIRST, SECOND, SWAP, assert_is, job, late, needs_two
 from gradwire import _worker, rpc
 from gradwire.compat import rpc as torch_rpc
-from jobs import eventually, free_port, run_processes
+from jobs import MIB, eventually, free_url, run_processes
 from latches import Latch
 from ucx_jobs import OPTIONS, await_ucx, use_ucx
 
 VALUES = torch.arange(6.0)
-MIB = 2**20
 Pair = collections.namedtuple("Pair", "first second")
-
-
-def echo(value):
-    return value
 
 
 def place_and_double(tensor):
@@ -62,7 +60,6 @@ def test_one_message_may_mix_devices_and_kinds_of_value():
     assert isinstance(back["model"].weight, torch.nn.Parameter) and back["text"] == sent["text"]
 
 
-@pytest.mark.parametrize("transport", ["auto", "tcp"])
 @job()
 def test_every_size_around_each_threshold_arrives(transport):
     for size in (0, 1, 32 * 1024, 128 * 1024, MIB - 1, MIB, MIB + 1, 2 * MIB, 7 * MIB + 3):
@@ -210,7 +207,7 @@ def test_a_target_that_the_callee_lacks_fails_the_call():
 def test_joining_checks_the_maps(callee, device_map, text):
     def body(rank):
         devices.start()
-        options = rpc.Options(init_method=f"tcp://127.0.0.1:{free_port()}")
+        options = rpc.Options(init_method=free_url())
         options.set_device_map(callee, device_map)
         with pytest.raises(RuntimeError, match=text):
             rpc.init_rpc("w0", rank=0, world_size=1, rpc_backend_options=options)
@@ -241,7 +238,7 @@ def test_a_bad_map_is_refused_at_once(device_map, kind, text):
 
 @pytest.mark.parametrize("world_size", [2, None])
 def test_pytorchs_options_place_tensors_in_fixed_and_dynamic_groups(world_size):
-    init_method = f"tcp://127.0.0.1:{free_port()}"
+    init_method = free_url()
 
     def body(rank):
         devices.start()

@@ -9,18 +9,14 @@ import pytest
 import torch
 
 import devices
-from devices import FIRST, SECOND, assert_is, delay, held, job, late, side_stream, simulated_only
+from callees import echo
+from devices import FIRST, SECOND, assert_is, delay, job, late, on_hold, side_stream, simulated_only
 from gradwire import CallTimeout, autograd, rpc
-from jobs import LIMIT
+from jobs import LIMIT, MIB
 from latches import Latch
 
 VALUES = torch.arange(1.0, 9.0)
-MIB = 2**20
 kept = []
-
-
-def echo(value):
-    return value
 
 
 def on_host(*tensors):
@@ -51,7 +47,7 @@ def test_a_reply_waits_for_the_stream_of_its_function():
 @job()
 def test_a_call_does_not_wait_for_the_device_and_sends_the_values_as_of_the_call():
     tensor, on_cpu = VALUES.to(FIRST), VALUES.clone()
-    with held():
+    with on_hold():
         futures = []
         for _ in range(3):
             futures.append(rpc.rpc_async("w1", on_host, (tensor.mul_(2), on_cpu.mul_(2))))
@@ -66,7 +62,7 @@ def test_a_call_does_not_wait_for_the_device_and_sends_the_values_as_of_the_call
 @job()
 def test_a_tensor_may_be_overwritten_while_its_call_waits_for_another():
     first, second = VALUES.to(FIRST), VALUES.to(SECOND)
-    with held(SECOND):
+    with on_hold(SECOND):
         future = rpc.rpc_async("w1", on_host, (first, second))
         assert first.zero_().sum().item() == 0
     assert_is(future.wait()[0], VALUES)
@@ -75,7 +71,7 @@ def test_a_tensor_may_be_overwritten_while_its_call_waits_for_another():
 @job()
 def test_a_reference_is_usable_while_its_arguments_wait_for_the_device():
     tensor = VALUES.to(FIRST)
-    with held():
+    with on_hold():
         made = rpc.remote("w1", echo, (tensor.add_(1),))
         total = made.rpc_async().sum()
     assert total.wait().item() == (VALUES + 1).sum()
@@ -89,7 +85,7 @@ def keep(value):
 @job(num_worker_threads=1)
 def test_a_call_that_times_out_while_it_waits_for_the_device_is_never_sent():
     tensor = VALUES.to(FIRST)
-    with held():
+    with on_hold():
         with pytest.raises(CallTimeout):
             rpc.rpc_sync("w1", keep, ((tensor, rpc.RRef(1)),), timeout=0.05)
         behind_it = rpc.rpc_async("w1", keep, (tensor + 1,))
@@ -102,7 +98,7 @@ def test_a_call_that_times_out_while_it_waits_for_the_device_is_never_sent():
 @job()
 def test_a_value_is_made_even_if_its_creation_times_out_while_it_waits_for_the_device():
     tensor = VALUES.to(FIRST)
-    with held():
+    with on_hold():
         made = rpc.remote("w1", echo, (tensor,), timeout=0.05)
         elsewhere = rpc.rpc_async("w1", fetch_to_host, (made,))
         with pytest.raises(CallTimeout):
@@ -113,7 +109,7 @@ def test_a_value_is_made_even_if_its_creation_times_out_while_it_waits_for_the_d
 @job()
 def test_a_context_that_is_left_while_its_call_waits_for_the_device_stays_released():
     tensor = VALUES.to(FIRST).requires_grad_()
-    with held():
+    with on_hold():
         with autograd.context():
             future = rpc.rpc_async("w1", on_host, (tensor * 2,))
         assert rpc.rpc_sync("w1", echo, (1,)) == 1  # behind the release
@@ -135,7 +131,7 @@ def ends_of(tensor):
 @simulated_only
 @job()
 def test_copies_wait_for_no_other_stream():
-    with held(), side_stream():
+    with on_hold(), side_stream():
         assert_is(rpc.rpc_sync("w1", echo, (late(VALUES),)), VALUES)
         assert_is(rpc.rpc_async("w1", echo, (late(-VALUES),)).wait(), -VALUES)
     with side_stream():
@@ -148,14 +144,12 @@ def test_copies_wait_for_no_other_stream():
     assert_is(stuck.wait(), VALUES)
 
 
-@pytest.mark.parametrize("transport", ["auto", "tcp"])
 @job()
 def test_each_piece_waits_for_its_copy_and_for_its_buffer(transport):
     values = pattern(5)
     assert torch.equal(rpc.rpc_sync("w1", on_host, (values.to(FIRST),))[0], values)
 
 
-@pytest.mark.parametrize("transport", ["auto", "tcp"])
 @job()
 def test_many_large_calls_at_once_keep_their_bytes_apart(transport):
     values = pattern(3)
@@ -262,7 +256,7 @@ def completed_elsewhere(future):
 def assert_outlives_its_kernels(get, disturb):
     """`get()` is the last use of VALUES, and `disturb()` would reuse their memory."""
     tensor = get()
-    with held():
+    with on_hold():
         doubled = tensor * 2
         del tensor
         disturb()

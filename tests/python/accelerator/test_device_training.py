@@ -1,16 +1,19 @@
+"""Backward passes and optimizer steps with tensors on an accelerator."""
+
 import concurrent.futures
 import contextlib
 import copy
 import random
-import sys
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import devices
-from devices import FIRST, SECOND, assert_is, delay, held, job, late, side_stream, simulated_only
-from fresh_python import python
+from callees import parameters_of
+from devices import FIRST, SECOND, assert_is, delay, job, late, on_hold, side_stream, simulated_only
+from folders import TESTS
+from fresh_python import python, python_path
 from gradwire import autograd, rpc
 from gradwire.optim import DistributedOptimizer
 from latches import Latch
@@ -158,9 +161,9 @@ def test_a_pass_may_run_on_torchs_device_threads():
     # torch starts them once, which may have been before this process had the device.
     python(
         "-c",
-        f"import sys; sys.path[:] = {sys.path!r}\n"
         f"import devices, {__name__} as tests\n"
         "devices.run_job(tests.check_programs_on_device_threads, workers=3)",
+        environment=python_path(TESTS, TESTS / "accelerator"),
     )
 
 
@@ -234,7 +237,7 @@ def test_a_pass_does_not_wait_for_the_roots_device_to_send_its_gradients():
         reached = Latch()
         other.register_hook(lambda _: reached.open())
         with concurrent.futures.ThreadPoolExecutor() as threads:
-            with held():
+            with on_hold():
                 done = threads.submit(autograd.backward, context, [loss, other.sum()])
                 reached.wait()
             done.result()
@@ -274,10 +277,6 @@ def test_a_step_on_a_side_stream_comes_after_the_gradients_and_before_later_func
         with side_stream():
             optimizer.step(context)
     assert_is(rpc.rpc_sync("w0", value_on_host, (reference,)), -VALUES)
-
-
-def parameters_of(module):
-    return [rpc.RRef(parameter) for parameter in module.local_value().parameters()]
 
 
 def moved(module, device):

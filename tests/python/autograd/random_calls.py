@@ -27,7 +27,7 @@ class Finished:
         return Finished(callback(self))
 
 
-class Kept:
+class Stored:
     """The model of a reference."""
 
     def __init__(self, owner, value):
@@ -51,7 +51,7 @@ def call_async(run, to, function, *arguments):
 def remote(run, to, function, *arguments):
     if run.distributed:
         return rpc.remote(to, function, (run, to, *arguments))
-    return Kept(to, function(run, to, *crossed(list(arguments))))
+    return Stored(to, function(run, to, *crossed(list(arguments))))
 
 
 def fetch(run, here, reference):

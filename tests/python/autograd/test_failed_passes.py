@@ -10,12 +10,11 @@ import weakref
 
 import pytest
 import torch
-from twins import await_event, backward, both_kinds, set_event
+from twins import NOT_FOUND, await_event, backward, both_kinds, set_event
 
 from gradwire import CallTimeout, _worker, autograd, rpc
 from jobs import eventually, job
 
-NOT_FOUND = "Could not find autograd context with id"
 SAVED = weakref.WeakSet()
 
 

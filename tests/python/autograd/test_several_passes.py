@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 import torch
-from twins import World, both_kinds, equals_one_process, layer, numbers, relay
+from twins import NOT_FOUND, World, both_kinds, equals_one_process, layer, numbers, relay
 
 from gradwire import autograd, rpc
 from jobs import job
@@ -149,7 +149,7 @@ def test_bad_arguments_to_backward_name_their_cause():
             with pytest.raises(TypeError):
                 autograd.backward(*arguments)
         for unknown in (context + 1, -1, 2**70):
-            with pytest.raises(RuntimeError, match="Could not find autograd context with id"):
+            with pytest.raises(RuntimeError, match=NOT_FOUND):
                 autograd.backward(unknown, [vector.sum()])
         autograd.backward(context, vector.sum())
         assert torch.equal(autograd.get_gradients(context)[leaf], leaf.cos())

@@ -17,10 +17,11 @@ from jobs import run_job
 
 KINDS = ("plain", "context")
 both_kinds = pytest.mark.parametrize("kind", KINDS)
+NOT_FOUND = "Could not find autograd context with id"
 
 _weights = collections.defaultdict(dict)
 _notes = collections.defaultdict(lambda: collections.defaultdict(list))
-_events = collections.defaultdict(threading.Event)
+_events = {}
 
 
 def numbers(name, *shape):
@@ -28,17 +29,17 @@ def numbers(name, *shape):
     return torch.randn(shape or (3,), generator=generator, dtype=torch.float64)
 
 
-def event(name):
+def _event(name):
     """This process's event of that name."""
     return _events.setdefault(name, threading.Event())
 
 
 def set_event(name):
-    event(name).set()
+    _event(name).set()
 
 
 def await_event(name):
-    event(name).wait()
+    _event(name).wait()
 
 
 def backward(kind, context, root, **options):

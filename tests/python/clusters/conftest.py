@@ -1,14 +1,9 @@
+"""Fixtures for jobs on several hosts."""
+
 import contextlib
 
 import pytest
 from namespaces import Network, enter, obstacle
-from puppets import Cluster
-
-
-@pytest.fixture
-def cluster():
-    with contextlib.closing(Cluster()) as made:
-        yield made
 
 
 @pytest.fixture

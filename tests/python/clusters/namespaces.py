@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 
+MASTER = "tcp://master:29500"
 PATH = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin", "/sbin"])
 # In the order in which they must be entered.
 KINDS = {"user": 0x10000000, "net": 0x40000000, "uts": 0x04000000, "mnt": 0x00020000}

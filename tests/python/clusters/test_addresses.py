@@ -2,13 +2,13 @@
 
 import itertools
 
-import procfs
 import pytest
-from puppets import echo, finish_all, join_all, link_kind, shut_down
+from namespaces import MASTER
 
+import procfs
+from callees import echo, link_kind
 from gradwire import WorkerLost
-
-MASTER = "tcp://master:29500"
+from puppets import finish_all, join_all, shut_down
 
 
 def address_of(puppet):

@@ -4,9 +4,12 @@ import platform
 import re
 import socket
 
-import procfs
 import pytest
-from puppets import echo, finish_all, join_all
+from namespaces import MASTER
+
+import procfs
+from callees import echo
+from puppets import finish_all, join_all
 
 
 def torchrun_on_one_node(puppets):
@@ -34,7 +37,7 @@ def test_under_torchrun_a_hostname_that_means_loopback_is_loopback(make_network,
     assert workers[1].call("w0", echo, 1) == 1
 
 
-@pytest.mark.parametrize("method", ["tcp://master:29500", "file://{}/store"])
+@pytest.mark.parametrize("method", [MASTER, "file://{}/store"])
 def test_torchruns_only_node_needs_no_outside_address(make_network, on_hosts, tmp_path, method):
     network = make_network(1)
     (tmp_path / "hosts0").write_text(f"{network.address(0)} master\n")
@@ -61,8 +64,8 @@ def test_without_a_launcher_it_closes_once_everyone_has_joined_from_there(make_n
 
 def test_a_dynamic_group_stays_open_to_newcomers(make_network, on_hosts):
     w0, w1 = on_hosts(make_network(2), 0, 1)
-    w0.join("w0", 0, init_method="tcp://master:29500")
-    w1.join("w1", 1, init_method="tcp://master:29500")
+    w0.join("w0", 0, init_method=MASTER)
+    w1.join("w1", 1, init_method=MASTER)
     assert w1.call("w0", echo, 1) == 1
 
 
@@ -70,5 +73,5 @@ def test_a_dynamic_group_stays_open_to_newcomers(make_network, on_hosts):
 def test_a_group_may_reach_beyond_what_torchrun_started(make_network, on_hosts, launched):
     workers = on_hosts(make_network(2), 0, 1, 1)
     torchrun_on_one_node(workers[launched])
-    join_all(workers, init_method="tcp://master:29500", join_timeout=20)
+    join_all(workers, init_method=MASTER, join_timeout=20)
     assert finish_all([each.begin_call("w0", echo, 1) for each in workers[1:]]) == [1, 1]

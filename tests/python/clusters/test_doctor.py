@@ -7,10 +7,10 @@ import re
 
 import pytest
 import torch
-from puppets import finish_all
 
 from gradwire.cli import main
 from gradwire.cli._doctor.job import rounds
+from puppets import finish_all
 from ucx_jobs import use_ucx
 
 MEASUREMENT = r" +[\d,]+ µs round trip +[\d,.]+ MB/s$"

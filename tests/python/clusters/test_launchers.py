@@ -6,12 +6,14 @@ import shutil
 import sys
 from pathlib import Path
 
-import procfs
 import pytest
 from launched import TORCHRUN, run_together
-from puppets import finish_all, shut_down
 
+import procfs
+from folders import TESTS
+from fresh_python import python_path
 from gradwire import rpc
+from puppets import finish_all, shut_down
 
 
 def test_the_rnn_trains_on_three_hosts_as_in_one_process_after_a_restart(make_network, tmp_path):
@@ -30,12 +32,9 @@ def test_the_rnn_trains_on_three_hosts_as_in_one_process_after_a_restart(make_ne
         ]
         for number, host in enumerate(network.hosts)
     ]
-    run_together(*commands, GRADWIRE_INTERFACE=None)
+    run_together(*commands, GRADWIRE_INTERFACE=None, **python_path(TESTS))
 
-    report = json.loads((tmp_path / "report.json").read_text())
-    assert report["losses"] == pytest.approx(report["expected"], rel=1e-5)
-    assert report["losses"][-1] < report["losses"][0] / 2
-    ranks = report["ranks"]
+    ranks = json.loads((tmp_path / "ranks.json").read_text())
     assert [each["link_to_w0"] for each in ranks[1:]] == ["shm", "tls", "tls"]
     assert {each["hostname"] for each in ranks} == {"node"}
     assert len({each["network"] for each in ranks}) == 3

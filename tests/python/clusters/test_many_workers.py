@@ -1,8 +1,10 @@
 """A job of 64 processes."""
 
+import pytest
 import torch
 
-from gradwire import _worker, autograd, rpc
+from callees import link_kind
+from gradwire import autograd, rpc
 from gradwire.optim import DistributedOptimizer
 from jobs import job
 
@@ -22,16 +24,12 @@ def apply_there(rref, x):
 
 
 def linked_ranks():
-    return [rank for rank in range(WORKERS) if _worker.worker().link_kind(rank)]
+    return [rank for rank in range(WORKERS) if link_kind(rank)]
 
 
-def test_sixty_four_workers_train_a_layer_each_as_one_process_does():
-    torch.optim.SGD([torch.zeros(1)])  # imports much of torch, once, before the forks
-    train()
-
-
+@pytest.mark.usefixtures("optimizers_imported")
 @job(workers=WORKERS)
-def train():
+def test_sixty_four_workers_train_a_layer_each_as_one_process_does():
     weights = [make_weight(rank) for rank in range(WORKERS)]
     rrefs = [rpc.remote(rank, make_weight, (rank,)) for rank in range(WORKERS)]
     local = torch.optim.SGD(weights, lr=1.0)

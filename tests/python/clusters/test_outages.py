@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from puppets import await_nothing_held, echo, finish_all, join_all, shut_down
+from namespaces import MASTER
 
+from callees import echo
 from gradwire import WorkerLost, autograd, rpc
-
-MASTER = "tcp://master:29500"
+from puppets import await_nothing_held, finish_all, join_all, shut_down
 
 
 def gradient_through(name):

@@ -1,29 +1,14 @@
 """Joining in a store that torchrun keeps while it kills workers and starts them again."""
 
-import socket
-
 import pytest
-import torch.distributed as dist
-from puppets import Kept, echo, finish_all, shut_down
 
-from jobs import eventually
-
-
-def host_store(port):
-    listener = socket.create_server(("127.0.0.1", port)).detach()
-    Kept.store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener)
+from callees import echo
+from puppets import finish_all, host_store, shut_down
 
 
-def await_records(attempt, count):
-    key = f"gradwire/{attempt}/log"
-    eventually(lambda: Kept.store.get(key).count(b"127.0.0.1") >= count)
-
-
-@pytest.fixture
-def agent(cluster):
-    puppet = cluster.puppet()
-    puppet.run(host_store, cluster.port)
-    return puppet
+@pytest.fixture(autouse=True)
+def torchruns_store(cluster):
+    cluster.puppet().run(host_store, cluster.port)
 
 
 def start(cluster, rank, size, restarts=0, **options):
@@ -38,14 +23,14 @@ def use_and_leave(*workers):
     shut_down(*workers)
 
 
-def test_nodes_that_count_restarts_differently_meet(cluster, agent):
+def test_nodes_that_count_restarts_differently_meet(cluster):
     use_and_leave(start(cluster, 0, 2, restarts=0), start(cluster, 1, 2, restarts=1))
 
 
 @pytest.mark.parametrize("size_before", [2, 3])
-def test_nobody_joins_a_rank_0_that_was_killed_while_it_waited(cluster, agent, size_before):
+def test_nobody_joins_a_rank_0_that_was_killed_while_it_waited(cluster, size_before):
     killed = start(cluster, 0, size_before)
-    agent.run(await_records, 1, 1)
+    cluster.await_records(1, attempt=1)
     killed.kill()
     with pytest.raises(RuntimeError, match="rank 0 never came within 200 ms"):
         start(cluster, 1, 2, join_timeout=0.2).finish()
@@ -53,18 +38,18 @@ def test_nobody_joins_a_rank_0_that_was_killed_while_it_waited(cluster, agent, s
     use_and_leave(start(cluster, 0, 2), w1)
 
 
-def test_a_waiting_worker_follows_rank_0_into_its_next_attempt(cluster, agent):
+def test_a_waiting_worker_follows_rank_0_into_its_next_attempt(cluster):
     killed, w1 = start(cluster, 0, 3), start(cluster, 1, 3)
-    agent.run(await_records, 1, 2)
+    cluster.await_records(2, attempt=1)
     killed.kill()
     w0 = start(cluster, 0, 3)
-    agent.run(await_records, 2, 2)
+    cluster.await_records(2, attempt=2)
     use_and_leave(w0, w1, start(cluster, 2, 3))
 
 
-def test_a_second_rank_0_is_named(cluster, agent):
+def test_a_second_rank_0_is_named(cluster):
     first = start(cluster, 0, 2)
-    agent.run(await_records, 1, 1)
+    cluster.await_records(1, attempt=1)
     start(cluster, 0, 2)
     with pytest.raises(RuntimeError, match="the rank 0 is not unique"):
         first.finish()

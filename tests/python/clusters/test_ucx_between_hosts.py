@@ -4,14 +4,17 @@ import subprocess
 import time
 from pathlib import Path
 
-import procfs
 import pytest
-import torch
-from puppets import echo, finish_all, join_all, link_kind, shut_down
+from namespaces import MASTER
 
-from gradwire import WorkerLost, rpc
+import procfs
+from callees import echoes_a_large_tensor, link_kind
+from gradwire import WorkerLost
 from jobs import eventually
+from puppets import finish_all, join_all, shut_down
 from ucx_jobs import await_ucx, use_ucx
+
+LARGE = 1 << 20  # floats
 
 
 def await_carrier():
@@ -32,7 +35,7 @@ def join_two_hosts(make_network, on_hosts, monkeypatch):
         w0, w1 = on_hosts(network, 0, 1)
         finish_all([worker.begin(await_carrier) for worker in (w0, w1)])
         w0.setenv(GRADWIRE_INTERFACE="eth0")
-        join_all([w0, w1], init_method="tcp://master:29500", ucx=True, encrypt=False, **options)
+        join_all([w0, w1], init_method=MASTER, ucx=True, encrypt=False, **options)
         w0.run(await_ucx, "w1")
         w1.run(await_ucx, "w0")
         return network, w0, w1
@@ -40,15 +43,10 @@ def join_two_hosts(make_network, on_hosts, monkeypatch):
     return join
 
 
-def echoes_a_large_tensor(name):
-    tensor = torch.rand(1 << 20)
-    return torch.equal(rpc.rpc_sync(name, echo, (tensor,)), tensor)
-
-
 @pytest.mark.parametrize("ipv6", [False, True])
 def test_ucx_listens_only_at_the_workers_address(join_two_hosts, ipv6):
     network, w0, w1 = join_two_hosts(ipv6=ipv6)
-    assert w0.run(echoes_a_large_tensor, "w1")
+    assert w0.run(echoes_a_large_tensor, "w1", LARGE)
     assert [each.host for each in procfs.listeners(w1.pid)] == [network.address(1)] * 2
     shut_down(w0, w1)
 
@@ -56,7 +54,7 @@ def test_ucx_listens_only_at_the_workers_address(join_two_hosts, ipv6):
 def test_shared_memory_works_between_containers_though_ucx_cannot_wake_them(join_two_hosts):
     _, w0, w1 = join_two_hosts("shm")
     for _ in range(10):
-        assert w0.run(echoes_a_large_tensor, "w1")
+        assert w0.run(echoes_a_large_tensor, "w1", LARGE)
     assert w0.run(link_kind, "w1") == "tcp+ucx"
     shut_down(w0, w1)
 
@@ -64,7 +62,7 @@ def test_shared_memory_works_between_containers_though_ucx_cannot_wake_them(join
 def test_a_short_outage_only_delays_a_transfer(join_two_hosts):
     network, w0, w1 = join_two_hosts()
     network.cut(1)
-    w0.begin(echoes_a_large_tensor, "w1")
+    w0.begin(echoes_a_large_tensor, "w1", LARGE)
     time.sleep(1)  # the fault itself
     assert w0.is_busy()
     network.mend(1)
@@ -76,8 +74,8 @@ def test_a_short_outage_only_delays_a_transfer(join_two_hosts):
 def test_a_partition_in_mid_transfer_loses_the_other_side(join_two_hosts):
     network, w0, w1 = join_two_hosts(failure_timeout=3)
     network.cut(1)
-    w0.begin(echoes_a_large_tensor, "w1")
-    w1.begin(echoes_a_large_tensor, "w0")
+    w0.begin(echoes_a_large_tensor, "w1", LARGE)
+    w1.begin(echoes_a_large_tensor, "w0", LARGE)
     for worker, other in [(w0, "w1"), (w1, "w0")]:
         with pytest.raises(WorkerLost, match=other):
             worker.finish()

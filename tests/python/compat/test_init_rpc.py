@@ -1,3 +1,5 @@
+"""Joining as programs for PyTorch's RPC do."""
+
 import os
 
 import pytest

@@ -1,8 +1,13 @@
 """`gradwire.install()` changes a process for good, so each test has its own."""
 
 import pytest
+import torch
 
 from fresh_python import python, write
+
+needs_torchs_rpc = pytest.mark.skipif(
+    not hasattr(torch._C, "_rpc_init"), reason="this torch was built without RPC"
+)
 
 EVERY_SPELLING = """
 import importlib
@@ -116,7 +121,12 @@ gradwire.install()
 
 @pytest.mark.parametrize(
     "opening",
-    ["BEFORE_TORCH", "WHILE_GRADWIRE_IMPORTS_TORCH", "AFTER_TORCH", "ON_A_TORCH_WITHOUT_RPC"],
+    [
+        "BEFORE_TORCH",
+        "WHILE_GRADWIRE_IMPORTS_TORCH",
+        pytest.param("AFTER_TORCH", marks=needs_torchs_rpc),
+        "ON_A_TORCH_WITHOUT_RPC",
+    ],
 )
 def test_every_spelling_resolves_to_gradwire(tmp_path, opening):
     output, _ = python(write(tmp_path, globals()[opening] + EVERY_SPELLING))
@@ -133,6 +143,7 @@ def test_gradwire_leaves_torch_alone_until_installed(tmp_path):
     assert python(write(tmp_path, source)) == ("False\n", "")
 
 
+@needs_torchs_rpc
 def test_it_refuses_once_pytorchs_rpc_is_running(tmp_path):
     source = """
         import torch, gradwire

@@ -1,3 +1,5 @@
+"""PyTorch's class of options."""
+
 import copy
 import datetime
 import pickle
@@ -5,10 +7,11 @@ import pickle
 import pytest
 import torch
 
-from gradwire import _worker, rpc
+from callees import link_kind
+from gradwire import rpc
 from gradwire.compat import rpc as torch_rpc
 from gradwire.rpc import TensorPipeRpcBackendOptions
-from jobs import free_port, run_processes
+from jobs import free_url, run_processes
 
 
 def cuda(index):
@@ -74,7 +77,7 @@ def test_a_bad_field_is_named(fields, kind, text):
     ],
 )
 def test_joining_checks_the_devices(fields, text):
-    options = TensorPipeRpcBackendOptions(init_method=f"tcp://127.0.0.1:{free_port()}", **fields)
+    options = TensorPipeRpcBackendOptions(init_method=free_url(), **fields)
 
     def body(rank):
         with pytest.raises(ValueError, match=text):
@@ -86,13 +89,13 @@ def test_joining_checks_the_devices(fields, text):
 
 @pytest.mark.parametrize(("transports", "shared"), [(["uv"], False), (["shm", "uv"], True)])
 def test_transports_choose_the_link(transports, shared):
-    options = TensorPipeRpcBackendOptions(init_method=f"tcp://127.0.0.1:{free_port()}")
+    options = TensorPipeRpcBackendOptions(init_method=free_url())
     options._transports = transports
 
     def body(rank):
         torch_rpc.init_rpc(f"w{rank}", rpc.BackendType.TENSORPIPE, rank, 2, options)
         assert rpc.rpc_sync(1 - rank, abs, (-1,)) == 1
-        assert (_worker.worker().link_kind(1 - rank) == "shm") == shared
+        assert (link_kind(1 - rank) == "shm") == shared
         rpc.shutdown()
 
     run_processes(2, body)

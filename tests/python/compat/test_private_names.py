@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 import gradwire
 from gradwire.compat import rpc
-from jobs import free_port, job, run_processes
+from jobs import free_url, job, run_processes
 
 
 @rpc.api._require_initialized
@@ -58,7 +58,7 @@ def test_all_gather_states_start_empty():
 def test_torchs_sharded_tensor_finds_its_remote_shards():
     from torch.distributed._shard import sharded_tensor, sharding_spec
 
-    init_method = f"tcp://127.0.0.1:{free_port()}"
+    init_method = free_url()
 
     def body(rank):
         gradwire.install()

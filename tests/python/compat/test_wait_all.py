@@ -1,3 +1,5 @@
+"""What replaces `torch.futures.wait_all`."""
+
 import pytest
 import torch
 

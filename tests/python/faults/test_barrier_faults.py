@@ -1,11 +1,11 @@
 """Barriers whose members die, leave, fall silent or are replaced."""
 
 import pytest
-from puppets import await_nothing_held, finish_all, shut_down
 
 from gradwire import CallTimeout, WorkerLost, _worker, rpc
 from gradwire._collectives import all_gather
 from jobs import eventually
+from puppets import await_nothing_held, finish_all, shut_down
 
 NAMES = ["w0", "w1", "w2"]
 

@@ -3,10 +3,11 @@
 import os
 
 import pytest
-from puppets import Kept, await_block, block, echo, finish_all, release, shut_down
 
+from callees import echo
 from gradwire import WorkerLost, _worker, rpc
 from jobs import eventually
+from puppets import Kept, await_block, block, finish_all, release, shut_down
 
 
 def names():

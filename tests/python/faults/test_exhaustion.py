@@ -6,11 +6,12 @@ import resource
 
 import pytest
 import torch
-from puppets import Kept, echo, join_all, link_kind, shut_down
 
+from callees import echo, echoes_a_large_tensor, link_kind
 from gradwire import CallTimeout, WorkerLost, rpc
+from puppets import Kept, join_all, shut_down
 
-LARGE = 1 << 20
+LARGE = 1 << 21  # floats
 
 
 def use_up_descriptors(spare=0):
@@ -32,11 +33,6 @@ def free_descriptors():
 def limit_shared_memory(size):
     """Reserving more then fails, as it does when the machine has no more."""
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
-
-
-def echoes_a_large_tensor(to):
-    tensor = torch.arange(LARGE)
-    return torch.equal(rpc.rpc_sync(to, echo, (tensor,)), tensor)
 
 
 def test_joining_without_descriptors_says_so(cluster):
@@ -78,7 +74,7 @@ def test_an_open_link_needs_no_more_descriptors(cluster, transport):
     w0, w1 = cluster.job(2, transport=transport)
     assert w0.call("w1", torch.neg, torch.ones(())) == -1
     w1.run(use_up_descriptors)
-    assert w0.run(echoes_a_large_tensor, "w1")
+    assert w0.run(echoes_a_large_tensor, "w1", LARGE)
     shut_down(w0, w1)
 
 
@@ -87,6 +83,6 @@ def test_large_tensors_travel_when_shared_memory_is_short(cluster, size, kind):
     w0, w1 = cluster.spawn(2)
     w1.run(limit_shared_memory, size)
     join_all([w0, w1])
-    assert w0.run(echoes_a_large_tensor, "w1")
+    assert w0.run(echoes_a_large_tensor, "w1", LARGE)
     assert w0.run(link_kind, "w1") == kind
     shut_down(w0, w1)

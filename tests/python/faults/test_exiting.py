@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from puppets import PATIENCE, await_nothing_held, shut_down
 
 from gradwire import WorkerLost, autograd, rpc
 from jobs import LIMIT
+from puppets import PATIENCE, await_nothing_held, shut_down
 
 
 def keep_w1_busy():

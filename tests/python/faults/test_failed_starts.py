@@ -7,7 +7,9 @@ import struct
 
 import pytest
 import torch.distributed as dist
-from puppets import JOIN_LOG, echo
+
+from callees import echo
+from puppets import Puppet, join_log
 
 
 def all_fail(puppets, message):
@@ -86,7 +88,7 @@ def test_a_worker_without_a_world_size_cannot_join_a_fixed_group(cluster):
 
 def test_another_protocol_version_is_named(cluster, tmp_path):
     store = dist.FileStore(str(tmp_path / "store"), -1)
-    store.set(JOIN_LOG, struct.pack("<III", 999, 0, 0))
+    store.set(join_log(), struct.pack("<III", 999, 0, 0))
     with pytest.raises(RuntimeError, match="speaks protocol version 999"):
         cluster.puppet().join("w0", 0, 2, init_method=f"file://{tmp_path}/store")
 
@@ -94,6 +96,24 @@ def test_another_protocol_version_is_named(cluster, tmp_path):
 def test_a_store_that_cannot_be_reached_is_named(cluster):
     with pytest.raises(RuntimeError, match=f"127.0.0.1 port {cluster.port} cannot be reached"):
         cluster.puppet().join("w1", 1, 2, join_timeout=0.2)
+
+
+@pytest.mark.parametrize(
+    ("fault", "join_timeout", "message"),
+    [
+        (Puppet.kill, 10, "store at 127.0.0.1 port {}"),
+        (Puppet.stop, 5, "port {} has stopped answering"),
+    ],
+    ids=["dies", "falls silent"],
+)
+def test_a_store_whose_host_is_lost_meanwhile_is_named(cluster, fault, join_timeout, message):
+    w0, w1 = cluster.spawn(2)
+    w0.begin_join("w0", 0, 3)
+    cluster.await_records(1)
+    w1.begin_join("w1", 1, 3, join_timeout=join_timeout)
+    cluster.await_records(2)
+    fault(w0)
+    all_fail([w1], message.format(cluster.port))
 
 
 def test_a_port_that_another_program_has_taken_is_named(cluster):

@@ -6,9 +6,10 @@ import signal
 
 import pytest
 import torch
-from puppets import PATIENCE, Kept, await_block, block, echo, join_all, release, shut_down
 
+from callees import echo
 from gradwire import WorkerLost, rpc
+from puppets import PATIENCE, Kept, await_block, block, join_all, release, shut_down
 
 FORK = multiprocessing.get_context("fork")
 LARGE = 1 << 18

@@ -3,13 +3,14 @@
 import os
 import socket
 
-import procfs
 import pytest
 import torch
-from puppets import Kept, await_block, block, echo, finish_all, join_all, shut_down
 
+import procfs
+from callees import echo
 from gradwire import CallTimeout, WorkerLost, autograd, rpc
 from jobs import eventually
+from puppets import Kept, await_block, block, finish_all, join_all, shut_down
 
 
 def relay(hops, world_size):

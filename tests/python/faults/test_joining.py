@@ -3,12 +3,13 @@
 import datetime
 import socket
 
-import procfs
 import pytest
 import torch.distributed as dist
-from puppets import Kept, echo, finish_all, join_all, link_kind, shut_down
 
+import procfs
+from callees import echo, link_kind
 from gradwire import rpc
+from puppets import finish_all, host_store, join_all, shut_down
 
 
 def has_ipv6_loopback():
@@ -106,11 +107,6 @@ def test_a_process_group_shares_the_port_of_the_store(cluster):
     finish_all(workers)
     use_and_leave(*workers)
     finish_all([each.begin(dist.barrier) for each in workers])
-
-
-def host_store(port):
-    listener = socket.create_server(("127.0.0.1", port)).detach()
-    Kept.store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener)
 
 
 def test_a_restarted_job_ignores_what_the_last_attempt_left_in_the_launchers_store(cluster):

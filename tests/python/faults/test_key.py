@@ -5,7 +5,9 @@ import hmac
 import stat
 
 import pytest
-from puppets import echo, join_all
+
+from callees import echo
+from puppets import join_all
 
 SECRET = "a secret that only these tests know"
 

@@ -2,20 +2,20 @@
 
 import pytest
 import torch
+
+from callees import echo
+from gradwire import WorkerLost, autograd, rpc
+from gradwire.optim import DistributedOptimizer
+from jobs import eventually, held
 from puppets import (
     Kept,
     await_block,
     await_nothing_held,
     block,
     block_in_backward,
-    echo,
     finish_all,
     shut_down,
 )
-
-from gradwire import WorkerLost, autograd, rpc
-from gradwire.optim import DistributedOptimizer
-from jobs import eventually, held
 
 
 @pytest.fixture
@@ -160,14 +160,3 @@ def test_a_worker_that_dies_while_joining_is_lost_to_those_that_join(cluster):
     assert w2.call("w0", echo, 1) == 1
     w0.finish()
     shut_down(w0, w2)
-
-
-def test_joining_fails_when_rank_0_dies_meanwhile(cluster):
-    w0, w1 = cluster.spawn(2)
-    w0.begin_join("w0", 0, 3)
-    cluster.await_records(1)
-    w1.begin_join("w1", 1, 3, join_timeout=10)
-    cluster.await_records(2)
-    w0.kill()
-    with pytest.raises(RuntimeError, match=f"store at 127.0.0.1 port {cluster.port}"):
-        w1.finish()

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from puppets import Kept, shut_down
 from torch import nn
 
 from gradwire import WorkerLost
 from gradwire.nn import RemoteModule, parameter_rrefs
 from gradwire.optim import DistributedOptimizer
+from puppets import Kept, shut_down
 
 pytestmark = pytest.mark.usefixtures("optimizers_imported")
 

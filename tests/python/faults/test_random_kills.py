@@ -6,10 +6,10 @@ import random
 
 import pytest
 import torch
-from puppets import Kept, await_nothing_held, finish_all, shut_down
 
 from gradwire import WorkerLost, autograd, rpc
 from jobs import eventually
+from puppets import Kept, await_nothing_held, finish_all, shut_down
 
 WORKERS = 4
 

@@ -1,16 +1,13 @@
 """The example that loses its parameter server."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from torch import nn
 
-from jobs import LIMIT
+from folders import EXAMPLES
+from fresh_python import python
 
-EXAMPLE = Path(__file__).parents[3] / "examples" / "recovery" / "recover.py"
+EXAMPLE = EXAMPLES / "recovery" / "recover.py"
 
 
 def loss_in_one_process(steps):
@@ -28,12 +25,9 @@ def loss_in_one_process(steps):
     return loss.item()
 
 
-def test_training_resumes_and_ends_as_if_nothing_had_happened(cluster, tmp_path):
+def test_training_resumes_and_ends_as_if_nothing_had_happened(cluster):
     expected = cluster.puppet().begin(loss_in_one_process, 60)
-    with (tmp_path / "output").open("w") as output:
-        command = [sys.executable, EXAMPLE, "--steps", "60", "--kill-at", "30"]
-        subprocess.run(command, stdout=output, timeout=LIMIT, check=True)
-    lines = (tmp_path / "output").read_text().splitlines()
+    lines = python(EXAMPLE, "--steps", "60", "--kill-at", "30")[0].splitlines()
     assert lines[1] == "Killing the server at step 30"
     assert lines[2].startswith("Lost worker 'server'")
     assert lines[3] == "Resuming from the checkpoint of step 20"

@@ -5,9 +5,10 @@ import time
 
 import pytest
 import torch
-from puppets import Kept, await_nothing_held, block_in_backward, echo, release, shut_down
 
+from callees import echo
 from gradwire import CallTimeout, WorkerLost, autograd, rpc
+from puppets import Kept, await_nothing_held, block_in_backward, release, shut_down
 
 FAILURE_TIMEOUT = 2
 
@@ -99,14 +100,3 @@ def test_rpc_timeout_bounds_a_backward_pass(cluster, plain):
     w1.run(release)
     await_nothing_held(w0, w1)
     shut_down(w0, w1)
-
-
-def test_joining_ends_when_rank_0_falls_silent_meanwhile(cluster):
-    w0, w1 = cluster.spawn(2)
-    w0.begin_join("w0", 0, 3)
-    cluster.await_records(1)
-    w1.begin_join("w1", 1, 3, join_timeout=5)
-    cluster.await_records(2)
-    w0.stop()
-    with pytest.raises(RuntimeError, match=f"port {cluster.port} has stopped answering"):
-        w1.finish()

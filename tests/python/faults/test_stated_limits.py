@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from puppets import Kept, await_block, block, echo, release, shut_down
 
+from callees import echo
 from gradwire import _worker, rpc
-
-MIB = 1 << 20
+from jobs import MIB
+from puppets import Kept, await_block, block, release, shut_down
 
 
 def test_100_000_calls_can_be_in_flight(cluster):

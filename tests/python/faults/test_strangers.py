@@ -9,13 +9,14 @@ import socket
 import ssl
 import subprocess
 
-import procfs
 import pytest
 import torch
-from puppets import PATIENCE, Kept, echo, join_all, shut_down
 
+import procfs
+from callees import echo
 from gradwire import WorkerLost
 from jobs import eventually
+from puppets import PATIENCE, Kept, join_all, shut_down
 
 PENDING_HANDSHAKES = 128
 
@@ -32,6 +33,23 @@ def read_to_end(connection):
     return received
 
 
+def send_socket(number):
+    multiprocessing.reduction.sendfds(Kept.channel, [number])
+
+
+@pytest.fixture
+def borrow_socket():
+    """Gives the test a copy of a socket of one of its puppets, which inherit the channel."""
+    ours, Kept.channel = socket.socketpair()
+
+    def borrow(puppet, found):
+        puppet.run(send_socket, found.number)
+        return socket.socket(fileno=multiprocessing.reduction.recvfds(ours, 1)[0])
+
+    with ours, Kept.channel:
+        yield borrow
+
+
 def test_a_client_without_the_key_is_refused(cluster):
     w0, w1 = cluster.job(2, transport="tcp")
     client = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -44,16 +62,15 @@ def test_a_client_without_the_key_is_refused(cluster):
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
-def test_a_server_with_a_certificate_but_no_key_is_refused(cluster, tmp_path):
+def test_a_server_with_a_certificate_but_no_key_is_refused(cluster, borrow_socket, tmp_path):
     request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=127.0.0.1 -keyout key -out cert"
     subprocess.run(request.split(), cwd=tmp_path, check=True, capture_output=True)
     server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     server.load_cert_chain(tmp_path / "cert", tmp_path / "key")
 
     w0, w1 = cluster.job(2, transport="tcp")
-    address = procfs.worker_address(w1.pid)
-    w1.kill()
-    with socket.create_server(address) as listener:
+    with borrow_socket(w1, *procfs.listeners(w1.pid)) as listener:
+        w1.kill()
         listener.settimeout(PATIENCE)
         w0.begin_call("w1", echo, 1)
         with listener.accept()[0] as connection, pytest.raises((ssl.SSLError, ConnectionError)):
@@ -95,23 +112,17 @@ def test_idle_connections_take_few_descriptors_and_keep_no_peer_out(cluster, ope
 
 
 @pytest.mark.parametrize("encrypt", [True, False])
-def test_a_payload_is_readable_on_the_link_only_without_encryption(cluster, encrypt):
-    def share_socket(number):
-        multiprocessing.reduction.sendfds(Kept.channel, [number])
-
+def test_a_payload_is_readable_on_the_link_only_without_encryption(cluster, borrow_socket, encrypt):
     marker = b"nobody else should read this"
-    ours, Kept.channel = socket.socketpair()
-    with ours, Kept.channel:
-        w0, w1 = cluster.job(2, transport="tcp", encrypt=encrypt, failure_timeout=0)
-        w0.call("w1", echo, 1)
-        _, port = procfs.worker_address(w1.pid)
-        (link,) = [s for s in procfs.tcp_sockets(w1.pid) if s.port == port and not s.listening]
-        w1.run(share_socket, link.number)
-        (number,) = multiprocessing.reduction.recvfds(ours, 1)
+    w0, w1 = cluster.job(2, transport="tcp", encrypt=encrypt, failure_timeout=0)
+    w0.call("w1", echo, 1)
+    _, port = procfs.worker_address(w1.pid)
+    (link,) = [s for s in procfs.tcp_sockets(w1.pid) if s.port == port and not s.listening]
+    tap = borrow_socket(w1, link)
     w1.stop()
     tensor = torch.tensor(list(marker), dtype=torch.uint8)
     w0.begin_call("w1", len, (marker, tensor))
-    with socket.socket(fileno=number) as tap:
+    with tap:
         assert select.select([tap], [], [], PATIENCE)[0]
         seen = tap.recv(1 << 16, socket.MSG_PEEK)
     w1.resume()

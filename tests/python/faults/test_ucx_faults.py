@@ -7,24 +7,20 @@ import signal
 import time
 from pathlib import Path
 
-import procfs
 import pytest
 import torch
-from puppets import Kept, await_block, block, echo, finish_all, join_all, link_kind, shut_down
 
+import procfs
+from callees import die, echo, echoes_a_large_tensor, link_kind
 from gradwire import WorkerLost, rpc
-from jobs import eventually, free_port, run_processes
-from ucx_jobs import OPTIONS, TRANSPORTS, await_ucx, collect_warnings, collected_warnings, use_ucx
+from jobs import eventually, free_url, run_processes
+from puppets import Kept, await_block, block, finish_all, join_all, shut_down
+from ucx_jobs import OPTIONS, await_ucx, collect_warnings, collected_warnings, use_ucx
 
 LARGE = 1 << 18
 HUGE = 1 << 23  # floats: more than the sockets hold
 
 arrived = []
-
-
-@pytest.fixture(params=TRANSPORTS)
-def ucx(request, monkeypatch):
-    use_ucx(monkeypatch, request.param)
 
 
 @pytest.fixture
@@ -45,11 +41,6 @@ def connected_job(cluster, count, **options):
         w0.run(await_ucx, f"w{rank}")
         other.run(await_ucx, "w0")
     return w0, *others
-
-
-def echoes_a_large_tensor(name, size=LARGE):
-    tensor = torch.rand(size)
-    return torch.equal(rpc.rpc_sync(name, echo, (tensor,)), tensor)
 
 
 def note(tensor):
@@ -100,7 +91,7 @@ def test_the_death_of_a_sender_in_mid_transfer_delivers_nothing(cluster, ucx):
 def die_at(count, tensor):
     arrived.append(None)
     if len(arrived) == count:
-        os.kill(os.getpid(), signal.SIGKILL)
+        die()
     return tensor
 
 
@@ -209,7 +200,7 @@ def test_two_threads_serve_all_peers_and_sleep_when_idle_and_end_with_the_worker
 def test_a_forked_child_does_without_ucx_and_leaves_its_parents_alone(cluster, ucx):
     def child(rank):
         assert torch.equal(Kept.tensor, torch.ones(LARGE))
-        options = rpc.Options(init_method=f"tcp://127.0.0.1:{free_port()}", **OPTIONS)
+        options = rpc.Options(init_method=free_url(), **OPTIONS)
         rpc.init_rpc("child", rank=rank, world_size=1, rpc_backend_options=options)
         rpc.shutdown()
         (warning,) = collected_warnings()

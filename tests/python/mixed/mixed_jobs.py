@@ -1,16 +1,21 @@
 """Runs a test as a job of two Python workers, w0 and w1, and the C++ worker of peer.cpp."""
 
 import contextlib
-import functools
 import os
 import subprocess
 from pathlib import Path
 
+from folders import BUILD
 from gradwire import rpc
-from gradwire._extension import native
-from jobs import LIMIT, assert_nothing_left, eventually, free_port, run_processes
+from jobs import (
+    LIMIT,
+    assert_nothing_left,
+    driver_of,
+    eventually,
+    free_url,
+    run_processes,
+)
 
-BUILD = Path(native.__file__).parents[2]
 PEER = BUILD / "tests" / "cpp" / "mixed_peer"
 
 
@@ -37,7 +42,7 @@ def held_by_cpp():
 
 def run_mixed_job(driver, names=("w0", "w1", "cpp"), ends_with=0, killed=(), **options):
     """Runs `driver()` on w0, then checks that no worker that is left holds anything."""
-    init_method = f"tcp://127.0.0.1:{free_port()}"
+    init_method = free_url()
 
     def body(index):
         name = f"w{index}"
@@ -55,11 +60,4 @@ def run_mixed_job(driver, names=("w0", "w1", "cpp"), ends_with=0, killed=(), **o
 
 
 def mixed_job(**options):
-    def decorate(test):
-        @functools.wraps(test)
-        def run(**parameters):
-            run_mixed_job(lambda: test(**parameters), **options)
-
-        return run
-
-    return decorate
+    return driver_of(run_mixed_job, **options)

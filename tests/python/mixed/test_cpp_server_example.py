@@ -2,22 +2,19 @@
 
 import re
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
-from mixed_jobs import BUILD, running
+from mixed_jobs import running
 
+from folders import BUILD, EXAMPLES
+from fresh_python import python
 from gradwire import rpc
-from jobs import LIMIT, free_port, run_processes
+from jobs import free_port, run_processes
+from trainers import STEPS, TRAINERS, batch, train
 
-EXAMPLE = Path(__file__).parents[3] / "examples" / "cpp_server"
+SCRIPT = EXAMPLES / "cpp_server" / "trainers.py"
 SERVER = BUILD / "examples" / "cpp_server"
-sys.path.append(str(EXAMPLE))
-
-from trainers import STEPS, TRAINERS, batch, train  # noqa: E402
 
 
 def weights():
@@ -62,13 +59,11 @@ def test_it_gives_the_losses_and_weights_of_one_process():
 
 
 def test_it_runs_as_its_first_lines_say():
-    command = [sys.executable, EXAMPLE / "trainers.py", SERVER]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=LIMIT, check=False)
-    assert (done.returncode, done.stderr) == (0, "")
-    changes = re.findall(r"the loss went from ([\d.]+) to ([\d.]+)", done.stdout)
+    output, errors = python(SCRIPT, SERVER)
+    assert errors == ""
+    changes = re.findall(r"the loss went from ([\d.]+) to ([\d.]+)", output)
     assert [float(after) < float(before) for before, after in changes] == [True, True]
 
 
 def test_it_does_not_wait_for_a_server_that_has_failed():
-    command = [sys.executable, EXAMPLE / "trainers.py", shutil.which("false")]
-    assert subprocess.run(command, timeout=LIMIT, check=False).returncode == 1
+    python(SCRIPT, shutil.which("false"), status=1)

@@ -3,7 +3,6 @@
 import collections
 import enum
 import math
-import os
 import signal
 import threading
 
@@ -12,6 +11,7 @@ import torch
 from mixed_jobs import cpp, mixed_job
 
 import gradwire
+from callees import die, echo
 from gradwire import rpc
 from jobs import LIMIT, job
 
@@ -19,10 +19,10 @@ Point = collections.namedtuple("Point", "x y")
 Colour = enum.IntEnum("Colour", "RED GREEN")
 released = threading.Event()
 
-rpc.define("echo", lambda value: value)
+rpc.define("echo", echo)
 rpc.define("a_set", lambda _: [{"labels": {1, 2}}])
 rpc.define("wait", lambda _: released.wait(LIMIT))
-rpc.define("die", lambda _: os.kill(os.getpid(), signal.SIGKILL))
+rpc.define("die", lambda _: die())
 
 
 @rpc.define("divide")

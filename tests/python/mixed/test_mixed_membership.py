@@ -1,6 +1,5 @@
 """Joining, barriers and shutdown in a job of both languages."""
 
-import os
 import signal
 
 import pytest
@@ -8,10 +7,11 @@ import torch
 from mixed_jobs import PEER, cpp, mixed_job, run_mixed_job, running
 
 import gradwire
+from callees import link_kind
 from gradwire import _worker, autograd, rpc
 from gradwire._collectives import all_gather
 from gradwire.optim import DistributedOptimizer
-from jobs import eventually, free_port, run_processes
+from jobs import eventually, free_url, run_processes
 
 NO_ERROR = ("", "", "")
 CPP_FIRST, CPP_LAST = ("cpp", "w0", "w1"), ("w0", "w1", "cpp")
@@ -28,7 +28,7 @@ def test_either_language_hosts_the_store_and_leads_barriers(names, transport):
         assert not any(each.done() for each in others)
         rpc.barrier()
         assert [each.wait() for each in others] == [NO_ERROR, None]
-        assert (_worker.worker().link_kind("cpp") == "shm") == (transport == "auto")
+        assert (link_kind("cpp") == "shm") == (transport == "auto")
 
         assert cpp("barrier", ["cpp", "w0"], 0.05)[:2] == ("CallTimeout", "w0")
         with pytest.raises(gradwire.CallTimeout, match="waiting for worker 'w0'"):
@@ -39,7 +39,7 @@ def test_either_language_hosts_the_store_and_leads_barriers(names, transport):
 
 @pytest.mark.parametrize("names", [CPP_FIRST, CPP_LAST])
 def test_shutdown_waits_for_work_that_goes_back_and_forth(names):
-    options = rpc.Options(init_method=f"tcp://127.0.0.1:{free_port()}")
+    options = rpc.Options(init_method=free_url())
 
     def body(index):
         rpc.init_rpc(f"w{index}", None, names.index(f"w{index}"), 3, options)
@@ -64,7 +64,7 @@ def test_a_cpp_barrier_meets_a_gather_of_none_and_fails_one_of_values():
 
 
 def test_a_cpp_worker_joins_a_dynamic_group_and_is_replaced():
-    init_method = f"tcp://127.0.0.1:{free_port()}"
+    init_method = free_url()
 
     def is_serving():
         return "cpp" in dict(_worker.worker().members())
@@ -85,7 +85,6 @@ def test_a_cpp_worker_joins_a_dynamic_group_and_is_replaced():
         return optimizer
 
     def body(_):
-        os.environ.pop("WORLD_SIZE", None)
         rpc.init_rpc("w1", rank=0, rpc_backend_options=rpc.Options(init_method=init_method))
         with running([PEER, init_method, "until-told"], -signal.SIGKILL, RANK=1):
             optimizer = train()

@@ -9,6 +9,8 @@ from mixed_jobs import cpp, mixed_job
 from gradwire import autograd, rpc
 from gradwire.optim import DistributedOptimizer
 
+pytestmark = pytest.mark.usefixtures("optimizers_imported")
+
 OWNERS = ("cpp", "w1", "w0", "cpp")
 STOCK = [
     (torch.optim.SGD, {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
@@ -17,12 +19,6 @@ STOCK = [
     (torch.optim.Adagrad, {"lr_decay": 0.5, "initial_accumulator_value": 0.1}),
     (torch.optim.RMSprop, {"centered": True, "momentum": 0.5}),
 ]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def imported_before_forking():
-    """Making the first optimizer imports much of torch."""
-    torch.optim.SGD([torch.zeros(1)])
 
 
 def initial():

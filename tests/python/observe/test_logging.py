@@ -7,14 +7,16 @@ import threading
 
 import pytest
 import torch
-from observed import ODD_NAME, ODD_NAME_SHOWN, Logged, die, named, run_with_losses
+from observed import ODD_NAME, ODD_NAME_SHOWN, named, run_with_losses
 
 import gradwire
+from callees import die
 from fresh_python import python
 from gradwire import rpc
 from gradwire.optim import DistributedOptimizer
-from jobs import LIMIT, eventually, free_port, job, run_processes
+from jobs import LIMIT, eventually, free_url, job, joiner, run_processes
 from latches import Latch
+from logged import Logged
 
 
 def fail(text="on purpose"):
@@ -23,11 +25,11 @@ def fail(text="on purpose"):
 
 def check_log(action, expected, workers=2):
     """Runs `action` on w0 of a job. `expected` has, for each message, parts of its text."""
-    options = rpc.Options(init_method=f"tcp://127.0.0.1:{free_port()}")
+    join = joiner(workers)
 
     def body(rank):
         logged = Logged()
-        rpc.init_rpc(f"w{rank}", rank=rank, world_size=workers, rpc_backend_options=options)
+        join(rank)
         if rank == 0:
             action()
         if gradwire._worker.current is not None:
@@ -175,7 +177,7 @@ def test_a_handler_whose_own_calls_fail_is_not_fed_their_failures(call):
 def test_a_failure_that_is_kept_unread_to_the_end_goes_to_standard_error():
     program = f"""
 from gradwire import rpc
-rpc.init_rpc("w0", None, 0, 1, rpc.Options(init_method="tcp://127.0.0.1:{free_port()}"))
+rpc.init_rpc("w0", None, 0, 1, rpc.Options(init_method="{free_url()}"))
 kept = rpc.rpc_async("w0", int, ("x",))
 rpc.shutdown()
 """

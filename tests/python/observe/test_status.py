@@ -1,26 +1,25 @@
 """What a job is doing now."""
 
 import os
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from observed import (
     ODD_NAME,
     ODD_NAME_SHOWN,
-    die,
     hold_the_gil_until_read,
     named,
     run_with_losses,
     stopped,
+    stuck,
 )
 
 import gradwire
+from callees import die
 from gradwire import autograd, rpc
-from jobs import LIMIT, eventually, job, run_job
+from jobs import LIMIT, MIB, eventually, job, run_job
 from latches import Latch
-
-MEGABYTE = 2**20
 
 
 def status():
@@ -29,11 +28,6 @@ def status():
 
 def rows(found):
     return [(call.caller, call.callee, call.function, call.state) for call in found.calls]
-
-
-def stuck(entered, latch):
-    entered.open()
-    latch.wait()
 
 
 def relay(entered, latch):
@@ -51,10 +45,10 @@ def test_it_shows_who_waits_on_whom_while_every_slot_is_stuck():
     entered, latch = Latch(), Latch()
     futures = [rpc.rpc_async("w1", relay, (entered, latch))]
     entered.wait()
-    futures += [rpc.rpc_async("w2", len, (torch.empty(16 * MEGABYTE),)) for _ in range(3)]
+    futures += [rpc.rpc_async("w2", len, (torch.empty(16 * MIB),)) for _ in range(3)]
     expected = [
         ("w0", "w1", f"{__name__}:relay", "running"),
-        ("w1", "w2", f"{__name__}:stuck", "running"),
+        ("w1", "w2", "observed:stuck", "running"),
         ("w0", "w2", "builtins:len", "queued"),
         ("w0", "w2", "builtins:len", "queued"),
         ("w0", "w2", "builtins:len", "held back"),
@@ -65,7 +59,7 @@ def test_it_shows_who_waits_on_whom_while_every_slot_is_stuck():
     assert [worker.calls for worker in after.workers] == [4, 1, 0]
     assert after.calls[0].seconds > before.calls[0].seconds > before.calls[-1].seconds > 0
     lines = [line.split() for line in str(after).splitlines()]
-    assert ["w1", "w2", "running", f"{__name__}:stuck"] in [line[:2] + line[-2:] for line in lines]
+    assert ["w1", "w2", "running", "observed:stuck"] in [line[:2] + line[-2:] for line in lines]
     latch.open()
     torch.futures.wait_all(futures)
     assert "No calls are in flight." in repr(status())
@@ -92,7 +86,7 @@ def test_a_worker_whose_gil_is_held_answers():
 @job(failure_timeout=0)  # no pings
 def test_it_counts_contexts_references_and_bytes(transport, kind):
     with autograd.context():
-        kept = [rpc.remote("w1", torch.clone, (torch.ones(MEGABYTE),)) for _ in range(3)]
+        kept = [rpc.remote("w1", torch.clone, (torch.ones(MIB),)) for _ in range(3)]
         for reference in kept:
             reference._get_future().wait()
         kept[0].to_here()
@@ -102,14 +96,15 @@ def test_it_counts_contexts_references_and_bytes(transport, kind):
     assert (there.contexts, there.values) == (1, 3)
     (out,), (back,) = here.links, there.links
     assert (out.peer, out.kind, back.peer, back.kind) == ("w1", kind, "w0", kind)
-    assert out.bytes_sent // MEGABYTE == back.bytes_received // MEGABYTE == 12
-    assert out.bytes_received // MEGABYTE == back.bytes_sent // MEGABYTE == 4
+    assert out.bytes_sent // MIB == back.bytes_received // MIB == 12
+    assert out.bytes_received // MIB == back.bytes_sent // MIB == 4
     assert out.messages_received == back.messages_sent == 4
 
 
 @job()
 def test_a_call_that_timed_out_stays_listed_while_it_runs():
     entered, latch = Latch(), Latch()
+    rpc.rpc_sync("w1", int)  # opens the link, so that the call leaves at once
     with pytest.raises(gradwire.CallTimeout):
         rpc.rpc_sync("w1", named(ODD_NAME, stuck), (entered, latch), timeout=0.01)
     entered.wait()
@@ -123,17 +118,16 @@ def test_a_call_that_timed_out_stays_listed_while_it_runs():
 @job()
 def test_a_stuck_backward_pass_is_listed():
     entered, latch = Latch(), Latch()
-    with autograd.context() as context:
+    with autograd.context() as context, ThreadPoolExecutor(1) as thread:
         x = torch.ones(1, requires_grad=True)
         loss = rpc.rpc_sync("w1", stuck_in_backward, (x, entered, latch))
-        backward = threading.Thread(target=autograd.backward, args=(context, [loss]))
-        backward.start()
+        backward = thread.submit(autograd.backward, context, [loss])
         entered.wait()
         assert sorted(rows(status())) == [
             ("w0", worker, "backward pass", "running") for worker in ("w0", "w1")
         ]
         latch.open()
-        backward.join()
+        backward.result()
 
 
 @job(num_worker_threads=1)
@@ -174,7 +168,7 @@ def test_a_dead_worker_is_listed_with_the_function_that_it_left_running():
         assert [worker.state for worker in found.workers] == ["alive", "lost", "alive"]
         assert found.workers[1].reason
         assert [link.kind for link in found.workers[0].links] == ["closed", "shm"]
-        assert rows(found) == [("w1", "w2", f"{__name__}:stuck", "running")]
+        assert rows(found) == [("w1", "w2", "observed:stuck", "running")]
         latch.open()
 
     run_with_losses(driver, workers=3, killed=[1])

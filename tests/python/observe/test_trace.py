@@ -12,21 +12,20 @@ import torch
 from observed import (
     ODD_NAME,
     ODD_NAME_SHOWN,
-    Logged,
-    Trace,
-    die,
     named,
     run_with_losses,
     stopped,
+    stuck,
 )
+from traces import Trace
 
 import gradwire
+from callees import die
 from gradwire import autograd, rpc
 from gradwire.optim import DistributedOptimizer
-from jobs import LIMIT, eventually, free_port, job, run_processes
+from jobs import LIMIT, MIB, eventually, job, joiner, run_processes
 from latches import Latch
-
-MEGABYTE = 2**20
+from logged import Logged
 
 
 @pytest.fixture
@@ -46,11 +45,6 @@ def outer(tensor):
     return rpc.rpc_sync("w2", inner, (tensor,))
 
 
-def wait_once_there(entered, latch):
-    entered.open()
-    latch.wait()
-
-
 def scaled(weight, tensor):
     return weight.local_value() * tensor
 
@@ -61,7 +55,7 @@ def later(latch):
 
 
 def full_name(function):
-    return f"{__name__}:{function.__name__}"
+    return f"{function.__module__}:{function.__name__}"
 
 
 def messages_from(peer):
@@ -69,12 +63,11 @@ def messages_from(peer):
     return link["messages_received"]
 
 
-@pytest.mark.parametrize("transport", ["auto", "tcp"])
 @job(workers=3)
 def test_nested_calls_appear_on_one_clock_with_arrows_both_ways(path, transport):
     rpc.rpc_sync("w1", abs, (1,))
     with trace(path):
-        rpc.rpc_sync("w1", outer, (torch.ones(MEGABYTE),))
+        rpc.rpc_sync("w1", outer, (torch.ones(MIB),))
     seen = Trace(path)
     assert seen.workers == ["w0", "w1", "w2"]
     assert "builtins:abs" not in seen.names("w1")
@@ -96,7 +89,7 @@ def test_nested_calls_appear_on_one_clock_with_arrows_both_ways(path, transport)
         ]
     }
     transfer = seen.one("w2", "transfer from w1")
-    assert 4 * MEGABYTE < transfer.details["bytes"] < 4 * MEGABYTE + 1000
+    assert 4 * MIB < transfer.details["bytes"] < 4 * MIB + 1000
     assert transfer.begin == seen.one("w1", f"send {full_name(inner)}").begin
 
 
@@ -118,11 +111,11 @@ def test_workers_with_other_clocks_are_put_on_one(path):
             os._exit(1)
     if os.waitpid(child, 0)[1] != 0:
         pytest.skip("this user cannot make a time namespace")
-    options = rpc.Options(init_method=f"tcp://127.0.0.1:{free_port()}")
+    join = joiner(3)
 
     def body(rank):
         assert rank == 0 or set_clock_ahead(100_000)
-        rpc.init_rpc(f"w{rank}", rank=rank, world_size=3, rpc_backend_options=options)
+        join(rank)
         if rank == 0:
             assert rpc.rpc_sync("w1", time.monotonic) > time.monotonic() + 90_000
             with trace(path):
@@ -138,13 +131,7 @@ def test_workers_with_other_clocks_are_put_on_one(path):
     assert {a.worker + b.worker for a, b in seen.arrows if "inner" in a.name} == {"w1w2", "w2w1"}
 
 
-@pytest.fixture(scope="module")
-def imported_before_forking():
-    """Making the first optimizer imports much of torch."""
-    torch.optim.SGD([torch.zeros(1)])
-
-
-@pytest.mark.usefixtures("imported_before_forking")
+@pytest.mark.usefixtures("optimizers_imported")
 @pytest.mark.parametrize("plain", [False, True])
 @job()
 def test_a_training_step_shows_backward_gradients_and_the_optimizer(path, plain):
@@ -176,7 +163,7 @@ def test_calls_show_as_queued_held_back_and_deferred(path):
     latch, second = Latch(), Latch()
     with trace(path):
         futures = [rpc.rpc_async("w1", latch.wait)]
-        futures += [rpc.rpc_async("w1", len, (torch.empty(16 * MEGABYTE),)) for _ in range(3)]
+        futures += [rpc.rpc_async("w1", len, (torch.empty(16 * MIB),)) for _ in range(3)]
         latch.open()
         torch.futures.wait_all(futures)
         deferred = rpc.rpc_async("w1", later, (second,))
@@ -195,16 +182,16 @@ def test_calls_show_as_queued_held_back_and_deferred(path):
 def test_a_block_that_raises_still_leaves_its_trace_with_what_failed_or_is_stuck(path):
     entered, latch = Latch(), Latch()
     with pytest.raises(ValueError, match="invalid literal"), trace(path):
-        stuck = rpc.rpc_async("w1", wait_once_there, (entered, latch))
+        future = rpc.rpc_async("w1", stuck, (entered, latch))
         entered.wait()
         rpc.rpc_sync("w1", int, ("x",))
     latch.open()
-    stuck.wait()
+    future.wait()
     seen = Trace(path)
     assert "On worker 'w1'" in seen.one("w0", "call builtins:int").details["error"]
     assert "unfinished" not in seen.one("w1", "builtins:int").details
-    assert seen.one("w0", f"call {full_name(wait_once_there)}").details["unfinished"]
-    running = seen.one("w1", full_name(wait_once_there))
+    assert seen.one("w0", f"call {full_name(stuck)}").details["unfinished"]
+    running = seen.one("w1", full_name(stuck))
     assert running.details["unfinished"]
     assert running.contains(seen.one("w1", "send error of builtins:int"))
 
@@ -222,7 +209,7 @@ def test_a_trace_keeps_what_a_worker_did_before_it_died(path):
         seen = Trace(path)
         assert seen.one("w1", "builtins:abs").end < seen.one("w2", "builtins:abs").begin
         assert any(name.startswith("lost: ") for name in seen.names("w1"))
-        assert "Lost worker 'w1'" in seen.one("w0", "call observed:die").details["error"]
+        assert "Lost worker 'w1'" in seen.one("w0", "call callees:die").details["error"]
         (message,) = logged.messages
         assert "ends early for worker 'w1', which was lost" in message
 
@@ -316,11 +303,11 @@ def test_a_forked_child_that_leaves_the_block_does_not_end_the_trace(path):
 
 @pytest.mark.parametrize("tracer", [0, 1])
 def test_a_trace_may_hold_the_shutdown(path, tracer):
-    options = rpc.Options(init_method=f"tcp://127.0.0.1:{free_port()}")
+    join = joiner(2)
     tracing = Latch()
 
     def body(rank):
-        rpc.init_rpc(f"w{rank}", rank=rank, world_size=2, rpc_backend_options=options)
+        join(rank)
         if rank == tracer:
             with trace(path):
                 tracing.open()
@@ -337,13 +324,13 @@ def test_a_trace_may_hold_the_shutdown(path, tracer):
 
 
 def test_a_worker_that_joins_and_leaves_during_a_trace_is_in_it(path):
-    options = rpc.Options(init_method=f"tcp://127.0.0.1:{free_port()}")
+    join = joiner(None)
     tracing, left = Latch(), Latch()
 
     def body(rank):
         if rank == 1:
             tracing.wait()
-        rpc.init_rpc(f"w{rank}", rank=rank, rpc_backend_options=options)
+        join(rank)
         if rank == 0:
             with trace(path):
                 tracing.open()

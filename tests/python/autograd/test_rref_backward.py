@@ -1,3 +1,5 @@
+"""A pass whose root is the value of a reference."""
+
 import pytest
 import torch
 

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import socket
 import sys
 import threading
 import traceback
@@ -13,11 +14,10 @@ import traceback
 import cloudpickle
 import torch
 
-from gradwire import _worker, rpc
+from gradwire import rpc
 from jobs import LIMIT, eventually, free_port, held
 
 PATIENCE = LIMIT / 4
-JOIN_LOG = "gradwire/0/log"
 
 
 class Kept:
@@ -39,14 +39,6 @@ def await_block():
 
 def release():
     released.set()
-
-
-def echo(value):
-    return value
-
-
-def link_kind(name):
-    return _worker.worker().link_kind(name)
 
 
 class BlockInBackward(torch.autograd.Function):
@@ -154,10 +146,23 @@ def _setenv(variables):
             os.environ[name] = str(value)
 
 
-def _await_records(port, count):
+def join_log(attempt=0):
+    """The key under which workers announce themselves in the store."""
+    return f"gradwire/{attempt}/log"
+
+
+def host_store(port):
+    """As a launcher does."""
+    listener = socket.create_server(("127.0.0.1", port)).detach()
+    Kept.store = torch.distributed.TCPStore(
+        "127.0.0.1", port, is_master=True, master_listen_fd=listener
+    )
+
+
+def _await_records(port, count, attempt):
     store = torch.distributed.TCPStore("127.0.0.1", port, wait_for_workers=False)
     # Each record holds the address of its worker.
-    eventually(lambda: store.get(JOIN_LOG).count(b"127.0.0.1") >= count)
+    eventually(lambda: store.get(join_log(attempt)).count(b"127.0.0.1") >= count)
 
 
 class Cluster:
@@ -182,9 +187,9 @@ class Cluster:
     def dynamic_job(self, count, **options):
         return [self.puppet().join(f"w{rank}", rank, **options) for rank in range(count)]
 
-    def await_records(self, count):
+    def await_records(self, count, attempt=0):
         """Waits until so many workers have announced themselves in the store."""
-        self.puppet().run(_await_records, self.port, count)
+        self.puppet().run(_await_records, self.port, count, attempt)
 
     def close(self):
         for puppet in self.puppets:

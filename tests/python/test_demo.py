@@ -1,0 +1,39 @@
+"""`gradwire demo`, and its split RNN, which trains as the same model does in one process."""
+
+import re
+
+import pytest
+
+from callees import link_kind
+from demo_training import assert_trains_as_one_process
+from fresh_python import python
+from gradwire._demo.model import SplitLanguageModel
+from jobs import job
+
+DEMO = ("-m", "gradwire", "demo")
+
+
+@pytest.mark.usefixtures("optimizers_imported")
+@job()
+def test_fifty_steps_give_the_losses_and_weights_of_one_process(transport):
+    assert_trains_as_one_process(lambda whole: SplitLanguageModel(whole, server="w1"))
+    assert (link_kind("w1") == "shm") == (transport == "auto")
+
+
+def test_a_short_run_lowers_the_perplexity_and_prints_no_warning():
+    output, errors = python(*DEMO, "--seconds", "1")
+    before, after = re.findall(r"perplexity \w+: +([\d.]+)", output.replace(",", ""))
+    assert float(after) < float(before)
+    assert output.partition("Sample:")[2].split()
+    assert [line for line in errors.splitlines() if line and "Training" not in line] == []
+
+
+@pytest.mark.parametrize(("exists", "cause"), [(False, "does not exist"), (True, "empty")])
+def test_a_missing_or_empty_text_is_a_clear_error(tmp_path, exists, cause):
+    path = tmp_path / "book.txt"
+    if exists:
+        path.touch()
+    _, errors = python(*DEMO, "--text", path, status=1)
+    assert "Traceback" not in errors
+    assert str(path) in errors
+    assert cause in errors.replace(str(path), "").lower()
