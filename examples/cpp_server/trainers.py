@@ -56,14 +56,8 @@ def run_trainer(rank: int) -> None:
     rpc.shutdown()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("server", help="the program built from server.cpp")
-    program = os.path.abspath(parser.parse_args().server)
-    if not os.access(program, os.X_OK) or os.path.isdir(program):
-        parser.error(f"{program} is not a program; `make build` builds it")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+def run_job(program: str, port: int) -> int:
+    """Starts the server and the trainers, and returns the server's exit status."""
     count = len(TRAINERS)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE=str(count + 1))
     with subprocess.Popen([program], env={**os.environ, "RANK": str(count)}) as server:
@@ -77,7 +71,20 @@ def main() -> None:
         except BaseException:
             server.kill()
             raise
-    raise SystemExit(server.returncode)
+    return server.returncode
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("server", help="the program built from server.cpp")
+    program = os.path.abspath(parser.parse_args().server)
+    if not os.access(program, os.X_OK) or os.path.isdir(program):
+        parser.error(f"{program} is not a program; `make build` builds it")
+    # A socket that is bound but does not listen keeps a free port for rank 0 to listen on.
+    with socket.socket() as reservation:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+        raise SystemExit(run_job(program, port=reservation.getsockname()[1]))
 
 
 if __name__ == "__main__":

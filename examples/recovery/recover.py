@@ -6,7 +6,7 @@ The trainer keeps running. It ends with the same loss as a run in which nothing 
 import argparse
 import multiprocessing
 import multiprocessing.connection
-import socket
+import os
 import tempfile
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from trainer import train
 
 
 def join(name: str, rank: int, url: str) -> None:
-    """Without a world size the group is dynamic. Rank 0 hosts the store, so that is the trainer."""
+    """Without a world size the group is dynamic."""
     torch.set_num_threads(1)
     rpc.init_rpc(name, rank=rank, rpc_backend_options=rpc.Options(init_method=url))
 
@@ -46,10 +46,22 @@ class Server:
         self._process.join()
 
 
-def free_loopback_url() -> str:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+def run(folder: Path, steps: int, kills: set[int]) -> None:
+    url = f"file://{folder}/store"
+    server = Server(url)
+
+    def play_fate(step: int) -> None:
+        nonlocal server
+        if step in kills:
+            kills.remove(step)
+            print(f"Killing the server at step {step}", flush=True)
+            server.kill()
+            server = Server(url)
+
+    join("trainer", 0, url)
+    train(folder / "checkpoint.pt", steps, before_step=play_fate)
+    server.dismiss()
+    rpc.shutdown()
 
 
 def main() -> None:
@@ -62,23 +74,9 @@ def main() -> None:
     if args.steps < 1:
         parser.error(f"--steps must be positive, not {args.steps}")
 
-    url = free_loopback_url()
-    server = Server(url)
-    kills = set(args.kill_at)
-
-    def play_fate(step: int) -> None:
-        nonlocal server
-        if step in kills:
-            kills.remove(step)
-            print(f"Killing the server at step {step}", flush=True)
-            server.kill()
-            server = Server(url)
-
-    join("trainer", 0, url)
+    os.environ["GRADWIRE_INTERFACE"] = "lo"  # Both workers are on this machine.
     with tempfile.TemporaryDirectory() as folder:
-        train(Path(folder) / "checkpoint.pt", args.steps, before_step=play_fate)
-    server.dismiss()
-    rpc.shutdown()
+        run(Path(folder), args.steps, set(args.kill_at))
 
 
 if __name__ == "__main__":
