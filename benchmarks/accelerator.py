@@ -10,14 +10,10 @@ import torch
 from torch import Tensor
 
 from compare import print_comparison
+from flags import add_no_encrypt, add_rounds, add_transport
 from pair import CALLEE, Setting, backends, run_alone, run_pair
-from timing import Action, measure, summarize
-
-KIB, MIB = 1 << 10, 1 << 20
-
-
-def identity(tensor: Tensor) -> Tensor:
-    return tensor
+from timing import Action, alternating, measure, summarize
+from units import KIB, MIB
 
 
 def square(tensor: Tensor) -> Tensor:
@@ -26,6 +22,7 @@ def square(tensor: Tensor) -> Tensor:
 
 def echo(size: int, device: str) -> Action:
     from gradwire import rpc
+    from workloads import identity
 
     tensor = torch.rand(size // 4, device=device)
     return lambda: rpc.rpc_sync(CALLEE, identity, (tensor,))
@@ -89,12 +86,10 @@ def main() -> None:
     parser.add_argument(
         "--devices", nargs=2, metavar=("CALLER", "CALLEE"), help="default: the first two, or one"
     )
-    parser.add_argument("--rounds", type=int, default=3, help="default: 3")
-    parser.add_argument("--transport", choices=["auto", "tcp"], default="auto")
-    parser.add_argument("--no-encrypt", action="store_true", help="torch never encrypts")
+    add_rounds(parser, default=3)
+    add_transport(parser)
+    add_no_encrypt(parser)
     args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error(f"--rounds must be at least 1, not {args.rounds}")
     devices = args.devices or run_alone(Setting("gradwire"), find_devices)
     if not devices:
         sys.exit("error: this machine has no accelerator")
@@ -102,9 +97,8 @@ def main() -> None:
 
     names = backends()
     rounds: dict[str, dict[str, list[list[float]]]] = defaultdict(lambda: defaultdict(list))
-    for number in range(args.rounds):
-        print(f"Round {number + 1} of {args.rounds}", file=sys.stderr)
-        for backend in reversed(names) if number % 2 else names:
+    for order in alternating(names, args.rounds):
+        for backend in order:
             setting = Setting(backend, args.transport, not args.no_encrypt, devices=(here, there))
             for work, times in run_pair(setting, partial(time_workloads, here)).items():
                 rounds[work][backend].append(times)

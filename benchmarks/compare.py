@@ -11,9 +11,10 @@ from pathlib import Path
 
 import torch
 
+from flags import add_no_encrypt, add_rounds, add_transport
 from pair import Setting, run_alone, run_pair, torch_has_rpc
 from table import duration, print_table
-from timing import Summary, measure, summarize
+from timing import Summary, alternating, measure, summarize
 
 REFERENCE = "reference"
 
@@ -42,11 +43,10 @@ def time_workloads(names: list[str], references: bool) -> dict[str, list[float]]
 
 def run_rounds(settings: list[Setting], names: list[str], count: int) -> Results:
     rounds: dict[str, dict[str, list[list[float]]]] = {name: defaultdict(list) for name in names}
-    for number in range(count):
-        print(f"Round {number + 1} of {count}", file=sys.stderr)
+    for order in alternating(settings, count):
         times = {
             setting.backend: run_pair(setting, partial(time_workloads, names, references=False))
-            for setting in (reversed(settings) if number % 2 else settings)
+            for setting in order
         }
         times[REFERENCE] = run_alone(settings[0], partial(time_workloads, names, references=True))
         for side, by_name in times.items():
@@ -85,14 +85,12 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--only", default="", metavar="SUBSTRING", help="rows with this in the name"
     )
-    parser.add_argument("--rounds", type=int, default=5, help="default: 5")
+    add_rounds(parser, default=5)
     parser.add_argument("--backend", choices=["both", "gradwire", "torch"], default="both")
-    parser.add_argument("--transport", choices=["auto", "tcp"], default="auto")
-    parser.add_argument("--no-encrypt", action="store_true", help="torch never encrypts")
+    add_transport(parser)
+    add_no_encrypt(parser)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
     args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error(f"--rounds must be at least 1, not {args.rounds}")
     if args.json and (args.json.is_dir() or not os.access(args.json.parent, os.W_OK)):
         parser.error(f"cannot write {args.json}")
     return args

@@ -8,9 +8,11 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from flags import add_transport
 from pair import CALLEE, Setting, backends, name_of, run_group
 from table import duration, print_table
-from timing import Action, summarize
+from timing import Action, alternating, summarize
+from units import KIB
 
 WORKERS, CORES, ROUNDS = 8, 2, 3
 IDLE_SECONDS, BUSY_SECONDS = 3.0, 1.0
@@ -24,7 +26,7 @@ def ring(rank: int) -> Action:
 
 
 def one_server(rank: int) -> Action | None:
-    from workloads import KIB, echo
+    from workloads import echo
 
     return None if name_of(rank) == CALLEE else echo(KIB)
 
@@ -91,7 +93,7 @@ def idle_share(rank: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--transport", choices=["auto", "tcp"], default="auto")
+    add_transport(parser)
     setting = partial(Setting, transport=parser.parse_args().transport)
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
     shares = [f"{max(run_group(setting(each), 2, idle_share)):.2%}" for each in backends()]
@@ -99,21 +101,22 @@ def main() -> None:
 
     job = partial(time_cases, multiprocessing.get_context("fork").Barrier(WORKERS).wait)
     rounds: dict[str, list[list[dict[str, list[float]]]]] = {each: [] for each in backends()}
-    for number in range(ROUNDS):
-        for backend in reversed(rounds) if number % 2 else rounds:
+    for order in alternating(rounds, ROUNDS):
+        for backend in order:
             rounds[backend].append(run_group(setting(backend), WORKERS, job))
 
     # The mean, since a median would hide the time slices that a spinning thread loses.
-    rows = []
+    rows, both = [], len(rounds) == 2
     for name, (_, timed) in CASES.items():
         row, means = [name], []
         for by_round in rounds.values():
             runs = [[t for rank in ranks[timed] for t in rank[name]] for ranks in by_round]
             means.append(statistics.median(map(statistics.mean, runs)))
             row += [duration(means[-1]), duration(summarize(runs).p99)]
-        rows.append([*row, f"{means[0] / means[-1]:.1f}×"])
+        rows.append([*row, f"{means[0] / means[1]:.1f}×"] if both else row)
     columns = [title for backend in rounds for title in (f"{backend}, mean", "p99")]
-    print_table([f"{WORKERS} workers on {CORES} cores", *columns, "Speed-up"], rows)
+    columns += ["Speed-up"] if both else []
+    print_table([f"{WORKERS} workers on {CORES} cores", *columns], rows)
 
 
 if __name__ == "__main__":

@@ -6,19 +6,17 @@ import signal
 import tempfile
 import time
 from functools import partial
-from typing import Literal
 
 import torch
 
 from gradwire import WorkerLost, rpc
-from pair import CALLEE, CALLER, Setting, run_alone, run_pair
+from pair import CALLEE, CALLER, Setting, Transport, run_alone, run_pair
 from table import duration, print_table
-
-Transport = Literal["auto", "tcp"]
+from units import GIB
 
 LINKS: dict[str, Transport] = {"shared memory": "auto", "TCP with TLS": "tcp"}
 KILLS = 5
-HUGE = 5 << 30
+HUGE = 5 * GIB
 MARKS = [0, (1 << 31) + 1, (1 << 32) + 1, HUGE - 1]
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from pair import CALLEE, Setting, backends, run_pair
 from table import duration, print_table
 from timing import Action, summarize
+from units import MIB
 
-MIB = 1 << 20
 SIZE = 256 * MIB
 TRANSFERS = 6
 PAUSE_BETWEEN_CALLS, IDLE_SECONDS = 0.001, 2.5

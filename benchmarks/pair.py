@@ -20,6 +20,7 @@ import torch
 from gradwire._demo.launch import free_loopback_url, launch
 
 T = TypeVar("T")
+Transport = Literal["auto", "tcp"]
 
 CALLER, CALLEE = "caller", "callee"
 
@@ -27,13 +28,14 @@ CALLER, CALLEE = "caller", "callee"
 @dataclass(frozen=True)
 class Setting:
     backend: str  # "gradwire" or "torch"
-    transport: Literal["auto", "tcp"] = "auto"
+    transport: Transport = "auto"
     encrypt: bool = True
     devices: tuple[str, str] | None = None  # CALLER's, and where it is mapped to on CALLEE.
 
 
 def torch_has_rpc() -> bool:
-    return hasattr(torch._C, "_rpc_init")
+    """Some builds lack all of it, and some only TensorPipe, without which it cannot run."""
+    return hasattr(getattr(torch._C, "_distributed_rpc", None), "TensorPipeAgent")
 
 
 def backends() -> list[str]:

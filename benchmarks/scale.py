@@ -10,7 +10,6 @@ import multiprocessing
 import multiprocessing.queues
 import multiprocessing.synchronize
 import os
-import socket
 import statistics
 import subprocess
 import sys
@@ -20,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from gradwire import _worker, autograd, rpc
+from gradwire._demo.launch import free_loopback_url
 from table import print_table
 
 # One worker's figures.
@@ -89,8 +89,7 @@ def work(
 
 
 def run_processes(size: int) -> list[Counts]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        url = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+    url = free_loopback_url()
     fork = multiprocessing.get_context("fork")
     together, results = fork.Barrier(size), fork.Queue()
     processes = [

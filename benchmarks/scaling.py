@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from flags import add_rounds, add_transport, positive
 from gradwire import autograd, rpc
 from pair import CALLEE, Setting, run_pair
 from table import duration, print_table
@@ -71,13 +72,11 @@ def time_case(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--hops", type=int, nargs="+", default=[300, 1000, 3000], metavar="N")
-    parser.add_argument("--rounds", type=int, default=5, help="default: 5")
-    parser.add_argument("--transport", choices=["auto", "tcp"], default="auto")
+    parser.add_argument("--hops", type=positive, nargs="+", default=[300, 1000, 3000], metavar="N")
+    add_rounds(parser, default=5)
+    add_transport(parser)
     args = parser.parse_args()
     sizes = sorted(args.hops)
-    if min(sizes[0], args.rounds) < 1:
-        parser.error("--hops and --rounds must be at least 1")
 
     rows = []
     for program_name, program in PROGRAMS.items():

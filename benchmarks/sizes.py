@@ -1,16 +1,16 @@
 """Times the echo of a tensor against its size, over each kind of link and over a raw socket."""
 
 import argparse
-import sys
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from flags import add_rounds
 from pair import Setting, backends, run_alone, run_pair
 from raw_socket import raw_echo
 from table import duration, print_table
-from timing import Summary, measure, summarize
+from timing import Summary, alternating, measure, summarize
 
 SIZES = {
     "1 KiB": 1 << 10,
@@ -56,9 +56,8 @@ def run_rounds(count: int) -> Results:
     }
     series[RAW] = partial(run_alone, LINKS[TCP], time_raw_echoes)
     rounds = defaultdict(list)
-    for number in range(count):
-        print(f"Round {number + 1} of {count}", file=sys.stderr)
-        for name in reversed(series) if number % 2 else series:
+    for order in alternating(series, count):
+        for name in order:
             rounds[name].append(series[name]())
     return {name: [summarize(list(r)) for r in zip(*rounds[name], strict=True)] for name in series}
 
@@ -106,11 +105,9 @@ def plot(results: Results, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="default: 3")
+    add_rounds(parser, default=3)
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw it, as .svg or .png")
     args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error(f"--rounds must be at least 1, not {args.rounds}")
     results = run_rounds(args.rounds)
     print_results(results)
     if args.plot:

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from flags import add_transport
 from gradwire import rpc
 from pair import CALLEE, CALLER, Setting, run_pair
 from table import print_table
 from timing import Action
-from workloads import KIB, MIB, backward_through, echo, remote_then_fetch
+from units import KIB, MIB
+from workloads import backward_through, echo, remote_then_fetch
 
 CASES: dict[str, tuple[Callable[[], Action], int]] = {
     "calls": (partial(echo, KIB), 1_000_000),
@@ -48,7 +50,7 @@ def soak(case: str) -> list[list[str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--transport", choices=["auto", "tcp"], default="auto")
+    add_transport(parser)
     setting = Setting("gradwire", parser.parse_args().transport)
     rows = [row for case in CASES for row in run_pair(setting, partial(soak, case))]
     print("Growth between the first tenth of the work and its end.")

@@ -2,10 +2,13 @@
 
 import math
 import statistics
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
+T = TypeVar("T")
 Action = Callable[[], object]
 
 WARM_UP_SECONDS, WARM_UP_RUNS = 0.15, 3
@@ -25,6 +28,14 @@ def _repeat(action: Action, min_seconds: float, min_runs: int) -> list[float]:
         action()
         times.append(time.perf_counter() - start)
     return times
+
+
+def alternating(sides: Iterable[T], rounds: int) -> Iterator[list[T]]:
+    """The order of `sides` in each round. It alternates, so that none is always first."""
+    order = list(sides)
+    for number in range(rounds):
+        print(f"Round {number + 1} of {rounds}", file=sys.stderr)
+        yield order[::-1] if number % 2 else order
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from torch import Tensor
 from pair import CALLEE, Setting, backends, name_of, run_group
 from slow_loopback import slow_loopback
 from table import print_table
+from units import KIB
 
 DELAY, WORKERS, RUNS = 0.02, 4, 5
 OTHERS = [name_of(rank) for rank in range(1, WORKERS)]
@@ -38,7 +39,7 @@ PROGRAMS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def backward_seconds(program: Callable[[Tensor], Tensor]) -> float:
     from gradwire import autograd
-    from workloads import KIB, tensor_of
+    from workloads import tensor_of
 
     with autograd.context() as context_id:
         loss = program(tensor_of(KIB).requires_grad_()).sum()

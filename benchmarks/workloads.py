@@ -13,10 +13,10 @@ from gradwire._demo.model import LanguageModel, SplitLanguageModel, train_step, 
 from gradwire.optim import DistributedOptimizer
 from pair import CALLEE
 from timing import Action
+from units import KIB, MIB
 
 T = TypeVar("T")
 
-KIB, MIB = 1 << 10, 1 << 20
 IN_FLIGHT = 500
 VOCABULARY, WIDTH, STEPS, BATCH, LEARNING_RATE = 1000, 64, 16, 8, 0.1
 
