@@ -7,14 +7,7 @@ from pathlib import Path
 
 from folders import BUILD
 from gradwire import rpc
-from jobs import (
-    LIMIT,
-    assert_nothing_left,
-    driver_of,
-    eventually,
-    free_url,
-    run_processes,
-)
+from jobs import LIMIT, assert_nothing_left, driver_of, eventually, free_url, run_processes
 
 PEER = BUILD / "tests" / "cpp" / "mixed_peer"
 
