@@ -7,17 +7,20 @@ namespace {
 
 constexpr std::string_view kCreating = "the creation of a reference's value";
 
+Failure absence(const std::string& owner, bool surely_unsent) {
+  return {surely_unsent ? Failure::Kind::kRemote : Failure::Kind::kLost,
+          concat("The value of this reference is missing on worker '", owner, "': ",
+                 surely_unsent ? "" : "the worker that passed the reference on was lost first, or ",
+                 "the call that makes it could not be sent"),
+          owner};
+}
+
 }  // namespace
 
 OwnedValues::OwnedValues(const Environment& env, Peers& peers) : env_(env), peers_(peers) {
   peers.handle(Kind::kValueGone, [this](PeerId, Reader& in, Frame&) {
-    const std::string& name = peers_.self().name;
-    fail_unless_begun(in.get<GlobalId>(),
-                      {Failure::Kind::kLost,
-                       concat("The value of this reference is gone from worker '", name,
-                              "': the worker that passed the reference on was lost first, or the "
-                              "call that makes it could not be sent"),
-                       name});
+    const auto id = in.get<GlobalId>();
+    fail_unless_begun(id, absence(peers_.self().name, in.get<bool>()));
   });
   peers.on_lost([this](PeerId lost) { on_lost(lost); });
 }

@@ -78,6 +78,7 @@ std::shared_ptr<Reference> References::create(PeerId owner, Request request,
   {
     const std::lock_guard lock(mutex_);
     creating_[id] = {handle, handle->is_owner()};
+    handle->has_creators_share_ = true;
   }
   try {
     handle->creation_ = calls_.start(owner, std::move(request), arguments, timeout,
@@ -96,17 +97,23 @@ void References::end_creation(GlobalId id) {
   lock.unlock();
   // The owner ignores this if the request did arrive.
   if (entry && entry.mapped().awaited) {
-    peers_.send(entry.mapped().handle->owner(), message(Kind::kValueGone).put(id));
+    peers_.send(entry.mapped().handle->owner(), message(Kind::kValueGone).put(id).put(true));
   }
 }
 
 void References::on_ask_creator(PeerId owner, GlobalId id) {
   std::unique_lock lock(mutex_);
-  const auto entry = creating_.find(id);
-  const bool coming = entry != creating_.end();
-  if (coming) entry->second.awaited = true;
+  if (const auto entry = creating_.find(id); entry != creating_.end()) {
+    entry->second.awaited = true;
+    return;
+  }
+  const auto known = handles_.find(id);
+  const std::shared_ptr<Reference> handle =
+      known == handles_.end() ? nullptr : known->second.lock();
+  // Had the request arrived, that share would have kept the value.
+  const bool unsent = handle && handle->has_creators_share_;
   lock.unlock();
-  if (!coming) peers_.send(owner, message(Kind::kValueGone).put(id));
+  peers_.send(owner, message(Kind::kValueGone).put(id).put(unsent));
 }
 
 std::shared_ptr<Call> References::use(const std::shared_ptr<Reference>& reference, Request request,

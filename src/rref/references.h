@@ -39,6 +39,7 @@ class Reference {
   // Set before anyone else sees the handle.
   uint64_t batch_ = 0;  // that told the owner of this share; 0 if none had to
   std::shared_ptr<Call> creation_;
+  bool has_creators_share_ = false;  // guarded by the table's mutex
 };
 
 /// Makes references, and carries them in messages. Thread-safe.

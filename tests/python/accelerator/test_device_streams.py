@@ -210,8 +210,9 @@ def test_a_reference_whose_call_a_kernel_fails_leaves_no_holder_waiting(owner):
     rpc.rpc_sync("w2", rpc.RRef.confirmed_by_owner, (reference,))
     rpc.rpc_sync(owner, echo, (0,))  # its answer comes after its question about the reference
     devices.release()
-    with pytest.raises(RuntimeError, match="the call that makes it could not be sent"):
+    with pytest.raises(RuntimeError, match="the call that makes it could not be sent") as raised:
         fetched.wait()
+    assert not isinstance(raised.value, WorkerLost)
 
 
 def fetch(reference):
