@@ -9,7 +9,11 @@ option(GRADWIRE_FUZZ "Link the fuzz targets with libFuzzer, as scripts/fuzz.sh d
 option(GRADWIRE_UCX "Support UCX, if its headers are found" ON)
 
 if(NOT CMAKE_BUILD_TYPE)
-  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+  if(PROJECT_IS_TOP_LEVEL)
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+  else()
+    set(CMAKE_BUILD_TYPE Release)  # for this folder, and not for the project around it
+  endif()
 endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 set(CMAKE_CXX_STANDARD 20)

@@ -4,6 +4,11 @@ if(NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
   message(FATAL_ERROR "gradwire runs only on Linux, not on ${CMAKE_SYSTEM_NAME}.")
 endif()
 
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12)
+  message(FATAL_ERROR "gradwire needs g++ 12 or later, not ${CMAKE_CXX_COMPILER_VERSION}. "
+                      "Install one, and name it with CXX=.")
+endif()
+
 if(GRADWIRE_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 endif()

@@ -4,17 +4,20 @@
 source "$(dirname "$0")/common.sh"
 
 install_pypi() {
-  "${PYTHON:-python3}" -m venv --clear "$1"
-  "$1/bin/python" -m pip install --quiet --disable-pip-version-check "torch==$2.*"
+  "${PYTHON:-python3}" -m venv --clear "$1" &&
+    "$1/bin/python" -m pip install --quiet --disable-pip-version-check "torch==$2.*"
 }
 
 install_conda() {
-  local conda
+  local conda python=python
   conda=$(command -v micromamba mamba conda | head -n 1) || true
   [[ -n $conda ]] || die "conda-forge's torch takes micromamba, mamba or conda, and none is here"
+  # So that one run has the oldest Python too.
+  [[ $2 != "$(oldest_torch)" ]] ||
+    python=python=$(sed -n 's/^requires-python = ">=\(.*\)"/\1/p' pyproject.toml)
   rm -rf "$1"
   "$conda" create --yes --quiet --prefix "$1" --override-channels --channel conda-forge \
-    python=3.12 "pytorch-cpu=$2"
+    "$python" "pytorch-cpu=$2"
 }
 
 (($# > 0)) || set -- {pypi,conda}-{"$(oldest_torch)","$(newest_torch)"}
@@ -24,10 +27,12 @@ for name in "$@"; do
     die "WHAT is pypi-VERSION or conda-VERSION, such as conda-$(oldest_torch), not '$name'"
   folder=$BUILD-$name
   say "Testing on $name"
-  if [[ ! -e $folder/installed ]]; then
-    "install_${BASH_REMATCH[1]}" "$folder/torch" "${BASH_REMATCH[2]}"
-    touch "$folder/installed"
+  if [[ ! -e $folder/installed ]] &&
+    ! "install_${BASH_REMATCH[1]}" "$folder/torch" "${BASH_REMATCH[2]}"; then
+    failed+=("$name")
+    continue
   fi
+  touch "$folder/installed"
   MAKEFLAGS='' PYTHON=$folder/torch/bin/python VENV=$folder/venv BUILD=$folder/build make test ||
     failed+=("$name")
 done
