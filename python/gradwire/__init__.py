@@ -3,9 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from gradwire._compat import install
 from gradwire._exceptions import CallTimeout, WorkerLost
 from gradwire._torch_series import check_torch_series as _check_torch_series
-from gradwire.compat import install
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,4 +36,4 @@ else:
         raise AttributeError(f"module 'gradwire' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+        return sorted({*__all__, *(name for name in globals() if name.startswith("__"))})

@@ -1,9 +1,10 @@
-"""Where the tests find the examples, and what the build made beside the package."""
+"""Where the tests find the checkout, and what the build made beside the package."""
 
 from pathlib import Path
 
 from gradwire._extension import native
 
 TESTS = Path(__file__).parent
-EXAMPLES = TESTS.parents[1] / "examples"
+CHECKOUT = TESTS.parents[1]
+EXAMPLES = CHECKOUT / "examples"
 BUILD = Path(native.__file__).parents[2]

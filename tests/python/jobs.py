@@ -7,7 +7,6 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import signal
-import socket
 import sys
 import time
 import traceback
@@ -15,6 +14,7 @@ import traceback
 import torch
 
 from gradwire import _worker, rpc
+from gradwire._demo.launch import free_loopback_url
 
 # Only a hang takes this long.
 LIMIT = 120
@@ -22,20 +22,12 @@ LIMIT = 120
 MIB = 1 << 20
 
 
-def free_port():
-    """A port on which a server may listen, and which the kernel gives to nobody for a minute.
-
-    One that is merely unused may go to the next socket that asks for any port, such as a worker's
-    own listener. A connection in TIME_WAIT keeps it from those, and needs no descriptor.
-    """
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        with socket.create_connection(server.getsockname()):
-            server.accept()[0].close()  # the end that closes first is the one that lingers
-        return server.getsockname()[1]
-
-
 def free_url():
-    return f"tcp://127.0.0.1:{free_port()}"
+    return free_loopback_url()
+
+
+def free_port():
+    return int(free_url().rpartition(":")[2])
 
 
 def eventually(condition, describe=None):

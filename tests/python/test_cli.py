@@ -2,18 +2,15 @@ import contextlib
 import os
 import pty
 import signal
-import socket
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from fresh_python import python, started, write
-from gradwire._demo.launch import free_loopback_url
 from jobs import LIMIT, free_port
 
 RUN = ("-m", "gradwire", "run")
-DEMO = ("-m", "gradwire", "demo")
 
 
 def test_arguments_and_the_exit_status_pass_through(tmp_path):
@@ -250,21 +247,36 @@ def test_a_second_ctrl_c_kills_a_script_that_goes_on(tmp_path):
         assert command.wait(LIMIT) == 128 + signal.SIGKILL
 
 
-def test_the_demo_needs_no_home_folder(tmp_path, monkeypatch):
-    monkeypatch.delenv("GRADWIRE_KEY")
-    text = write(tmp_path, "one two three four " * 300, "book.txt")
-    nowhere = {"HOME": text, "XDG_CONFIG_HOME": text}  # nothing can be made inside a file
-    output, _ = python(*DEMO, "--text", text, "--seconds", "1", environment=nowhere)
-    assert output.startswith("1,080 words to learn from, vocabulary of 5\n")
+@pytest.mark.usefixtures("default_ctrl_c")
+def test_a_signal_to_the_command_and_then_to_its_group_counts_once(tmp_path):
+    source = f"""
+        import concurrent.futures, os, signal
+        from gradwire._cli import _witness
+
+        if os.getpgrp() != os.getpid():
+            os.setpgid(0, 0)
+        signal.pthread_sigmask(signal.SIG_BLOCK, {{signal.SIGINT}})
+        _witness._SAME_SIGNAL = {LIMIT}
+        witness = _witness.Witness()
+        seen = concurrent.futures.ThreadPoolExecutor().submit(witness.saw, signal.SIGINT)
+        assert not concurrent.futures.wait([seen], timeout=0.5).done
+        os.killpg(0, signal.SIGINT)
+        print(seen.result(), signal.sigpending())
+        witness.close()
+    """
+    assert python(write(tmp_path, source)) == ("True set()\n", "")
 
 
-def test_a_tilde_that_names_no_user_is_part_of_the_name():
-    result = python(*DEMO, "--text", "~$book.txt", status=1)
-    assert result == ("", "error: ~$book.txt does not exist\n")
-
-
-def test_the_port_of_the_demo_is_kept_for_rank_0():
-    address = ("127.0.0.1", int(free_loopback_url().rpartition(":")[2]))
-    with socket.socket() as other, pytest.raises(OSError, match="already in use"):
-        other.bind(address)
-    socket.create_server(address).close()
+def test_a_users_signal_reaches_every_rank(tmp_path):
+    source = """
+        import os, signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR1})
+        os.write(1, b"ready\\n")
+        signal.sigwait({signal.SIGUSR1})
+        os.write(1, b"heard\\n")
+    """
+    with started(*RUN, "--nproc", "2", write(tmp_path, source), stdout=subprocess.PIPE) as command:
+        assert [command.stdout.readline() for _ in range(2)] == ["ready\n"] * 2
+        command.send_signal(signal.SIGUSR1)
+        assert command.stdout.read() == "heard\n" * 2
+        assert command.wait(LIMIT) == 0

@@ -1,12 +1,14 @@
 """`gradwire demo`, and its split RNN, which trains as the same model does in one process."""
 
 import re
+import socket
 
 import pytest
 
 from callees import link_kind
 from demo_training import assert_trains_as_one_process
-from fresh_python import python
+from fresh_python import python, write
+from gradwire._demo.launch import free_loopback_url
 from gradwire._demo.model import SplitLanguageModel
 from jobs import job
 
@@ -37,3 +39,23 @@ def test_a_missing_or_empty_text_is_a_clear_error(tmp_path, exists, cause):
     assert "Traceback" not in errors
     assert str(path) in errors
     assert cause in errors.replace(str(path), "").lower()
+
+
+def test_the_demo_needs_no_home_folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("GRADWIRE_KEY")
+    text = write(tmp_path, "one two three four " * 300, "book.txt")
+    nowhere = {"HOME": text, "XDG_CONFIG_HOME": text}  # nothing can be made inside a file
+    output, _ = python(*DEMO, "--text", text, "--seconds", "1", environment=nowhere)
+    assert output.startswith("1,080 words to learn from, vocabulary of 5\n")
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_name():
+    result = python(*DEMO, "--text", "~$book.txt", status=1)
+    assert result == ("", "error: ~$book.txt does not exist\n")
+
+
+def test_the_port_of_the_demo_is_kept_for_rank_0():
+    address = ("127.0.0.1", int(free_loopback_url().rpartition(":")[2]))
+    with socket.socket() as other, pytest.raises(OSError, match="already in use"):
+        other.bind(address)
+    socket.create_server(address).close()

@@ -3,11 +3,11 @@
 import threading
 
 from gradwire import _worker, rpc
-from jobs import LIMIT, eventually, free_port, run_processes
+from jobs import LIMIT, eventually, free_url, run_processes
 
 
 def join(name):
-    rpc.init_rpc(name, None, 0, 1, rpc.Options(init_method=f"tcp://127.0.0.1:{free_port()}"))
+    rpc.init_rpc(name, None, 0, 1, rpc.Options(init_method=free_url()))
 
 
 def test_a_slow_shutdown_does_not_forget_the_next_worker():

@@ -8,10 +8,10 @@ import sys
 from pathlib import Path
 
 import gradwire
+from folders import CHECKOUT
 from fresh_python import write
 from gradwire._extension import native
 
-ROOT = Path(__file__).parents[2]
 PACKAGE = Path(gradwire.__file__).parent
 STUB = ast.parse((PACKAGE / "_native.pyi").read_text())
 
@@ -169,5 +169,5 @@ PROGRAM = """
 def test_mypy_accepts_a_typical_program_and_catches_its_mistakes(tmp_path):
     # With the settings and the cache of `make lint`, so that only one of them reads torch.
     command = [sys.executable, "-m", "mypy", "--strict", write(tmp_path, PROGRAM)]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    done = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -2,12 +2,12 @@
 
 from gradwire._calls import remote, rpc_async, rpc_sync
 from gradwire._collectives import barrier
+from gradwire._compat.rpc import BackendType, TensorPipeRpcBackendOptions
 from gradwire._membership import get_worker_info, init_rpc, shutdown
 from gradwire._named import define
 from gradwire._options import Options
 from gradwire._rref import RRef
 from gradwire._worker import WorkerInfo
-from gradwire.compat.rpc import BackendType, TensorPipeRpcBackendOptions
 from gradwire.rpc import functions
 
 __all__ = [

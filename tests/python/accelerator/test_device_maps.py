@@ -10,7 +10,7 @@ import devices
 from callees import echo
 from devices import ABSENT, FIRST, SECOND, SWAP, assert_is, job, late, needs_two
 from gradwire import _worker, rpc
-from gradwire.compat import rpc as torch_rpc
+from gradwire._compat import rpc as torch_rpc
 from jobs import MIB, eventually, free_url, run_processes
 from latches import Latch
 from ucx_jobs import OPTIONS, await_ucx, use_ucx

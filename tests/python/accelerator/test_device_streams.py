@@ -11,7 +11,7 @@ import torch
 import devices
 from callees import echo
 from devices import FIRST, SECOND, assert_is, delay, job, late, on_hold, side_stream, simulated_only
-from gradwire import CallTimeout, autograd, rpc
+from gradwire import CallTimeout, WorkerLost, autograd, rpc
 from jobs import LIMIT, MIB
 from latches import Latch
 

@@ -8,8 +8,8 @@ import re
 import pytest
 import torch
 
-from gradwire.cli import main
-from gradwire.cli._doctor.job import rounds
+from gradwire._cli import main
+from gradwire._cli._doctor.job import rounds
 from puppets import finish_all
 from ucx_jobs import use_ucx
 

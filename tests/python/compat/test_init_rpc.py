@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from gradwire.compat import rpc
+from gradwire._compat import rpc
 from jobs import free_port, run_processes
 
 

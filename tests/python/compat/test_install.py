@@ -46,7 +46,7 @@ assert autograd.backward is gradwire.autograd.backward
 assert RemoteModule is nn.api.remote_module.RemoteModule is gradwire.nn.RemoteModule
 assert DistributedOptimizer is optim.optimizer.DistributedOptimizer
 assert DistributedOptimizer is gradwire.optim.DistributedOptimizer
-assert torch.futures.wait_all is gradwire.compat.futures.wait_all
+assert torch.futures.wait_all is gradwire._compat.futures.wait_all
 assert not _is_current_rpc_agent_set()
 
 @torch.jit.script

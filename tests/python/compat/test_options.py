@@ -9,7 +9,7 @@ import torch
 
 from callees import link_kind
 from gradwire import rpc
-from gradwire.compat import rpc as torch_rpc
+from gradwire._compat import rpc as torch_rpc
 from gradwire.rpc import TensorPipeRpcBackendOptions
 from jobs import free_url, run_processes
 

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import gradwire
-from gradwire.compat import rpc
+from gradwire._compat import rpc
 from jobs import free_url, job, run_processes
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gradwire import rpc
-from gradwire.compat.futures import wait_all
+from gradwire._compat.futures import wait_all
 from jobs import job
 
 

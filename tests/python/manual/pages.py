@@ -3,13 +3,10 @@
 import collections
 import dataclasses
 import re
-from pathlib import Path
 
-from gradwire import _native
+from folders import CHECKOUT
 
-ROOT = Path(__file__).parents[3]
-BUILD = Path(_native.__file__).parents[2]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path.name: path for path in [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]}
 
 # Their commands install and build, and have tests of their own.
 _WITH_SAMPLES_TESTED_ELSEWHERE = ("installing.md", "contributing.md")

@@ -9,9 +9,10 @@ import subprocess
 import sys
 
 import pytest
-from pages import BUILD, ROOT, SAMPLES, samples
+from pages import SAMPLES, samples
 from torch.distributed.run import parse_args
 
+from folders import BUILD, CHECKOUT
 from jobs import LIMIT
 
 # Only these run. They stay on loopback.
@@ -38,7 +39,7 @@ def commands_of(sample):
 @pytest.fixture
 def folder(tmp_path):
     """Looks like a clone that has been built."""
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "examples").symlink_to(CHECKOUT / "examples")
     (tmp_path / "build").symlink_to(BUILD)
     (tmp_path / "script.py").write_text(SCRIPT)
     (tmp_path / ".venv/bin").mkdir(parents=True)
@@ -126,6 +127,7 @@ def test_torchrun_understands_its_options(command):
 
 
 def test_the_readme_installs_what_a_build_needs_besides_torch():
-    line = re.search(r"^requires = (.*)", (ROOT / "pyproject.toml").read_text(), re.MULTILINE)[1]
+    project = (CHECKOUT / "pyproject.toml").read_text()
+    line = re.search(r"^requires = (.*)", project, re.MULTILINE)[1]
     needs = {need for need in re.findall(r'"(.*?)"', line) if not need.startswith("torch")}
     assert needs <= {word for command in commands("pip install ") for word in shlex.split(command)}

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 from fragments import Program, launcher_variables
-from pages import BUILD, SAMPLES, samples
+from pages import SAMPLES, samples
 
+from folders import BUILD
 from jobs import LIMIT, run_processes
 
 SOURCE = Path(__file__).with_name("samples.cpp")

@@ -3,7 +3,9 @@
 import re
 
 import pytest
-from pages import PAGES, ROOT, anchors, prose, spans
+from pages import PAGES, anchors, prose, spans
+
+from folders import CHECKOUT
 
 each_page = pytest.mark.parametrize("page", PAGES)
 
@@ -28,15 +30,15 @@ def test_links_and_anchors_resolve(page):
 def test_the_files_that_it_names_exist(page):
     path = re.compile(r"(benchmarks|examples|include|python|scripts|src|tests)/[\w./-]+")
     named = filter(path.fullmatch, spans(prose(page)))
-    assert [name for name in named if not (ROOT / name).exists()] == []
+    assert [name for name in named if not (CHECKOUT / name).exists()] == []
 
 
 @each_page
 def test_the_targets_and_benchmarks_that_it_names_exist(page):
     code = PAGES[page].read_text()
-    known = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    known = re.findall(r"^([\w-]+):", (CHECKOUT / "Makefile").read_text(), re.MULTILINE)
     assert set(re.findall(r"(?:`|^|&& )make ([a-z-]+)", code, re.MULTILINE)) <= set(known)
-    benchmarks = {path.stem for path in ROOT.glob("benchmarks/*")}
+    benchmarks = {path.stem for path in CHECKOUT.glob("benchmarks/*")}
     assert set(re.findall(r"make bench WHAT=(\w+)", code)) <= benchmarks
 
 

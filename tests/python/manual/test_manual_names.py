@@ -7,9 +7,10 @@ import re
 import typing
 
 import pytest
-from pages import ROOT, prose, rows, spans
+from pages import prose, rows, spans
 
 import gradwire
+from folders import CHECKOUT
 from fresh_python import python
 from gradwire import autograd, nn, optim, rpc
 
@@ -104,7 +105,7 @@ def test_each_flag_of_each_command_has_one_entry():
 def variables_in_the_sources():
     """The names on the lines that read or set the environment."""
     found = set()
-    for path in [*ROOT.glob("src/**/*.cpp"), *ROOT.glob("python/**/*.py")]:
+    for path in [*CHECKOUT.glob("src/**/*.cpp"), *CHECKOUT.glob("python/**/*.py")]:
         for line in path.read_text().splitlines():
             if re.search(r"environ|getenv|variable", line):
                 found.update(re.findall(r"""["']([A-Z][A-Z_]+[A-Z])["']""", line))
@@ -139,6 +140,8 @@ def names_in_header(path):
 
 
 def test_each_name_in_the_cpp_headers_is_named():
-    names = {name for path in ROOT.glob("include/gradwire/*.h") for name in names_in_header(path)}
+    names = {
+        name for path in CHECKOUT.glob("include/gradwire/*.h") for name in names_in_header(path)
+    }
     assert {"Worker", "make_refs", "from_value", "Timeout", "join_timeout", "kTcp"} <= names
     assert names - words_in_spans("cpp.md", "options.md", "observing.md") == set()

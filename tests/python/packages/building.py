@@ -1,13 +1,9 @@
-"""What the tests of packages share: the folders, and running a tool."""
+"""What the tests of packages share: running a tool, and the build's settings."""
 
 import re
 import subprocess
-from pathlib import Path
 
-from gradwire._extension import native
-
-CHECKOUT = Path(__file__).parents[3]
-BUILD = Path(native.__file__).parents[2]
+from folders import BUILD
 
 
 def run(*command, succeeds=True, **options):

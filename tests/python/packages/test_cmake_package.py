@@ -1,15 +1,19 @@
 """`cmake --install` gives a package that the manual's project builds with."""
 
+import json
 import os
 import re
+import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from building import BUILD, CHECKOUT, configured, run
+from building import configured, run
 
-from jobs import free_port
+from folders import BUILD, CHECKOUT
+from jobs import free_url
 
 
 @pytest.fixture(scope="module")
@@ -20,9 +24,13 @@ def prefix(tmp_path_factory):
     return (folder / "first").rename(folder / "other place")
 
 
-def configure(folder, prefix, *options, succeeds=True):
+def project_of_the_manual():
     manual = (CHECKOUT / "docs" / "installing.md").read_text()
-    (folder / "CMakeLists.txt").write_text(re.search(r"```cmake\n(.*?)```", manual, re.DOTALL)[1])
+    return re.search(r"```cmake\n(.*?)```", manual, re.DOTALL)[1]
+
+
+def configure(folder, prefix, *options, succeeds=True):
+    (folder / "CMakeLists.txt").write_text(project_of_the_manual())
     shutil.copy(Path(__file__).with_name("main.cpp"), folder)
     options += (
         f"-DCMAKE_PREFIX_PATH={prefix}",
@@ -40,7 +48,7 @@ def test_a_separate_project_trains_with_no_python(tmp_path, prefix):
     assert str(CHECKOUT / "src") not in commands
 
     environment = {name: os.environ[name] for name in ("GRADWIRE_KEY", "OMP_NUM_THREADS")}
-    output = run(tmp_path / "build" / "trainer", f"tcp://127.0.0.1:{free_port()}", env=environment)
+    output = run(tmp_path / "build" / "trainer", free_url(), env=environment)
     assert output.startswith("gradient 6\nerror from server\n")
     loaded = {Path(path) for path in re.findall(r" (/.*)", output)}
     assert [prefix in path.parents for path in loaded if "libgradwire" in path.name] == [True]
@@ -66,6 +74,20 @@ def test_a_folder_without_libtorch_is_named(tmp_path, prefix):
     assert f"There is no libtorch in {tmp_path}." in output
 
 
+def test_as_a_subdirectory_it_leaves_the_projects_own_flags_alone(tmp_path):
+    (tmp_path / "gradwire").symlink_to(CHECKOUT)
+    shutil.copy(Path(__file__).with_name("main.cpp"), tmp_path)
+    project = re.sub(r"find_package\(.*", "add_subdirectory(gradwire)", project_of_the_manual())
+    (tmp_path / "CMakeLists.txt").write_text(project)
+    options = ["-DCMAKE_EXPORT_COMPILE_COMMANDS=ON", f"-DPython_EXECUTABLE={sys.executable}"]
+    run("cmake", "-G", "Ninja", "-B", "build", *options, cwd=tmp_path)
+    entries = json.loads((tmp_path / "build" / "compile_commands.json").read_text())
+    commands = {Path(entry["file"]).name: entry["command"] for entry in entries}
+    assert "-O2" in commands["peers.cpp"]
+    assert re.findall(r"-O\d|-DNDEBUG|-Wall", commands["main.cpp"]) == []
+    run(*shlex.split(commands["main.cpp"]), "-fsyntax-only", cwd=tmp_path / "build")
+
+
 def symbols(library, *options, kinds=r"\w"):
     listing = run("nm", "--defined-only", "--demangle", *options, library)
     return set(re.findall(rf"^\w+ {kinds} (.*)", listing, re.MULTILINE))
@@ -80,7 +102,9 @@ def is_declared(symbol, headers):
     if member is None and "(" in symbol:
         return re.search(rf"^(?![ /]).* {re.escape(outer)}\(", headers, re.MULTILINE) is not None
     body = re.search(rf"^(class|struct) (\w+ )?{outer}\b[^;]*{{(?s:.*?)^}};", headers, re.MULTILINE)
-    return body is not None and (member is None or f"{member}(" in body[0])
+    # A class has the last three without naming them.
+    implied = (None, outer, f"~{outer}", "operator=")
+    return body is not None and (member in implied or f"{member}(" in body[0])
 
 
 @pytest.fixture(scope="module")

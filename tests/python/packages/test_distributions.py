@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from building import BUILD, CHECKOUT, configured, run
+from building import configured, run
 
 import gradwire
+from folders import BUILD, CHECKOUT
 
 
 @pytest.fixture(scope="module")

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from building import BUILD, CHECKOUT, run
+from building import run
 
 import gradwire
+from folders import BUILD, CHECKOUT
 
 SERIES = ".".join(torch.__version__.split(".")[:2])
 PIP = [sys.executable, "-m", "pip", "install"]

@@ -4,9 +4,9 @@ import argparse
 import sys
 
 from gradwire import rpc
+from gradwire._cli._doctor.alone import examine_host
+from gradwire._cli._doctor.job import examine_job
 from gradwire._extension import native
-from gradwire.cli._doctor.alone import examine_host
-from gradwire.cli._doctor.job import examine_job
 
 
 def examine(arguments: argparse.Namespace) -> int:

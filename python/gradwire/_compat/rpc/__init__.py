@@ -1,8 +1,8 @@
 """Stands for `torch.distributed.rpc`."""
 
-from gradwire.compat.rpc import api, backend_registry, constants, functions, options
-from gradwire.compat.rpc._joining import init_rpc
-from gradwire.compat.rpc.api import (
+from gradwire._compat.rpc import api, backend_registry, constants, functions, options
+from gradwire._compat.rpc._joining import init_rpc
+from gradwire._compat.rpc.api import (
     AllGatherStates,
     PyRRef,
     RRef,
@@ -18,13 +18,13 @@ from gradwire.compat.rpc.api import (
     rpc_sync,
     shutdown,
 )
-from gradwire.compat.rpc.backend_registry import (
+from gradwire._compat.rpc.backend_registry import (
     BackendType,
     backend_registered,
     construct_rpc_backend_options,
     register_backend,
 )
-from gradwire.compat.rpc.options import RpcBackendOptions, TensorPipeRpcBackendOptions
+from gradwire._compat.rpc.options import RpcBackendOptions, TensorPipeRpcBackendOptions
 
 __all__ = [
     "AllGatherStates",

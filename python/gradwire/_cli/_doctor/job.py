@@ -9,9 +9,9 @@ import time
 from collections.abc import Iterator, Sequence
 
 from gradwire import rpc
+from gradwire._cli._doctor.facts import Facts, gather
+from gradwire._cli._doctor.links import measure
 from gradwire._extension import native
-from gradwire.cli._doctor.facts import Facts, gather
-from gradwire.cli._doctor.links import measure
 
 Pair = tuple[int, int]
 

@@ -6,12 +6,12 @@ import os
 import signal
 import time
 from collections.abc import Mapping, Sequence, Set
-from pathlib import Path
 
-from gradwire.cli._witness import Witness
+from gradwire._cli._processes import descendants, send
+from gradwire._cli._witness import Witness
 
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
-_RELAYED = {signal.SIGUSR1, signal.SIGUSR2}
+RELAYED = {signal.SIGUSR1, signal.SIGUSR2}
 # Seconds that an interrupted command has to end, and then what it leaves behind.
 _GRACE = 30.0
 _GRACE_OF_ORPHANS = 2.0
@@ -23,13 +23,18 @@ def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
     # Orphans become children of this process, where it can still find them.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    heeded = {each for each in _ENDING | _RELAYED if signal.getsignal(each) != signal.SIG_IGN}
+    heeded = {each for each in _ENDING | RELAYED if signal.getsignal(each) != signal.SIG_IGN}
     awaited = {*heeded, signal.SIGCHLD}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     child = _Child(os.posix_spawn(command[0], list(command), environment, setsigmask=mask))
 
-    with contextlib.closing(Witness()) as witness:
-        deadline = _relay_until_end(child, witness, awaited)
+    try:
+        # Made first, it would see signals to the group that the command has missed.
+        with contextlib.closing(Witness()) as witness:
+            deadline = _relay_until_end(child, witness, awaited)
+    except BaseException:
+        _kill_all(child)
+        raise
     if deadline is not None:
         _await_orphans(child, min(deadline, time.monotonic() + _GRACE_OF_ORPHANS), awaited)
     status = -signal.SIGKILL if child.status is None else child.status
@@ -84,10 +89,10 @@ def _next_signal(awaited: Set[int], deadline: float | None) -> int | None:
 def _relay(child: _Child, number: int, reached_group: bool) -> None:
     """Passes a signal on to those that it has not reached by itself."""
     if not _is_in_group(child.pid) or (number != signal.SIGINT and not reached_group):
-        _send(child.pid, number)
+        send(child.pid, number)
     if number == signal.SIGINT and not reached_group:
-        for pid in filter(_is_in_group, _descendants()):  # as the terminal does
-            _send(pid, number)
+        for pid in filter(_is_in_group, descendants()):  # as the terminal does
+            send(pid, number)
 
 
 def _is_in_group(pid: int) -> bool:
@@ -97,29 +102,9 @@ def _is_in_group(pid: int) -> bool:
         return False
 
 
-def _send(pid: int, number: int) -> bool:
-    try:
-        os.kill(pid, number)
-    except (ProcessLookupError, PermissionError):
-        return False
-    return True
-
-
 def _kill_all(child: _Child) -> None:
     while child.reap():
-        killed = [pid for pid in _descendants() if _send(pid, signal.SIGKILL)]
+        killed = [pid for pid in descendants() if send(pid, signal.SIGKILL)]
         if not killed:
             return
         signal.sigtimedwait({signal.SIGCHLD}, 0.1)
-
-
-def _descendants() -> list[int]:
-    children: dict[int, list[int]] = {}
-    for entry in filter(str.isdecimal, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError):  # it has just ended
-            fields = Path("/proc", entry, "stat").read_bytes().rpartition(b")")[2].split()
-            children.setdefault(int(fields[1]), []).append(int(entry))
-    found = children.pop(os.getpid(), [])
-    for pid in found:
-        found.extend(children.pop(pid, []))
-    return found

@@ -8,10 +8,14 @@ import signal
 import subprocess
 import sys
 
+# `timeout` signals the command and then its group, and means that as one. So a signal to the group
+# that follows within this many seconds counts as the same.
+_SAME_SIGNAL = 0.2
+
 _PROGRAM = """
-import os, signal
+import os, signal, sys
 while asked := os.read(0, 1):
-    os.write(1, b"y" if signal.sigtimedwait(asked, 0) else b"n")
+    os.write(1, b"y" if signal.sigtimedwait(asked, float(sys.argv[1])) else b"n")
 """
 
 
@@ -20,7 +24,7 @@ class Witness:
 
     def __init__(self) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _PROGRAM],
+            [sys.executable, "-I", "-S", "-c", _PROGRAM, str(_SAME_SIGNAL)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
@@ -35,8 +39,7 @@ class Witness:
             return False
         seen = self._process.stdout.read(1) == b"y"
         if seen:
-            # `timeout` signals the command and then its group, and means that as one.
-            signal.sigtimedwait({number}, 0)
+            signal.sigtimedwait({number}, 0)  # the group's copy, if it came second
         return seen
 
     def close(self) -> None:

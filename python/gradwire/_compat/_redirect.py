@@ -7,8 +7,8 @@ from types import ModuleType
 
 import torch
 
-from gradwire.compat import autograd, futures, optimizer, remote_module, rpc
-from gradwire.compat._importing import Redirector
+from gradwire._compat import autograd, futures, optimizer, remote_module, rpc
+from gradwire._compat._importing import Redirector
 
 _RPC = "torch.distributed.rpc"
 _EXTENSION = "torch._C._distributed_rpc"

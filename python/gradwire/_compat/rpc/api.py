@@ -10,13 +10,13 @@ import torch
 from gradwire import _membership, _worker
 from gradwire._calls import remote, rpc_async, rpc_sync
 from gradwire._collectives import all_gather, barrier
+from gradwire._compat.rpc import _joining
+from gradwire._compat.rpc.constants import DEFAULT_SHUTDOWN_TIMEOUT, UNSET_RPC_TIMEOUT
 from gradwire._exceptions import CallTimeout
 from gradwire._extension import native
 from gradwire._membership import shutdown
 from gradwire._rref import RRef
 from gradwire._worker import WorkerInfo, worker
-from gradwire.compat.rpc import _joining
-from gradwire.compat.rpc.constants import DEFAULT_SHUTDOWN_TIMEOUT, UNSET_RPC_TIMEOUT
 
 __all__ = [
     "AllGatherStates",

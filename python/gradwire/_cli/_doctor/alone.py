@@ -6,10 +6,10 @@ import multiprocessing
 import os
 
 from gradwire import rpc
+from gradwire._cli._doctor.facts import gather
+from gradwire._cli._doctor.links import measure
 from gradwire._demo.launch import free_loopback_url
 from gradwire._extension import native
-from gradwire.cli._doctor.facts import gather
-from gradwire.cli._doctor.links import measure
 
 
 def examine_host(options: rpc.Options) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import gradwire
-from gradwire.cli._supervisor import supervise
+from gradwire._cli._supervisor import supervise
 
 __all__ = ["main"]
 
@@ -55,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         demonstrate(arguments.text, arguments.seconds, arguments.transport)
         return 0
     if arguments.command == "doctor":
-        from gradwire.cli._doctor import examine
+        from gradwire._cli._doctor import examine
 
         return examine(arguments)
     words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
@@ -67,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     is_rank = arguments.nproc is not None or "TORCHELASTIC_RUN_ID" in os.environ
     command = [sys.executable, *(["-u"] if is_rank else []), "--", *words]
     if arguments.nproc is not None:
-        command = [sys.executable, "-m", "gradwire.cli._torchrun", str(arguments.nproc), *command]
+        command = [sys.executable, "-m", "gradwire._cli._torchrun", str(arguments.nproc), *command]
     return supervise(command, {**os.environ, "PYTHONPATH": _python_path()})
 
 
@@ -119,7 +119,7 @@ def _count(text: str) -> int:
 
 def _python_path() -> str:
     package = Path(gradwire.__file__).parent
-    entries = [str(package / "compat" / "startup"), os.environ.get("PYTHONPATH")]
+    entries = [str(package / "_compat" / "startup"), os.environ.get("PYTHONPATH")]
     if package.parent == Path.cwd():  # `python -m` finds it there, and a script would not
         entries.append(str(package.parent))
     return os.pathsep.join(filter(None, entries))

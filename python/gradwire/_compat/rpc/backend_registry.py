@@ -3,8 +3,8 @@
 import enum
 from typing import Any, NoReturn
 
-from gradwire.compat.rpc.constants import DEFAULT_INIT_METHOD, DEFAULT_RPC_TIMEOUT_SEC
-from gradwire.compat.rpc.options import TensorPipeRpcBackendOptions
+from gradwire._compat.rpc.constants import DEFAULT_INIT_METHOD, DEFAULT_RPC_TIMEOUT_SEC
+from gradwire._compat.rpc.options import TensorPipeRpcBackendOptions
 
 
 class BackendType(enum.Enum):

@@ -3,9 +3,9 @@
 import torch
 
 from gradwire import _membership
+from gradwire._compat.rpc.backend_registry import BackendType
+from gradwire._compat.rpc.options import RpcBackendOptions, TensorPipeRpcBackendOptions
 from gradwire._options import Options
-from gradwire.compat.rpc.backend_registry import BackendType
-from gradwire.compat.rpc.options import RpcBackendOptions, TensorPipeRpcBackendOptions
 
 # The options of the latest init_rpc, for the agent to show.
 options_in_use = TensorPipeRpcBackendOptions()

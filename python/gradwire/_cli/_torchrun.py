@@ -1,7 +1,8 @@
-"""`python -m gradwire.cli._torchrun N COMMAND...` runs N ranks under torchrun, on loopback."""
+"""`python -m gradwire._cli._torchrun N COMMAND...` runs N ranks under torchrun, on loopback."""
 
 import logging
 import os
+import signal
 import socket
 import sys
 from collections.abc import Sequence
@@ -10,6 +11,9 @@ from torch._C._distributed_c10d import TCPStore
 from torch.distributed import run
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+from gradwire._cli._processes import children, send
+from gradwire._cli._supervisor import RELAYED
 
 _LOOPBACK = "127.0.0.1"
 
@@ -21,6 +25,9 @@ def launch(count: int, command: Sequence[str]) -> int:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun would, but with a warning
     # Its reports of a signal or a failed rank would bury the rank's own message.
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    for number in RELAYED:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _signal_ranks)
     store = _open_store()
     options = [f"--nproc-per-node={count}", f"--master-port={store.port}", "--no-python"]
     options += [f"--master-addr={_LOOPBACK}", f"--local-addr={_LOOPBACK}"]
@@ -36,6 +43,11 @@ def launch(count: int, command: Sequence[str]) -> int:
         print(f"gradwire: rank {rank} ended with status {status}", file=sys.stderr)
         return status
     return 0
+
+
+def _signal_ranks(number: int, _: object) -> None:
+    for pid in children():
+        send(pid, number)
 
 
 def _open_store() -> TCPStore:

@@ -5,7 +5,7 @@ Importing this package does not import torch.
 
 import sys
 
-from gradwire.compat._importing import after_torch
+from gradwire._compat._importing import after_torch
 
 __all__ = ["install"]
 
@@ -27,6 +27,6 @@ def install() -> None:
 
 
 def _redirect() -> None:
-    from gradwire.compat._redirect import redirect
+    from gradwire._compat._redirect import redirect
 
     redirect()
