@@ -1,6 +1,7 @@
 #include "bind.h"
 #include "errors.h"
 #include "hooks.h"
+#include "torch_future.h"
 
 namespace gradwire::python {
 namespace {
@@ -24,6 +25,7 @@ void install_hooks(const py::object& source) {
 
 void define_module(py::module_& module) {
   register_error_translation();
+  module.def("shares_types_with_torch", TorchFuture::is_usable);
   module.def("install_hooks", install_hooks);
   module.def("prepare_for_interpreter_exit", prepare_for_interpreter_exit);
   py::enum_<Failure::Kind>(module, "FailureKind")

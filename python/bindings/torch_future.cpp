@@ -37,6 +37,11 @@ TorchFuture::TorchFuture(py::handle future) {
   future_ = {inner.get(), [inner](c10::ivalue::Future*) {}};
 }
 
+bool TorchFuture::is_usable() {
+  return py::isinstance<torch::jit::PythonFutureWrapper>(
+      py::module_::import("torch.futures").attr("Future")());
+}
+
 bool TorchFuture::is_done() const {
   return future_->completed();
 }

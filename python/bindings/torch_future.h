@@ -18,6 +18,9 @@ class TorchFuture {
  public:
   explicit TorchFuture(py::handle future);
 
+  /// False if torch was built with a pybind11 that shares no types or errors with this one.
+  static bool is_usable();
+
   bool is_done() const;
   /// `on_read`, if any, runs on each thread that takes the result, by whatever function of torch's.
   void set_result(py::object result, std::function<void()> on_read) const;

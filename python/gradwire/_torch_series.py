@@ -1,4 +1,4 @@
-"""Refuses a torch of another minor version than the extension was built for.
+"""Refuses a torch that the extension was not built for.
 
 libtorch has no stable ABI. Beside the wrong one the extension fails with an undefined symbol, or
 loads and corrupts memory.
@@ -26,6 +26,13 @@ def check_torch_series() -> None:
             f"{_how_to_rebuild()}\n"
             f"Or go back to that torch:\n  {_pip_install(f'torch=={TORCH_SERIES}.*')}"
         )
+
+
+def other_build_error() -> ImportError:
+    return ImportError(
+        "gradwire was built for a torch with another pybind11 than this one has, as when one is "
+        f"from PyPI and the other from conda-forge. {_how_to_rebuild()}"
+    )
 
 
 def _torch_version() -> str | None:

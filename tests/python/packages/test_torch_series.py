@@ -76,6 +76,15 @@ def test_another_patch_release_or_build_is_accepted(tmp_path):
     assert output == f"{gradwire.__version__}\n"
 
 
+def test_a_build_of_torch_with_another_pybind11_is_refused(tmp_path):
+    add_torch(tmp_path, f"{SERIES}.0")
+    install_copy(tmp_path, {"url": "file:///g", "dir_info": {}})
+    (tmp_path / "gradwire" / "_native.py").write_text("shares_types_with_torch = lambda: False")
+    message, (_, rebuild) = refusal(tmp_path, "import gradwire._extension")
+    assert message.startswith("gradwire was built for a torch with another pybind11")
+    assert rebuild[-1] == "file:///g"
+
+
 def test_the_source_folder_says_that_it_is_not_built():
     message, _ = refusal(CHECKOUT / "python")
     assert "is gradwire's source, which has no extension" in message
