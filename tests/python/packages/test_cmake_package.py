@@ -96,6 +96,8 @@ def symbols(library, *options, kinds=r"\w"):
 def is_declared(symbol, headers):
     """Whether the public headers define its class, if it has one, and declare its function."""
     name = re.sub(r"^(typeinfo|typeinfo name|vtable) for |\[abi:\w+\]", "", symbol).split("(")[0]
+    if instance := re.fullmatch(r"\S+ ([\w:]+)<([\w:]+)>", name):  # of a function template
+        return is_declared(f"{instance[1]}()", headers) and is_declared(instance[2], headers)
     if not (found := re.fullmatch(r"gradwire::(?:detail::)?([^:]+)(?:::([^:]+))?", name)):
         return False
     outer, member = found.groups()
