@@ -21,6 +21,9 @@ if(Libtorch_SERIES VERSION_LESS CMAKE_MATCH_1 OR NOT Libtorch_SERIES VERSION_LES
   message(FATAL_ERROR "gradwire needs ${supported_torch}, and ${folder} has ${Libtorch_SERIES}.")
 endif()
 
+# What lies beside torch, as conda's OpenSSL does, hides the system's when compiling and running.
+list(APPEND CMAKE_PREFIX_PATH ${Libtorch_FOLDERS})
+
 find_package(Threads REQUIRED)
 find_package(OpenSSL 3)
 find_path(ASIO_INCLUDE asio/io_context.hpp DOC "The headers of standalone Asio")

@@ -15,6 +15,8 @@ from building import configured, run
 from folders import BUILD, CHECKOUT
 from jobs import free_url
 
+SERIES = ".".join(torch.__version__.split(".")[:2])
+
 
 @pytest.fixture(scope="module")
 def prefix(tmp_path_factory):
@@ -55,18 +57,37 @@ def test_a_separate_project_trains_with_no_python(tmp_path, prefix):
     assert [path for path in loaded if "python" in path.name] == []
 
 
-def test_another_libtorch_is_refused(tmp_path, prefix):
-    other = tmp_path / "libtorch"
+def fake_libtorch(folder, series):
     for name in ("include/torch/csrc/autograd/engine.h", "lib/libc10.so", "lib/libtorch_cpu.so"):
-        (other / name).parent.mkdir(parents=True, exist_ok=True)
-        (other / name).touch()
-    (other / "include/torch/headeronly").mkdir()
-    (other / "include/torch/headeronly/version.h").write_text(
-        "#define TORCH_VERSION_MAJOR 2\n#define TORCH_VERSION_MINOR 1\n"
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+    major, minor = series.split(".")
+    (folder / "include/torch/csrc/api/include").mkdir(parents=True)
+    (folder / "include/torch/headeronly").mkdir()
+    (folder / "include/torch/headeronly/version.h").write_text(
+        f"#define TORCH_VERSION_MAJOR {major}\n#define TORCH_VERSION_MINOR {minor}\n"
     )
+    return folder
+
+
+def test_another_libtorch_is_refused(tmp_path, prefix):
+    other = fake_libtorch(tmp_path / "libtorch", "2.1")
     output = configure(tmp_path, prefix, f"-DTORCH_ROOT={other}", succeeds=False)
-    series = ".".join(torch.__version__.split(".")[:2])
-    assert f"built for libtorch {series}, not 2.1. Set TORCH_ROOT" in output
+    assert f"built for libtorch {SERIES}, not 2.1. Set TORCH_ROOT" in output
+
+
+def test_condas_torch_is_linked_where_its_libraries_lie(tmp_path, prefix):
+    package = fake_libtorch(tmp_path / "package", SERIES)
+    real = tmp_path / "lib"
+    real.mkdir()
+    for name in ("libc10.so", "libtorch_cpu.so", "libstdc++.so.6"):
+        shutil.copy(BUILD / "libgradwire.so", real / name)  # CMake looks for a soname in it
+    for link in list((package / "lib").iterdir()):
+        link.unlink()
+        link.symlink_to(real / link.name)
+    configure(tmp_path, prefix, f"-DTORCH_ROOT={package}")
+    commands = run("ninja", "-C", tmp_path / "build", "-t", "commands", "trainer")
+    assert {str(library) for library in real.iterdir()} <= set(shlex.split(commands))
 
 
 def test_a_folder_without_libtorch_is_named(tmp_path, prefix):
