@@ -28,7 +28,9 @@ NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 
 def split(model: GPT2LMHeadModel, stages: tuple[str, ...]) -> None:
     """The first stage is this worker. It also keeps the embedding and the head, which are tied."""
-    model.activation_checkpointing_enable({"use_reentrant": False})  # each block takes this along
+    # Older versions of transformers have only the second name.
+    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+    enable({"use_reentrant": False})  # each block takes this along
     blocks = model.transformer.h
     for index, block in enumerate(blocks):
         if stage := index * len(stages) // len(blocks):

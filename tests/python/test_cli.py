@@ -98,7 +98,10 @@ def test_nproc_runs_ranks_that_meet_twice_in_torchruns_store(tmp_path):
         listening = [row[1] for row in tables if row[3] == "0A" and row[1].endswith(port)]
         assert f"0100007F:{port}" in listening and not any(a.startswith("0" * 8) for a in listening)
 
+        output = os.dup(1)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # gloo announces itself in torch 2.10
         dist.init_process_group("gloo")
+        os.dup2(output, 1)
         for generation in range(2):
             rpc.init_rpc(f"w{dist.get_rank()}")
             gathered = rpc.api._all_gather(generation)
