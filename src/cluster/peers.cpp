@@ -308,7 +308,9 @@ void Peers::on_closed(PeerId id, const Link& link, const std::string& reason) {
     const std::lock_guard lock(mutex_);
     Peer& ending = peers_.at(id);
     std::erase_if(ending.links, [&](const auto& each) { return each.get() == &link; });
-    if (!ending.links.empty() || std::exchange(ending.lost, true)) return;
+    // One that hangs up at this worker's goodbye lives, and no routine may tell others otherwise.
+    // `stop` runs them once nothing can be sent.
+    if (!ending.links.empty() || stopping_ || std::exchange(ending.lost, true)) return;
     std::erase(linked_, id);
   }
   for (const auto& routine : lost_routines_) routine(id);

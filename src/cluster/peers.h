@@ -68,8 +68,8 @@ class Peers final : private Network::Listener {
   /// Opens a link if there is none, so as to see the peer die. False if it is lost already.
   bool watch(PeerId id);
   bool is_lost(PeerId id);
-  /// True from the start of `stop`. Peers that close their links at its goodbye are lost before
-  /// this worker is.
+  /// True from the start of `stop`. From then on nobody is lost until all links have closed, and
+  /// then everybody is.
   bool is_stopping() const { return stopping_; }
   /// Why `activity` cannot go on with a peer that is lost or leaving.
   Failure loss(PeerId id, std::string_view activity);

@@ -1,0 +1,54 @@
+#include <gtest/gtest.h>
+
+#include "simulation/stage.h"
+
+namespace gradwire::simulation {
+namespace {
+
+/// Each peer hangs up at the first frame, before the sender takes its next step.
+class HastyNetwork final : public Network {
+ public:
+  bool stopped = false;
+
+  std::string address() const override { return ""; }
+  void start(PeerId /*self*/, std::string /*greeting*/, Listener& listener) override {
+    listener_ = &listener;
+  }
+  std::shared_ptr<Link> connect(PeerId peer, const std::string& /*address*/) override {
+    return std::make_shared<HastyLink>(*listener_, peer);
+  }
+  Blob allocate(size_t size) override { return Blob::allocate(size); }
+  void stop() override { stopped = true; }
+
+ private:
+  struct HastyLink final : Link {
+    HastyLink(Listener& listener, PeerId peer) : listener(listener), peer(peer) {}
+    void send(FrameView /*frame*/) override { listener.on_closed(peer, *this, "it hung up"); }
+    void close(std::string /*reason*/) override {}
+    uint64_t bytes_received() const override { return 0; }
+    std::string_view kind() const override { return "tcp"; }
+
+    Listener& listener;
+    const PeerId peer;
+  };
+
+  Listener* listener_ = nullptr;
+};
+
+TEST(Goodbyes, OneWhoHangsUpAtThemIsNotLostWhileOthersCouldBeToldSo) {
+  Stage stage(3, false, {});
+  HastyNetwork network;
+  Peers peers(stage.cast(0).env(), network, {0, stage.members}, Duration::zero());
+  std::vector<PeerId> lost;
+  peers.on_lost([&](PeerId id) {
+    EXPECT_TRUE(network.stopped);
+    lost.push_back(id);
+  });
+  peers.start();
+  ASSERT_TRUE(peers.watch(1) && peers.watch(2));
+  peers.stop();
+  EXPECT_EQ(lost, (std::vector<PeerId>{0, 1, 2}));
+}
+
+}  // namespace
+}  // namespace gradwire::simulation
