@@ -3,7 +3,11 @@
 import re
 import subprocess
 
+import torch
+
 from folders import BUILD
+
+SERIES = ".".join(torch.__version__.split(".")[:2])
 
 
 def run(*command, succeeds=True, **options):

@@ -9,13 +9,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
-from building import configured, run
+from building import SERIES, configured, run
 
 from folders import BUILD, CHECKOUT
 from jobs import free_url
-
-SERIES = ".".join(torch.__version__.split(".")[:2])
 
 
 @pytest.fixture(scope="module")

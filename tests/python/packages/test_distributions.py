@@ -9,8 +9,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-import torch
-from building import configured, run
+from building import SERIES, configured, run
 
 import gradwire
 from folders import BUILD, CHECKOUT
@@ -52,8 +51,7 @@ def test_the_wheel_holds_the_package_and_nothing_else(wheel):
 def test_the_wheel_requires_the_torch_that_it_was_built_for(wheel):
     text = wheel.read(f"gradwire-{gradwire.__version__}.dist-info/METADATA")
     metadata = email.message_from_bytes(text)
-    major, minor = torch.__version__.split(".")[:2]
-    assert f"torch=={major}.{minor}.*" in metadata.get_all("Requires-Dist")
+    assert f"torch=={SERIES}.*" in metadata.get_all("Requires-Dist")
     assert metadata["License-Expression"] == "BSD-3-Clause"
 
 

@@ -7,13 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
-from building import run
+from building import SERIES, run
 
 import gradwire
 from folders import BUILD, CHECKOUT
 
-SERIES = ".".join(torch.__version__.split(".")[:2])
 PIP = [sys.executable, "-m", "pip", "install"]
 
 
