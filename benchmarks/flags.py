@@ -2,11 +2,7 @@
 
 import argparse
 
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text!r}")
-    return int(text)
+from gradwire._cli import positive
 
 
 def add_rounds(parser: argparse.ArgumentParser, default: int) -> None:

@@ -9,8 +9,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from flags import add_rounds, add_transport, positive
+from flags import add_rounds, add_transport
 from gradwire import autograd, rpc
+from gradwire._cli import positive
 from pair import CALLEE, Setting, run_pair
 from table import duration, print_table
 

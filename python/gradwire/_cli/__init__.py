@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         allow_abbrev=False,
     )
     run.add_argument(
-        "--nproc", type=_count, metavar="N", help="start N ranks on this machine, with torchrun"
+        "--nproc", type=positive, metavar="N", help="start N ranks on this machine, with torchrun"
     )
     run.add_argument(
         "words", nargs=argparse.REMAINDER, metavar="script.py", help="the script and its arguments"
@@ -75,7 +75,9 @@ def _add_demo_options(demo: argparse.ArgumentParser) -> None:
     demo.add_argument(
         "--text", type=_path, metavar="FILE", help="the text to learn (Python's manual)"
     )
-    demo.add_argument("--seconds", type=_count, default=50, help="the time limit of training (50)")
+    demo.add_argument(
+        "--seconds", type=positive, default=50, help="the time limit of training (50)"
+    )
     _add_transport(demo)
 
 
@@ -91,7 +93,7 @@ def _add_doctor_options(doctor: argparse.ArgumentParser) -> None:
         ("--failure-timeout", 10, "how long to wait for a silent rank"),
     ]:
         doctor.add_argument(
-            name, type=_count, default=default, metavar="SECONDS", help=f"{meaning} ({default})"
+            name, type=positive, default=default, metavar="SECONDS", help=f"{meaning} ({default})"
         )
 
 
@@ -111,7 +113,7 @@ def _path(text: str) -> Path:
     return Path(text if os.path.exists(text) else os.path.expanduser(text))
 
 
-def _count(text: str) -> int:
+def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text!r}")
     return int(text)
