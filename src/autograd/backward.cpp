@@ -130,7 +130,11 @@ Backward::Backward(const Environment& env, Peers& peers, Courier& courier, Calls
                  table_.end_as_peer(*pass);
                });
              }),
-      recorder_(env, peers, courier, contexts, *this) {}
+      recorder_(env, peers, courier, contexts, *this) {
+  // In a forked process, Python's torch destroys and rebuilds its engine on first use, with no
+  // lock. That must be over before two passes can start at once.
+  torch::autograd::Engine::get_default_engine();
+}
 
 void Backward::run(GlobalId context, const std::vector<at::Tensor>& roots,
                    std::vector<at::Tensor> gradients, bool retain_graph, bool create_graph) {
