@@ -35,7 +35,7 @@ void Channel::end() {
 
 void Channel::open(bool peer_has_ucx) {
   if (peer_has_ucx) {
-    offer(Lock(mutex_));
+    greet(Lock(mutex_));
   } else {
     fail(kPeerHasNone, false);
   }
@@ -44,15 +44,17 @@ void Channel::open(bool peer_has_ucx) {
 void Channel::on_frame(Frame frame) {
   const Lock delivering(delivery_mutex_);
   if (!frame.head.starts_with(kMark)) {
-    // A dialer that has UCX begins with its offer.
-    if (!up_ && !has_offered()) fail(kPeerHasNone, false);
+    // A dialer that has UCX begins with its Hello.
+    if (!up_ && !has_greeted()) fail(kPeerHasNone, false);
     station_.listener->on_frame(peer_, std::move(frame));
     return;
   }
   if (ended_) return;
   Message message = decode(frame.head);
   std::optional<Frame> whole;
-  if (const auto* offer = std::get_if<Offer>(&message)) {
+  if (const auto* hello = std::get_if<Hello>(&message)) {
+    on_hello(*hello);
+  } else if (const auto* offer = std::get_if<Offer>(&message)) {
     on_offer(*offer);
   } else if (std::holds_alternative<Ready>(message)) {
     note_proof(&Channel::peer_ready_);
@@ -69,14 +71,29 @@ void Channel::on_frame(Frame frame) {
   if (whole) station_.listener->on_frame(peer_, std::move(*whole));
 }
 
-bool Channel::has_offered() {
+bool Channel::has_greeted() {
   const Lock lock(mutex_);
-  return offered_;
+  return greeted_;
 }
 
-void Channel::offer(const Lock& lock) {
-  if (failure_ || std::exchange(offered_, true)) return;
-  tell(Offer{station_.fabric.address()}, lock);
+void Channel::greet(const Lock& lock) {
+  if (failure_ || std::exchange(greeted_, true)) return;
+  tell(Hello{station_.fabric.machine()}, lock);
+}
+
+void Channel::on_hello(const Hello& theirs) {
+  const auto offer = [self = shared_from_this()](const std::string& address,
+                                                 const std::string& error) {
+    if (!error.empty()) return self->fail(error);
+    const Lock lock(self->mutex_);
+    if (!self->failure_) self->tell(Offer{address}, lock);
+  };
+
+  const Lock lock(mutex_);
+  if (failure_) return;
+  if (std::exchange(expecting_, true)) throw ProtocolError("a second hello about UCX");
+  greet(lock);
+  station_.fabric.expect(peer_, theirs.machine, offer);
 }
 
 void Channel::on_offer(const Offer& theirs) {
@@ -92,8 +109,8 @@ void Channel::on_offer(const Offer& theirs) {
 
   const Lock lock(mutex_);
   if (failure_) return;
-  if (std::exchange(connected_, true)) throw ProtocolError("a second offer of UCX");
-  offer(lock);
+  if (!expecting_ || std::exchange(connected_, true))
+    throw ProtocolError("an unexpected offer of UCX");
   const Fabric::Piece landing =
       incoming->prepare([&](const Part& part) { return allocate(part); })[0];
   Fabric& fabric = station_.fabric;
@@ -122,7 +139,7 @@ void Channel::fail(const std::string& reason, bool tell_peer) {
   failure_ = reason;
   up_ = false;
   abandoned.swap(arrivals_);
-  if (connected_) station_.fabric.disconnect(peer_);
+  if (expecting_) station_.fabric.disconnect(peer_);
   if (tell_peer) tell(Decline{reason}, lock);
   if (departures_ > 0 || !abandoned.empty())
     close_links("a transfer by UCX failed: " + reason, lock);

@@ -55,8 +55,9 @@ class Channel : public std::enable_shared_from_this<Channel> {
   using Lock = std::unique_lock<std::mutex>;
 
   // Setting up and ending, in channel.cpp. These take `mutex_` unless they are given it.
-  bool has_offered();
-  void offer(const Lock& lock);
+  bool has_greeted();
+  void greet(const Lock& lock);
+  void on_hello(const Hello& theirs);
   void on_offer(const Offer& theirs);
   void tell(const Message& message, const Lock& lock);
   void note_proof(bool Channel::*proof);
@@ -86,7 +87,8 @@ class Channel : public std::enable_shared_from_this<Channel> {
 
   std::mutex mutex_;  // guards everything below
   std::vector<std::shared_ptr<Link>> links_;
-  bool offered_ = false;
+  bool greeted_ = false;
+  bool expecting_ = false;  // the fabric knows of the peer
   bool connected_ = false;
   bool probe_arrived_ = false;
   bool peer_ready_ = false;

@@ -23,7 +23,6 @@ constexpr int kProgressBudget = 64;
 constexpr int kIdleRounds = 256;
 constexpr Duration kShortNap = std::chrono::milliseconds(1);
 constexpr Duration kLongestNap = std::chrono::seconds(1);
-constexpr Duration kPatienceAtTheEnd = std::chrono::seconds(1);
 
 ucp_tag_t tag_of(PeerId sender, uint64_t number) {
   return sender * Fabric::kNumbers + number;
@@ -31,22 +30,25 @@ ucp_tag_t tag_of(PeerId sender, uint64_t number) {
 
 }  // namespace
 
-Engine::Engine(const std::string& host, EventLoop& loop)
-    : loop_(loop), session_(host), watch_(std::in_place, loop, session_.descriptor()) {
+Engine::Engine(const Session& session, EventLoop& loop)
+    : session_(session), loop_(loop), watch_(std::in_place, loop, mailbox_.descriptor()) {
   wake();
 }
 
 Engine::~Engine() {
+  close(Clock::now());
+  for (const Operation& operation : running_) ucx_.ucp_request_free(operation.request);
+}
+
+void Engine::close(TimePoint deadline) {
   watch_.reset();
   while (!connections_.empty()) disconnect(connections_.begin()->first);
-  const TimePoint deadline = Clock::now() + kPatienceAtTheEnd;
-  for (bool busy = true; busy && Clock::now() < deadline;) {
-    busy = ucx_.ucp_worker_progress(session_.worker()) != 0;
+  for (bool busy = true; busy;) {
+    busy = ucx_.ucp_worker_progress(mailbox_.handle()) != 0;
     discard_unexpected(0, 0);
     report();
-    busy = busy || !closing_.empty();
+    busy = (busy || !closing_.empty()) && Clock::now() < deadline;
   }
-  for (const Operation& operation : running_) ucx_.ucp_request_free(operation.request);
 }
 
 void Engine::connect(PeerId peer, const std::string& address, const Done& failed) {
@@ -66,7 +68,7 @@ void Engine::connect(PeerId peer, const std::string& address, const Done& failed
   try {
     ucp_ep_h made = nullptr;
     const LogCapture log(ucx_);
-    log.check(ucx_.ucp_ep_create(session_.worker(), &endpoint, &made));
+    log.check(ucx_.ucp_ep_create(mailbox_.handle(), &endpoint, &made));
     connections_[peer] = {made, failed};
   } catch (const Error& error) {
     failed(error.what());
@@ -102,7 +104,7 @@ void Engine::receive(PeerId from, Piece piece, const Done& done) {
     ended.engine->finish(ended, is_short ? UCS_ERR_MESSAGE_TRUNCATED : status);
   };
   started(operation,
-          ucx_.ucp_tag_recv_nbx(session_.worker(), piece.bytes.data(), piece.bytes.size(),
+          ucx_.ucp_tag_recv_nbx(mailbox_.handle(), piece.bytes.data(), piece.bytes.size(),
                                 tag_of(from, piece.number), kWholeTag, &request));
 }
 
@@ -117,7 +119,7 @@ void Engine::disconnect(PeerId peer) {
     release_pages(operation.piece.bytes, operation.piece.device);
     if (operation.is_receive) receives.push_back(operation.request);
   }
-  for (void* request : receives) ucx_.ucp_request_cancel(session_.worker(), request);
+  for (void* request : receives) ucx_.ucp_request_cancel(mailbox_.handle(), request);
 
   ucp_request_param_t force{};
   force.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
@@ -179,29 +181,35 @@ void Engine::discard_unexpected(ucp_tag_t tag, ucp_tag_t mask) {
   ucp_tag_recv_info_t info{};
   const ucp_request_param_t plain{};
   while (ucp_tag_message_h message =
-             ucx_.ucp_tag_probe_nb(session_.worker(), tag, mask, 1, &info)) {
-    void* request = ucx_.ucp_tag_msg_recv_nbx(session_.worker(), nullptr, 0, message, &plain);
+             ucx_.ucp_tag_probe_nb(mailbox_.handle(), tag, mask, 1, &info)) {
+    void* request = ucx_.ucp_tag_msg_recv_nbx(mailbox_.handle(), nullptr, 0, message, &plain);
     if (UCS_PTR_IS_PTR(request)) ucx_.ucp_request_free(request);
   }
 }
 
+Job Engine::while_alive(Job job) const {
+  return [alive = std::weak_ptr(alive_), job = std::move(job)] {
+    if (!alive.expired()) job();
+  };
+}
+
 void Engine::wake() {
   if (!watch_ || std::exchange(woken_, true)) return;
-  loop_.post([this] {
+  loop_.post(while_alive([this] {
     woken_ = false;
     drive();
-  });
+  }));
 }
 
 void Engine::drive() {
   int steps = 0;
-  while (steps < kProgressBudget && ucx_.ucp_worker_progress(session_.worker()) != 0) {
+  while (steps < kProgressBudget && ucx_.ucp_worker_progress(mailbox_.handle()) != 0) {
     ++steps;
     report();
   }
   report();
   if (steps > 0) note_activity();
-  if (steps < kProgressBudget && ucx_.ucp_worker_arm(session_.worker()) == UCS_OK) {
+  if (steps < kProgressBudget && ucx_.ucp_worker_arm(mailbox_.handle()) == UCS_OK) {
     // UCX's shared memory wakes a peer by a socket, which no other network namespace can reach.
     if (is_awaited()) nap(growing_nap());
     if (std::exchange(watching_, true)) return;
@@ -235,11 +243,12 @@ void Engine::nap(Duration longest) {
   const TimePoint end = Clock::now() + longest;
   if (end >= nap_end_) return;
   nap_end_ = end;
-  loop_.at(end, [this, end] {
+  const auto awake = [this, end] {
     if (end != nap_end_) return;
     nap_end_ = kNever;
     drive();
-  });
+  };
+  loop_.at(end, while_alive(awake));
 }
 
 }  // namespace gradwire::ucx

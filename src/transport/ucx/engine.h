@@ -1,34 +1,37 @@
 #pragma once
 
 #include <list>
+#include <memory>
 #include <optional>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
 #include "transport/ucx/fabric.h"
-#include "transport/ucx/session.h"
+#include "transport/ucx/mailbox.h"
 
 namespace gradwire::ucx {
 
-/// Does what Fabric promises, with UCX's tagged messages. For the thread of `loop` only, which must
-/// run no job after the engine's end.
+/// Does what Fabric promises, with the tagged messages of one mailbox. For the thread of `loop`.
 class Engine {
  public:
   using Done = Fabric::Done;
   using Piece = Fabric::Piece;
 
-  Engine(const std::string& host, EventLoop& loop);
+  Engine(const Session& session, EventLoop& loop);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine();
 
-  const Session& session() const { return session_; }
+  const Mailbox& mailbox() const { return mailbox_; }
 
   void connect(PeerId peer, const std::string& address, const Done& failed);
   void send(PeerId self, PeerId to, Piece piece, const Done& done);
   void receive(PeerId from, Piece piece, const Done& done);
   void disconnect(PeerId peer);
+  /// Disconnects every peer, and waits until `deadline` for UCX to finish that. The destructor
+  /// does not wait.
+  void close(TimePoint deadline);
 
  private:
   struct Connection {
@@ -53,6 +56,7 @@ class Engine {
   void finish(Operation& operation, ucs_status_t status);
   void report();
   void discard_unexpected(ucp_tag_t tag, ucp_tag_t mask);
+  Job while_alive(Job job) const;
   void wake();
   void drive();
   void note_activity();
@@ -60,11 +64,13 @@ class Engine {
   Duration growing_nap() const;
   void nap(Duration longest);
 
-  EventLoop& loop_;
-  std::list<Operation> running_;  // before `session_`, to own its bytes until UCX is gone
-  std::list<Operation> finished_;
-  Session session_;
+  const Session& session_;
   const Library& ucx_ = session_.library();
+  EventLoop& loop_;
+  const std::shared_ptr<void> alive_ = std::make_shared<char>();
+  std::list<Operation> running_;  // before `mailbox_`, to own its bytes until that is gone
+  std::list<Operation> finished_;
+  const Mailbox mailbox_{session_};
   std::unordered_map<PeerId, Connection> connections_;
   std::vector<void*> closing_;  // requests
   std::optional<EventLoop::Watch> watch_;

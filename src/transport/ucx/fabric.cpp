@@ -10,7 +10,7 @@
 #include <optional>
 #include <utility>
 
-#include "transport/ucx/engine.h"
+#include "transport/ucx/switchboard.h"
 
 namespace gradwire::ucx {
 namespace {
@@ -18,17 +18,16 @@ namespace {
 /// c10::DeviceType::CUDA, which torch uses for ROCm as well.
 constexpr DeviceId kGpuType = 1;
 
-/// Hands every operation to an Engine on the loop's thread.
+/// Hands every operation to the peer's engine, on the loop's thread.
 class ThreadedFabric final : public Fabric {
  public:
   explicit ThreadedFabric(const std::string& host) {
     const auto start = std::make_shared<std::packaged_task<void()>>([&] {
       pthread_setname_np(pthread_self(), "gradwire-ucx");
-      engine_.emplace(host, loop_);
-      const Session& session = engine_->session();
-      remarks_ = session.remarks();
-      address_ = session.address();
-      reaches_gpus_ = session.gpu_memory().has_value();
+      switchboard_.emplace(host, loop_);
+      remarks_ = switchboard_->remarks();
+      machine_ = switchboard_->machine();
+      reaches_gpus_ = switchboard_->session().gpu_memory().has_value();
     });
     std::future<void> started = start->get_future();
     loop_.post([start] { (*start)(); });
@@ -37,41 +36,49 @@ class ThreadedFabric final : public Fabric {
   ~ThreadedFabric() override { stop(); }
 
   std::vector<std::string> remarks() const override { return remarks_; }
-  std::string address() const override { return address_; }
+  std::string machine() const override { return machine_; }
   bool reaches(DeviceId device) const override {
     return device == kHostMemory || (reaches_gpus_ && device >> 8U == kGpuType);
   }
   EventLoop& loop() override { return loop_; }
 
+  void expect(PeerId peer, std::string machine, Addressed addressed) override {
+    loop_.post([this, peer, machine = std::move(machine), addressed = std::move(addressed)] {
+      switchboard_->expect(peer, machine, addressed);
+    });
+  }
+
   void connect(PeerId peer, std::string address, Done failed) override {
     loop_.post([this, peer, address = std::move(address), failed = std::move(failed)] {
-      engine_->connect(peer, address, failed);
+      switchboard_->engine_for(peer).connect(peer, address, failed);
     });
   }
 
   void send(PeerId self, PeerId to, Piece piece, Done done) override {
-    loop_.post(
-        [this, self, to, piece, done = std::move(done)] { engine_->send(self, to, piece, done); });
+    loop_.post([this, self, to, piece, done = std::move(done)] {
+      switchboard_->engine_for(to).send(self, to, piece, done);
+    });
   }
 
   void receive(PeerId from, Piece piece, Done done) override {
-    loop_.post(
-        [this, from, piece, done = std::move(done)] { engine_->receive(from, piece, done); });
+    loop_.post([this, from, piece, done = std::move(done)] {
+      switchboard_->engine_for(from).receive(from, piece, done);
+    });
   }
 
   void disconnect(PeerId peer) override {
-    loop_.post([this, peer] { engine_->disconnect(peer); });
+    loop_.post([this, peer] { switchboard_->disconnect(peer); });
   }
 
   void stop() override {
-    loop_.stop([this] { engine_.reset(); });
+    loop_.stop([this] { switchboard_.reset(); });
   }
 
  private:
   std::vector<std::string> remarks_;
-  std::string address_;
+  std::string machine_;
   bool reaches_gpus_ = false;
-  std::optional<Engine> engine_;  // the loop's thread's
+  std::optional<Switchboard> switchboard_;  // the loop's thread's
   EventLoop loop_;
 };
 

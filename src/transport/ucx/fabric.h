@@ -31,6 +31,9 @@ class Fabric {
   /// yet.
   using Done = std::function<void(const std::string& error)>;
 
+  /// Called once, on the fabric's thread, with one of the two empty.
+  using Addressed = std::function<void(const std::string& address, const std::string& error)>;
+
   /// Loads and starts UCX, for a worker that advertises the numeric address `host`. Throws an Error
   /// that says why it cannot.
   static std::unique_ptr<Fabric> open(const std::string& host);
@@ -40,11 +43,14 @@ class Fabric {
 
   /// What UCX warned of when it started.
   virtual std::vector<std::string> remarks() const = 0;
-  virtual std::string address() const = 0;
+  /// The same for two fabrics that might talk through shared memory. Empty if this one cannot.
+  virtual std::string machine() const = 0;
   /// Whether pieces may lie on `device`.
   virtual bool reaches(DeviceId device) const = 0;
   virtual EventLoop& loop() = 0;
 
+  /// Comes before anything else about `peer`, and finds the address that it is to connect to.
+  virtual void expect(PeerId peer, std::string machine, Addressed addressed) = 0;
   /// `failed` is told if the connection cannot be made, or breaks.
   virtual void connect(PeerId peer, std::string address, Done failed) = 0;
   virtual void send(PeerId self, PeerId to, Piece piece, Done done) = 0;

@@ -25,9 +25,9 @@ namespace gradwire::ucx {
   X(ucp_worker_arm)               \
   X(ucp_worker_create)            \
   X(ucp_worker_destroy)           \
-  X(ucp_worker_get_address)       \
   X(ucp_worker_get_efd)           \
   X(ucp_worker_progress)          \
+  X(ucp_worker_query)             \
   X(ucp_worker_release_address)   \
   X(ucs_log_push_handler)         \
   X(ucs_status_string)

@@ -6,7 +6,11 @@ namespace gradwire::ucx {
 namespace {
 
 /// In the order of Message's alternatives.
-enum class Kind : uint8_t { kOffer, kReady, kDecline, kAnnounce, kRest, kSent };
+enum class Kind : uint8_t { kHello, kOffer, kReady, kDecline, kAnnounce, kRest, kSent };
+
+void write(Writer& out, const Hello& hello) {
+  out.put(hello.machine);
+}
 
 void write(Writer& out, const Offer& offer) {
   out.put(offer.address);
@@ -79,6 +83,8 @@ Message decode(std::string_view head) {
   Reader in(head);
   if (in.get<char>() != kMark) throw ProtocolError("it is not about UCX");
   switch (in.get_enum(Kind::kSent)) {
+    case Kind::kHello:
+      return Hello{std::string(in.get_text())};
     case Kind::kOffer:
       return read_offer(in);
     case Kind::kReady:

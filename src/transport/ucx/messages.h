@@ -16,6 +16,10 @@ namespace gradwire::ucx {
 /// Blobs travel in pieces, so that copying one overlaps sending another, and a stall shows.
 inline constexpr size_t kPieceBytes = 2 * limits::kMiB;
 
+struct Hello {
+  std::string machine;  // Fabric::machine
+};
+
 struct Offer {
   std::string address;
 };
@@ -53,7 +57,7 @@ struct Sent {
   uint64_t transfer = 0;
 };
 
-using Message = std::variant<Offer, Ready, Decline, Announce, Rest, Sent>;
+using Message = std::variant<Hello, Offer, Ready, Decline, Announce, Rest, Sent>;
 
 /// The first byte of these heads, and of no other.
 inline constexpr char kMark = '\xff';

@@ -8,7 +8,6 @@
 
 #include "base/text.h"
 #include "gradwire/error.h"
-#include "transport/ucx/log_capture.h"
 
 namespace gradwire::ucx {
 namespace {
@@ -70,12 +69,6 @@ std::optional<ucs_memory_type_t> find_gpu_memory(const Library& ucx, const LogCa
   return std::nullopt;
 }
 
-/// UCX complains of each setting that none of its transports took.
-bool is_about_our_settings(const std::string& line) {
-  return line.find("CONN_NB") != std::string::npos ||
-         line.find("MM_ERROR_HANDLING") != std::string::npos;
-}
-
 }  // namespace
 
 Session::ForkGuard::ForkGuard() {
@@ -101,29 +94,21 @@ Session::Session(const std::string& host) : adapters_(choose_adapters(host)) {
   log.check(ucx_.ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &features, config.get(), &context));
   context_.reset(context);
   gpu_memory_ = find_gpu_memory(ucx_, log, context);
-
-  ucp_worker_params_t threading{};
-  threading.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
-  threading.thread_mode = UCS_THREAD_MODE_SINGLE;
-  ucp_worker_h worker = nullptr;
-  log.check(ucx_.ucp_worker_create(context, &threading, &worker));
-  worker_.reset(worker);
-  log.check(ucx_.ucp_worker_get_efd(worker, &descriptor_));
-
-  ucp_address_t* address = nullptr;
-  size_t size = 0;
-  log.check(ucx_.ucp_worker_get_address(worker, &address, &size));
-  address_.assign(reinterpret_cast<const char*>(address), size);
-  ucx_.ucp_worker_release_address(worker, address);
-
-  remarks_ = log.lines();
-  std::erase_if(remarks_, is_about_our_settings);
+  remarks_ = remarks_in(log);
 }
 
 Session::~Session() {
-  const LogCapture ignored(ucx_);  // it lists each transfer to a lost peer as a leak
-  worker_.reset();
+  const LogCapture ignored(ucx_);  // it lists the memory of transfers to lost peers as leaks
   context_.reset();
+}
+
+std::vector<std::string> Session::remarks_in(const LogCapture& log) {
+  std::vector<std::string> lines = log.lines();
+  std::erase_if(lines, [](const std::string& line) {
+    return line.find("CONN_NB") != std::string::npos ||
+           line.find("MM_ERROR_HANDLING") != std::string::npos;
+  });
+  return lines;
 }
 
 }  // namespace gradwire::ucx

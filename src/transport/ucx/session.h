@@ -7,10 +7,11 @@
 
 #include "transport/ucx/adapters.h"
 #include "transport/ucx/library.h"
+#include "transport/ucx/log_capture.h"
 
 namespace gradwire::ucx {
 
-/// UCX's context and worker, configured for gradwire. For one thread.
+/// UCX's context, configured for gradwire. For one thread.
 class Session {
  public:
   /// Throws Error, with what UCX had to say.
@@ -20,13 +21,15 @@ class Session {
   ~Session();
 
   const Library& library() const { return ucx_; }
-  ucp_worker_h worker() const { return worker_.get(); }
-  /// Readable when an armed worker has something to do.
-  int descriptor() const { return descriptor_; }
+  ucp_context_h context() const { return context_.get(); }
+  /// What UCX warned of while starting.
   const std::vector<std::string>& remarks() const { return remarks_; }
-  const std::string& address() const { return address_; }
   /// The kind of GPU memory that this UCX can move, if any.
   std::optional<ucs_memory_type_t> gpu_memory() const { return gpu_memory_; }
+
+  /// The lines that concern the user: UCX also complains of each of gradwire's settings that none
+  /// of its transports took.
+  static std::vector<std::string> remarks_in(const LogCapture& log);
 
  private:
   /// UCX's own thread is missing in a child that was forked while it ran.
@@ -42,10 +45,7 @@ class Session {
   /// The hooks keep the cache of registered memory right, which only RDMA needs.
   const Library& ucx_ = Library::load(!adapters_.rdma_ports.empty());
   std::unique_ptr<ucp_context, void (*)(ucp_context_h)> context_{nullptr, ucx_.ucp_cleanup};
-  std::unique_ptr<ucp_worker, void (*)(ucp_worker_h)> worker_{nullptr, ucx_.ucp_worker_destroy};
-  int descriptor_ = -1;
   std::vector<std::string> remarks_;
-  std::string address_;
   std::optional<ucs_memory_type_t> gpu_memory_;
 };
 

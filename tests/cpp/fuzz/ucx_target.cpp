@@ -32,10 +32,13 @@ void run(std::string_view input) {
 }
 
 std::vector<std::string> seeds() {
-  const std::vector<ucx::Message> messages{
-      ucx::Offer{"address"}, ucx::Ready{},
-      ucx::Decline{"why"},   ucx::Announce{1, {{0, 5}, {3, ucx::kPieceBytes + 1}}},
-      ucx::Rest{1, "head"},  ucx::Sent{1}};
+  const std::vector<ucx::Message> messages{ucx::Hello{"machine"},
+                                           ucx::Offer{"address"},
+                                           ucx::Ready{},
+                                           ucx::Decline{"why"},
+                                           ucx::Announce{1, {{0, 5}, {3, ucx::kPieceBytes + 1}}},
+                                           ucx::Rest{1, "head"},
+                                           ucx::Sent{1}};
   std::vector<std::string> seeds;
   seeds.reserve(messages.size());
   for (const ucx::Message& message : messages) seeds.push_back('\2' + ucx::encode(message));

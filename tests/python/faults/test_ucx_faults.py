@@ -184,6 +184,22 @@ def test_a_receiver_that_dies_with_a_full_queue_costs_no_memory_and_no_cpu(clust
     shut_down(w0, w2)
 
 
+def test_the_queues_for_a_peer_on_this_machine_end_with_it(cluster, monkeypatch):
+    def queues(worker):
+        descriptors = "".join(procfs.descriptors(worker.pid).values())
+        return descriptors.count("ucx_shm"), procfs.mappings(worker.pid).count("ucx_shm")
+
+    use_ucx(monkeypatch, "shm")
+    (alone,) = connected_job(cluster, 1)
+    w0, *others = connected_job(cluster, 3)
+    assert queues(w0) > queues(alone)
+    for other in others:
+        other.kill()
+    eventually(lambda: queues(w0) == queues(alone), lambda: (queues(w0), queues(alone)))
+    shut_down(w0)
+    shut_down(alone)
+
+
 def test_two_threads_serve_all_peers_and_sleep_when_idle_and_end_with_the_worker(cluster, ucx):
     w0, *others = connected_job(cluster, 4)
     assert all(w0.run(echoes_a_large_tensor, f"w{rank}") for rank in (1, 2, 3))
@@ -273,7 +289,7 @@ def test_loading_ucx_leaves_signal_handlers_mmap_and_the_environment_alone(clust
     assert worker.run(state) == before
 
 
-@pytest.mark.parametrize(("transports", "ports"), [(None, 1), ("all", 2)])
+@pytest.mark.parametrize(("transports", "ports"), [(None, 1), ("tcp", 2), ("all", 3)])
 def test_ucx_listens_only_if_told_to_and_only_on_loopback(cluster, ucx_tcp, transports, ports):
     workers = [w.setenv(UCX_TLS=transports, UCX_NET_DEVICES="all") for w in spawn(cluster, 2)]
     w0, w1 = join_all(workers, **OPTIONS)

@@ -15,9 +15,10 @@ testing::AssertionResult is_refused(std::string_view why, const ucx::Message& me
 
 TEST(UcxMessages, SurviveEncodingButNotTruncation) {
   for (const ucx::Message& message :
-       {ucx::Message(ucx::Offer{"address"}), ucx::Message(ucx::Ready{}),
-        ucx::Message(ucx::Decline{"why"}), ucx::Message(Announce{7, {{1, 5}, {3, 9, 257}}}),
-        ucx::Message(ucx::Rest{7, ""}), ucx::Message(ucx::Sent{7})}) {
+       {ucx::Message(ucx::Hello{"machine"}), ucx::Message(ucx::Offer{"address"}),
+        ucx::Message(ucx::Ready{}), ucx::Message(ucx::Decline{"why"}),
+        ucx::Message(Announce{7, {{1, 5}, {3, 9, 257}}}), ucx::Message(ucx::Rest{7, ""}),
+        ucx::Message(ucx::Sent{7})}) {
     const std::string head = ucx::encode(message);
     EXPECT_EQ(ucx::decode(head).index(), message.index());
     EXPECT_EQ(ucx::encode(ucx::decode(head)), head);
@@ -25,7 +26,7 @@ TEST(UcxMessages, SurviveEncodingButNotTruncation) {
       EXPECT_THROW(ucx::decode(head.substr(0, size)), ProtocolError);
     }
   }
-  EXPECT_THROW(ucx::decode("\xff\x06"), ProtocolError);
+  EXPECT_THROW(ucx::decode("\xff\x07"), ProtocolError);
 }
 
 TEST(UcxMessages, StayWithinTheLimitsOfAFrame) {

@@ -28,11 +28,16 @@ constexpr DeviceId kFullDevice = kDevice + 1;
 class Tap final : public Fabric {
  public:
   std::vector<std::string> remarks() const override { return real_->remarks(); }
-  std::string address() const override { return real_->address(); }
+  std::string machine() const override { return real_->machine(); }
   bool reaches(DeviceId device) const override { return has_devices || real_->reaches(device); }
   EventLoop& loop() override { return real_->loop(); }
   void disconnect(PeerId peer) override { real_->disconnect(peer); }
   void stop() override { real_->stop(); }
+
+  void expect(PeerId peer, std::string machine, Addressed addressed) override {
+    if (lacks_address) return loop().post([addressed] { addressed("", "no room"); });
+    real_->expect(peer, std::move(machine), std::move(addressed));
+  }
 
   void connect(PeerId peer, std::string address, Done failed) override {
     break_connection = failed;
@@ -56,6 +61,7 @@ class Tap final : public Fabric {
   }
 
   std::atomic<bool> has_devices = false;
+  std::atomic<bool> lacks_address = false;
   std::atomic<bool> drops_sends = false;
   std::atomic<bool> holds_completion = false;
   std::atomic<size_t> host_bytes = 0;  // both leave out the probes
@@ -230,6 +236,19 @@ TEST_F(UcxLinks, FallBackWhenNoProbeGetsThrough) {
   EXPECT_NE(a->end.warnings().front().find("nothing moved"), std::string::npos);
   expect_to_carry(*link, b->end);
   expect_to_carry(*b->end.accepted, a->end);
+  EXPECT_EQ(link->kind(), "tcp");
+}
+
+TEST_F(UcxLinks, FallBackAtBothEndsWhenOneCannotMakeAMailbox) {
+  make();
+  b->tap.lacks_address = true;
+  link = a->end.network.connect(1, b->end.network.address());
+  expect_to_carry(*link, b->end);
+  expect_to_carry(*b->end.accepted, a->end);
+  for (Endpoint* end : {&a->end, &b->end}) {
+    ASSERT_TRUE(eventually([&] { return !end->warnings().empty(); }));
+    EXPECT_TRUE(end->warnings().front().ends_with("no room"));
+  }
   EXPECT_EQ(link->kind(), "tcp");
 }
 

@@ -1,0 +1,69 @@
+#ifdef GRADWIRE_UCX
+
+#include "transport/ucx/switchboard.h"
+
+#include <exception>
+#include <fstream>
+#include <utility>
+
+namespace gradwire::ucx {
+namespace {
+
+/// How long UCX may take to close its connections.
+constexpr Duration kTimeToClose = std::chrono::seconds(1);
+
+/// UCX tells machines apart by the same id. Those without one count as a single machine, which
+/// costs mailboxes but is safe.
+std::string this_machine() {
+  std::string id;
+  std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), id);
+  return id.empty() ? "unknown" : id;
+}
+
+}  // namespace
+
+Switchboard::Switchboard(const std::string& host, EventLoop& loop)
+    : loop_(loop),
+      session_(host),
+      machine_(common_.mailbox().has_local_transport() ? this_machine() : "") {}
+
+Switchboard::~Switchboard() {
+  const TimePoint deadline = Clock::now() + kTimeToClose;
+  common_.close(deadline);
+  for (const auto& [peer, engine] : neighbours_) engine->close(deadline);
+}
+
+std::vector<std::string> Switchboard::remarks() const {
+  std::vector<std::string> all = session_.remarks();
+  all.insert(all.end(), common_.mailbox().remarks().begin(), common_.mailbox().remarks().end());
+  return all;
+}
+
+void Switchboard::expect(PeerId peer, const std::string& machine,
+                         const Fabric::Addressed& addressed) {
+  if (!machine.empty() && machine == machine_ && !neighbours_.contains(peer)) {
+    try {
+      neighbours_.emplace(peer, std::make_unique<Engine>(session_, loop_));
+    } catch (const std::exception& error) {
+      return addressed("", error.what());
+    }
+  }
+  addressed(engine_for(peer).mailbox().address(), "");
+}
+
+void Switchboard::disconnect(PeerId peer) {
+  engine_for(peer).disconnect(peer);
+  const auto own = neighbours_.extract(peer);
+  if (!own) return;
+  const auto place = closing_.insert(closing_.end(), std::move(own.mapped()));
+  loop_.at(Clock::now() + kTimeToClose, [this, place] { closing_.erase(place); });
+}
+
+Engine& Switchboard::engine_for(PeerId peer) {
+  const auto own = neighbours_.find(peer);
+  return own != neighbours_.end() ? *own->second : common_;
+}
+
+}  // namespace gradwire::ucx
+
+#endif
