@@ -158,6 +158,7 @@ void Engine::started(Operation& operation, ucs_status_ptr_t request) {
 
 /// May be called from inside UCX, so it leaves the rest to `report`.
 void Engine::finish(Operation& operation, ucs_status_t status) {
+  if (operation.is_receive && status == UCS_OK) was_reached_ = true;
   if (operation.abandoned) status = UCS_ERR_CANCELED;
   if (std::exchange(operation.status, status) != UCS_INPROGRESS) return;
   finished_.splice(finished_.end(), running_, operation.place);

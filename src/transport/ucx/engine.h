@@ -24,6 +24,8 @@ class Engine {
   ~Engine();
 
   const Mailbox& mailbox() const { return mailbox_; }
+  /// Whether a piece has come in, which shows that its sender has opened the mailbox.
+  bool was_reached() const { return was_reached_; }
 
   void connect(PeerId peer, const std::string& address, const Done& failed);
   void send(PeerId self, PeerId to, Piece piece, const Done& done);
@@ -74,6 +76,7 @@ class Engine {
   std::unordered_map<PeerId, Connection> connections_;
   std::vector<void*> closing_;  // requests
   std::optional<EventLoop::Watch> watch_;
+  bool was_reached_ = false;
   bool watching_ = false;
   bool woken_ = false;
   TimePoint last_activity_ = Clock::now();

@@ -50,7 +50,7 @@ class ThreadedFabric final : public Fabric {
 
   void connect(PeerId peer, std::string address, Done failed) override {
     loop_.post([this, peer, address = std::move(address), failed = std::move(failed)] {
-      switchboard_->engine_for(peer).connect(peer, address, failed);
+      switchboard_->connect(peer, address, failed);
     });
   }
 

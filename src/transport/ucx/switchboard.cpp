@@ -11,6 +11,8 @@ namespace {
 
 /// How long UCX may take to close its connections.
 constexpr Duration kTimeToClose = std::chrono::seconds(1);
+/// Bounds what peers that come and go during set-up can cost.
+constexpr size_t kMaxUnreached = 8;
 
 /// UCX tells machines apart by the same id. Those without one count as a single machine, which
 /// costs mailboxes but is safe.
@@ -45,18 +47,37 @@ void Switchboard::expect(PeerId peer, const std::string& machine,
     try {
       neighbours_.emplace(peer, std::make_unique<Engine>(session_, loop_));
     } catch (const std::exception& error) {
-      return addressed("", error.what());
+      return addressed("", refused_[peer] = error.what());
     }
   }
   addressed(engine_for(peer).mailbox().address(), "");
 }
 
+void Switchboard::connect(PeerId peer, const std::string& address, const Fabric::Done& failed) {
+  const auto refusal = refused_.find(peer);
+  if (refusal != refused_.end()) return failed(refusal->second);
+  engine_for(peer).connect(peer, address, failed);
+}
+
 void Switchboard::disconnect(PeerId peer) {
+  refused_.erase(peer);
   engine_for(peer).disconnect(peer);
   const auto own = neighbours_.extract(peer);
   if (!own) return;
   const auto place = closing_.insert(closing_.end(), std::move(own.mapped()));
-  loop_.at(Clock::now() + kTimeToClose, [this, place] { closing_.erase(place); });
+  loop_.at(Clock::now() + kTimeToClose, [this, place] {
+    retire(std::move(*place));
+    closing_.erase(place);
+  });
+}
+
+/// An address names shared memory by the number of a descriptor here. A peer that was stopped
+/// before it opened the mailbox may yet try, and would map whichever file has that number by then.
+void Switchboard::retire(std::unique_ptr<Engine> engine) {
+  if (engine->was_reached()) return;
+  engine->close(Clock::now());
+  unreached_.push_back(std::move(engine));
+  if (unreached_.size() > kMaxUnreached) unreached_.pop_front();
 }
 
 Engine& Switchboard::engine_for(PeerId peer) {

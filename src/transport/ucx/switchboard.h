@@ -29,17 +29,22 @@ class Switchboard {
   std::vector<std::string> remarks() const;
   const std::string& machine() const { return machine_; }
   void expect(PeerId peer, const std::string& machine, const Fabric::Addressed& addressed);
+  void connect(PeerId peer, const std::string& address, const Fabric::Done& failed);
   void disconnect(PeerId peer);
 
   Engine& engine_for(PeerId peer);
 
  private:
+  void retire(std::unique_ptr<Engine> engine);
+
   EventLoop& loop_;
   const Session session_;
   Engine common_{session_, loop_};
   const std::string machine_;
   std::unordered_map<PeerId, std::unique_ptr<Engine>> neighbours_;
+  std::unordered_map<PeerId, std::string> refused_;  // why these neighbours got no engine
   std::list<std::unique_ptr<Engine>> closing_;
+  std::list<std::unique_ptr<Engine>> unreached_;  // the oldest first
 };
 
 }  // namespace gradwire::ucx
