@@ -23,7 +23,6 @@ die() {
 have() { command -v -- "$1" >/dev/null; }
 
 oldest_torch() { sed -E 's/.*>=([0-9.]+),.*/\1/' <<<"$TORCH"; }
-newest_torch() { awk -F '[<.]' '{ print $(NF - 1) "." $NF - 1 }' <<<"$TORCH"; }
 
 # Runs CMake unless the build folder is already set up for this environment. Ninja reruns it when a
 # CMakeLists.txt changes.

@@ -1,29 +1,32 @@
 #!/usr/bin/env bash
-# Runs `make test` on the named builds of torch, such as conda-2.10 and pypi-2.14. The default is
-# the oldest and the newest supported version from both. Each keeps a folder of its own.
+# Runs `make test` on the named builds of torch, such as conda-2.10 and pypi-newest. The default is
+# the oldest and the newest supported version that each offers. Each keeps a folder of its own.
 source "$(dirname "$0")/common.sh"
+
+# What follows a package's name to ask for the given version.
+constraint() { if [[ $1 == newest ]]; then echo "${TORCH#torch}"; else echo "==$1.*"; fi; }
 
 install_pypi() {
   "${PYTHON:-python3}" -m venv --clear "$1" &&
-    "$1/bin/python" -m pip install --quiet --disable-pip-version-check "torch==$2.*"
+    "$1/bin/python" -m pip install --quiet --disable-pip-version-check "torch$(constraint "$2")"
 }
 
 install_conda() {
-  local conda python=python
+  local conda wanted=("pytorch-cpu$(constraint "$2")")
   conda=$(command -v micromamba mamba conda | head -n 1) || true
   [[ -n $conda ]] || die "conda-forge's torch takes micromamba, mamba or conda, and none is here"
-  # So that one run has the oldest Python too.
+  # So that one run has the oldest Python too. The others name none, since the solver would take an
+  # older torch for the sake of a newer Python.
   [[ $2 != "$(oldest_torch)" ]] ||
-    python=python=$(sed -n 's/^requires-python = ">=\(.*\)"/\1/p' pyproject.toml)
+    wanted+=("python=$(sed -n 's/^requires-python = ">=\(.*\)"/\1/p' pyproject.toml)")
   rm -rf "$1"
-  "$conda" create --yes --quiet --prefix "$1" --override-channels --channel conda-forge \
-    "$python" "pytorch-cpu=$2"
+  "$conda" create --yes --quiet --prefix "$1" --override-channels --channel conda-forge "${wanted[@]}"
 }
 
-(($# > 0)) || set -- {pypi,conda}-{"$(oldest_torch)","$(newest_torch)"}
+(($# > 0)) || set -- {pypi,conda}-{"$(oldest_torch)",newest}
 failed=()
 for name in "$@"; do
-  [[ $name =~ ^(pypi|conda)-([0-9]+\.[0-9]+)$ ]] ||
+  [[ $name =~ ^(pypi|conda)-([0-9]+\.[0-9]+|newest)$ ]] ||
     die "WHAT is pypi-VERSION or conda-VERSION, such as conda-$(oldest_torch), not '$name'"
   folder=$BUILD-$name
   say "Testing on $name"

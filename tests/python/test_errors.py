@@ -15,6 +15,7 @@ import torch
 
 from gradwire import rpc
 from jobs import job
+from scripting import script
 
 TEXT = "naïve \\n \n\n\t \\x41 😀 \0 \ud800 %s {0} '\""
 
@@ -216,7 +217,7 @@ def test_runtime_error_catches_what_torch_raised_as_one():
         (UnicodeDecodeError, (bytes.decode, b"\xff")),
         (IndexError, (torch.select, x, 0, 5)),
         (TypeError, (torch.add, x, "text")),
-        (torch.jit.Error, (torch.jit.script(checked), x)),
+        (torch.jit.Error, (script(checked), x)),
     ]:
         for wait in waits("w1", *call):
             error = raised(wait)

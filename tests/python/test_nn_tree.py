@@ -13,6 +13,7 @@ from gradwire.nn import RemoteModule, named_parameter_rrefs, parameter_rrefs
 from gradwire.optim import DistributedOptimizer
 from jobs import job
 from placements import backward, exactly, spread, whole_model
+from scripting import script
 
 pytestmark = pytest.mark.usefixtures("optimizers_imported")
 
@@ -206,7 +207,7 @@ def test_local_modules_still_compile_and_script_once_a_remote_module_exists():
     exactly(afresh(batch), local(batch))
     assert local[0][0].weight.grad is None
 
-    scripted = torch.jit.script(nn.Linear(3, 3))
+    scripted = script(nn.Linear(3, 3))
     scripted.load_state_dict(local[0][0].state_dict())
     exactly(output := scripted(batch), local[0][0](batch))
     output.sum().backward()

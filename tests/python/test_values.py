@@ -13,6 +13,7 @@ from torch import nn
 from callees import echo
 from gradwire import autograd, rpc
 from jobs import job
+from scripting import script, trace
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -124,8 +125,8 @@ def test_modules_keep_their_state_and_tied_weights():
 
 @job()
 def test_scripted_functions_modules_and_methods_can_be_called_and_sent(transport):
-    x, module = torch.ones(2), torch.jit.script(Scaled())
-    function, traced = torch.jit.script(affine), torch.jit.trace(lambda t: t + 5, x)
+    x, module = torch.ones(2), script(Scaled())
+    function, traced = script(affine), trace(lambda t: t + 5, x)
     assert rpc.rpc_sync("w1", function, (x,)).tolist() == [3, 3]
     assert rpc.remote("w1", function, (x,), {"by": 4}).to_here().tolist() == [5, 5]
     assert rpc.rpc_sync("w1", traced, (x,)).tolist() == [6, 6]
@@ -133,14 +134,14 @@ def test_scripted_functions_modules_and_methods_can_be_called_and_sent(transport
     assert rpc.rpc_sync("w1", module, (x,)).equal(module(x))
     assert rpc.rpc_sync("w1", module.forward, (x,)).equal(module(x))
     assert rpc.rpc_sync("w1", module.shift, (x,), {"by": 2.0}).tolist() == [7, 7]
-    assert rpc.rpc_sync("w1", torch.jit.trace(Scaled(), x), (x,)).shape == (2,)
-    made_there = rpc.remote("w1", lambda: torch.jit.script(Scaled()))
+    assert rpc.rpc_sync("w1", trace(Scaled(), x), (x,)).shape == (2,)
+    made_there = rpc.remote("w1", lambda: script(Scaled()))
     assert made_there.to_here()(x).equal(made_there.rpc_sync().forward(x))
 
 
 @job()
 def test_gradients_reach_the_parameters_of_a_scripted_module_that_was_sent():
-    x, module = torch.ones(2), torch.jit.script(Scaled())
+    x, module = torch.ones(2), script(Scaled())
     for function in (module, module.forward):
         with autograd.context() as context:
             autograd.backward(context, [rpc.rpc_sync("w1", function, (x,)).sum()])

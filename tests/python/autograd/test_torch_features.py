@@ -1,6 +1,7 @@
 """The features of torch's autograd work across calls as they do in one process."""
 
 import functools
+import inspect
 
 import pytest
 import torch
@@ -214,3 +215,59 @@ def test_lazily_zero_and_conjugated_gradients_cross(world):
     signs = world.call(1, layer, x, "a").sgn()
     conjugate = world.call(1, lambda world, x: x * (1 + 2j), x).conj()
     world.backward((signs + (conjugate * (2 - 1j)).imag).sum())
+
+
+class Fused(torch.autograd.Function):
+    """Triples, and adds its gradient into the engine's sum so far, if there is one."""
+
+    @staticmethod
+    def forward(ctx, x, world):
+        ctx.world = world
+        return x * 3
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (so_far, _) = ctx.input_grad_buffers
+        if so_far is None:
+            return gradient * 3, None
+        ctx.world.note("fused")
+        so_far.add_(gradient, alpha=3)
+        return None, None
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.autograd.function.FunctionCtx, "input_grad_buffers"), reason="an older torch"
+)
+@equals_one_process("x", "a", "fused")
+def test_a_function_may_add_into_the_engines_buffer(world):
+    def fan_out(world, x):
+        """The product fills the buffer of `x` before the gradient for `Fused` can come back."""
+        return x * world.call(2, layer, Fused.apply(x, world), "a")
+
+    world.backward(world.call(1, fan_out, world.weight("x")).sum())
+
+
+@pytest.mark.skipif(
+    "disallow_implicit_grad_accumulation"
+    not in inspect.signature(torch.Tensor.backward).parameters,
+    reason="an older torch",
+)
+@job()
+def test_a_ban_on_summing_gradients_counts_no_links_and_holds_on_the_root_only():
+    def gradient(program):
+        x = torch.zeros(2, requires_grad=True)
+        with autograd.context():
+            program(x).sum().backward(disallow_implicit_grad_accumulation=True)
+        return x.grad.tolist()
+
+    def twice(x):
+        return x + x
+
+    def halves(x):
+        first, second = rpc.rpc_sync(1, torch.unbind, (x,))
+        return first + 2 * second
+
+    assert gradient(halves) == [1, 2]
+    assert gradient(lambda x: rpc.rpc_sync(1, twice, (x,))) == [2, 2]
+    with pytest.raises(RuntimeError, match="disallow_implicit_grad_accumulation"):
+        gradient(lambda x: x + rpc.rpc_sync(1, torch.sin, (x,)))

@@ -49,7 +49,7 @@ assert DistributedOptimizer is gradwire.optim.DistributedOptimizer
 assert torch.futures.wait_all is gradwire._compat.futures.wait_all
 assert not _is_current_rpc_agent_set()
 
-@torch.jit.script
+@torch.jit._script.script
 def double(x):
     return x * 2
 

@@ -5,6 +5,7 @@ JSON: {"skip": reason}, {"failure": text} or {}. It is a process of its own beca
 gradwire into torch and turns TorchScript off, and one process because loading the suites is slow.
 """
 
+import contextlib
 import enum
 import importlib.util
 import json
@@ -14,6 +15,7 @@ import tempfile
 import traceback
 import types
 import unittest
+import warnings
 from multiprocessing import connection, get_context
 from pathlib import Path
 
@@ -62,6 +64,17 @@ class Backend:
 
     def get_shutdown_error_regex(self):
         return r"worker\d"
+
+    @contextlib.contextmanager
+    def assertWarnsRegex(self, category, pattern):
+        """Where torch 2.16 says that its RPC is deprecated, gradwire must not."""
+        if "rpc is deprecated" in pattern:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", f".*{pattern}", category)
+                yield
+        else:
+            with super().assertWarnsRegex(category, pattern) as caught:
+                yield caught
 
 
 def supply_unused_imports():
