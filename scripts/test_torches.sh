@@ -7,7 +7,7 @@ source "$(dirname "$0")/common.sh"
 constraint() { if [[ $1 == newest ]]; then echo "${TORCH#torch}"; else echo "==$1.*"; fi; }
 
 install_pypi() {
-  "${PYTHON:-python3}" -m venv --clear "$1" &&
+  "${PYTHON:-python3}" -m venv "$1" &&
     "$1/bin/python" -m pip install --quiet --disable-pip-version-check "torch$(constraint "$2")"
 }
 
@@ -19,7 +19,6 @@ install_conda() {
   # older torch for the sake of a newer Python.
   [[ $2 != "$(oldest_torch)" ]] ||
     wanted+=("python=$(sed -n 's/^requires-python = ">=\(.*\)"/\1/p' pyproject.toml)")
-  rm -rf "$1"
   "$conda" create --yes --quiet --prefix "$1" --override-channels --channel conda-forge "${wanted[@]}"
 }
 
@@ -27,15 +26,21 @@ install_conda() {
 failed=()
 for name in "$@"; do
   [[ $name =~ ^(pypi|conda)-([0-9]+\.[0-9]+|newest)$ ]] ||
-    die "WHAT is pypi-VERSION or conda-VERSION, such as conda-$(oldest_torch), not '$name'"
+    die "WHAT is pypi-VERSION or conda-VERSION, such as conda-$(oldest_torch) or pypi-newest, not '$name'"
   folder=$BUILD-$name
-  say "Testing on $name"
-  if [[ ! -e $folder/installed ]] &&
-    ! "install_${BASH_REMATCH[1]}" "$folder/torch" "${BASH_REMATCH[2]}"; then
-    failed+=("$name")
-    continue
+  # The file holds what was asked for, since "newest" changes with the supported range.
+  versions=$(constraint "${BASH_REMATCH[2]}")
+  if [[ $(cat "$folder/installed" 2>/dev/null) != "$versions" ]]; then
+    say "Installing $name"
+    rm -rf "$folder"
+    if ! "install_${BASH_REMATCH[1]}" "$folder/torch" "${BASH_REMATCH[2]}"; then
+      failed+=("$name")
+      continue
+    fi
+    echo "$versions" >"$folder/installed"
   fi
-  touch "$folder/installed"
+  version=$("$folder/torch/bin/python" -W ignore -c 'import torch; print(torch.__version__)')
+  say "Testing on $name, which is torch $version"
   MAKEFLAGS='' PYTHON=$folder/torch/bin/python VENV=$folder/venv BUILD=$folder/build make test ||
     failed+=("$name")
 done
