@@ -23,6 +23,8 @@ constexpr int kProgressBudget = 64;
 constexpr int kIdleRounds = 256;
 constexpr Duration kShortNap = std::chrono::milliseconds(1);
 constexpr Duration kLongestNap = std::chrono::seconds(1);
+/// Bounds what peers that come and go during set-up can cost.
+constexpr size_t kMaxHalfOpen = 64;
 
 ucp_tag_t tag_of(PeerId sender, uint64_t number) {
   return sender * Fabric::kNumbers + number;
@@ -37,6 +39,8 @@ Engine::Engine(const Session& session, EventLoop& loop)
 
 Engine::~Engine() {
   close(Clock::now());
+  for (ucp_ep_h endpoint : half_open_) hang_up(endpoint);  // UCX is not driven after this
+  report();
   for (const Operation& operation : running_) ucx_.ucp_request_free(operation.request);
 }
 
@@ -108,9 +112,10 @@ void Engine::receive(PeerId from, Piece piece, const Done& done) {
                                 tag_of(from, piece.number), kWholeTag, &request));
 }
 
-void Engine::disconnect(PeerId peer) {
-  const auto connection = connections_.extract(peer);
-  if (!connection) return;
+bool Engine::disconnect(PeerId peer) {
+  const auto entry = connections_.extract(peer);
+  if (!entry) return false;
+  const Connection& connection = entry.mapped();
   std::vector<void*> receives;
   for (Operation& operation : running_) {
     if (operation.peer != peer) continue;
@@ -121,13 +126,28 @@ void Engine::disconnect(PeerId peer) {
   }
   for (void* request : receives) ucx_.ucp_request_cancel(mailbox_.handle(), request);
 
+  if (connection.reached) {
+    hang_up(connection.endpoint);
+  } else {
+    // The peer's request to connect may yet come. If that finds no endpoint, UCX makes a second
+    // one, and aborts on hearing of both.
+    half_open_.push_back(connection.endpoint);
+    if (half_open_.size() > kMaxHalfOpen) {
+      hang_up(half_open_.front());
+      half_open_.pop_front();
+    }
+  }
+  discard_unexpected(tag_of(peer, 0), kSenderOfTag);
+  wake();
+  return connection.reached;
+}
+
+void Engine::hang_up(ucp_ep_h endpoint) {
   ucp_request_param_t force{};
   force.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
   force.flags = UCP_EP_CLOSE_FLAG_FORCE;
-  void* request = ucx_.ucp_ep_close_nbx(connection.mapped().endpoint, &force);
+  void* request = ucx_.ucp_ep_close_nbx(endpoint, &force);
   if (UCS_PTR_IS_PTR(request)) closing_.push_back(request);
-  discard_unexpected(tag_of(peer, 0), kSenderOfTag);
-  wake();
 }
 
 Engine::Operation& Engine::add(PeerId peer, Done done, Piece piece) {
@@ -158,8 +178,9 @@ void Engine::started(Operation& operation, ucs_status_ptr_t request) {
 
 /// May be called from inside UCX, so it leaves the rest to `report`.
 void Engine::finish(Operation& operation, ucs_status_t status) {
-  if (operation.is_receive && status == UCS_OK) was_reached_ = true;
   if (operation.abandoned) status = UCS_ERR_CANCELED;
+  // What is not abandoned has a connection.
+  if (operation.is_receive && status == UCS_OK) connections_.at(operation.peer).reached = true;
   if (std::exchange(operation.status, status) != UCS_INPROGRESS) return;
   finished_.splice(finished_.end(), running_, operation.place);
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <list>
 #include <memory>
 #include <optional>
@@ -24,21 +25,21 @@ class Engine {
   ~Engine();
 
   const Mailbox& mailbox() const { return mailbox_; }
-  /// Whether a piece has come in, which shows that its sender has opened the mailbox.
-  bool was_reached() const { return was_reached_; }
 
   void connect(PeerId peer, const std::string& address, const Done& failed);
   void send(PeerId self, PeerId to, Piece piece, const Done& done);
   void receive(PeerId from, Piece piece, const Done& done);
-  void disconnect(PeerId peer);
-  /// Disconnects every peer, and waits until `deadline` for UCX to finish that. The destructor
-  /// does not wait.
+  /// Returns whether the peer had reached this mailbox. If not, it may yet.
+  bool disconnect(PeerId peer);
+  /// Disconnects every peer, and waits until `deadline` for UCX to finish that. Only the
+  /// destructor, which does not wait, may follow.
   void close(TimePoint deadline);
 
  private:
   struct Connection {
     ucp_ep_h endpoint;
     Done failed;
+    bool reached = false;  // a piece has come in, so the peer's side is set up
   };
   struct Operation {
     Engine* engine;
@@ -52,6 +53,7 @@ class Engine {
     ucs_status_t status = UCS_INPROGRESS;
   };
 
+  void hang_up(ucp_ep_h endpoint);
   Operation& add(PeerId peer, Done done, Piece piece = {});
   ucp_request_param_t parameters(Operation& operation) const;
   void started(Operation& operation, ucs_status_ptr_t request);
@@ -74,9 +76,9 @@ class Engine {
   std::list<Operation> finished_;
   const Mailbox mailbox_{session_};
   std::unordered_map<PeerId, Connection> connections_;
-  std::vector<void*> closing_;  // requests
+  std::deque<ucp_ep_h> half_open_;  // the oldest first
+  std::vector<void*> closing_;      // requests
   std::optional<EventLoop::Watch> watch_;
-  bool was_reached_ = false;
   bool watching_ = false;
   bool woken_ = false;
   TimePoint last_activity_ = Clock::now();

@@ -61,22 +61,17 @@ void Switchboard::connect(PeerId peer, const std::string& address, const Fabric:
 
 void Switchboard::disconnect(PeerId peer) {
   refused_.erase(peer);
-  engine_for(peer).disconnect(peer);
+  const bool reached = engine_for(peer).disconnect(peer);
   const auto own = neighbours_.extract(peer);
   if (!own) return;
-  const auto place = closing_.insert(closing_.end(), std::move(own.mapped()));
-  loop_.at(Clock::now() + kTimeToClose, [this, place] {
-    retire(std::move(*place));
-    closing_.erase(place);
-  });
-}
-
-/// An address names shared memory by the number of a descriptor here. A peer that was stopped
-/// before it opened the mailbox may yet try, and would map whichever file has that number by then.
-void Switchboard::retire(std::unique_ptr<Engine> engine) {
-  if (engine->was_reached()) return;
-  engine->close(Clock::now());
-  unreached_.push_back(std::move(engine));
+  if (reached) {
+    const auto place = closing_.insert(closing_.end(), std::move(own.mapped()));
+    loop_.at(Clock::now() + kTimeToClose, [this, place] { closing_.erase(place); });
+    return;
+  }
+  // An address names shared memory by the number of a descriptor here. A peer that was stopped
+  // before it opened the mailbox may yet try, and would map whichever file has that number by then.
+  unreached_.push_back(std::move(own.mapped()));
   if (unreached_.size() > kMaxUnreached) unreached_.pop_front();
 }
 

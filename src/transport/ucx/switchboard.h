@@ -35,8 +35,6 @@ class Switchboard {
   Engine& engine_for(PeerId peer);
 
  private:
-  void retire(std::unique_ptr<Engine> engine);
-
   EventLoop& loop_;
   const Session session_;
   Engine common_{session_, loop_};

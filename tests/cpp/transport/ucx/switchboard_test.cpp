@@ -1,8 +1,9 @@
-// The mailboxes of peers on one machine, where setting up does not go through.
+// What becomes of mailboxes and connections where setting up does not go through.
 #include <sys/resource.h>
 
 #include <fstream>
 #include <future>
+#include <optional>
 
 #include "support/folder.h"
 #include "transport/endpoint.h"
@@ -11,6 +12,9 @@ namespace gradwire::test {
 namespace {
 
 using ucx::Fabric;
+
+constexpr size_t kProbeBytes = 256 * limits::kKiB;
+constexpr Duration kTimeToClose = std::chrono::seconds(1);
 
 size_t open_segments() {
   size_t count = 0;
@@ -51,10 +55,106 @@ std::string connect(Fabric& fabric, PeerId peer, const std::string& address) {
   return *failure;
 }
 
+/// Holds a fabric's thread, as if its process were stopped.
+class Stall {
+ public:
+  explicit Stall(Fabric& fabric) {
+    fabric.loop().post([over = over_.get_future().share()] { over.wait(); });
+  }
+
+ private:
+  std::promise<void> over_;  // breaking it ends the wait
+};
+
+/// Starts what a channel does on an offer. The event is set if the peer's probe arrives.
+std::shared_ptr<Event> probe(Fabric& fabric, PeerId self, PeerId peer, const std::string& address) {
+  const auto outgoing = std::make_shared<Blob>(Blob::allocate(kProbeBytes));
+  const auto incoming = std::make_shared<Blob>(Blob::allocate(kProbeBytes));
+  auto arrived = std::make_shared<Event>();
+  fabric.connect(peer, address, [](const std::string& /*error*/) {});
+  fabric.receive(peer, {0, {incoming->data(), incoming->size()}},
+                 [incoming, arrived](const std::string& error) {
+                   if (error.empty()) arrived->set();
+                 });
+  fabric.send(self, peer, {0, {outgoing->data(), outgoing->size()}},
+              [outgoing](const std::string& /*error*/) {});
+  return arrived;
+}
+
+class UcxSetUp : public testing::TestWithParam<const char*> {
+ protected:
+  void SetUp() override {
+    if (!Fabric::is_built()) GTEST_SKIP() << "gradwire was built without UCX";
+    for (auto* fabric : {&a, &b, &c}) *fabric = Fabric::open("127.0.0.1");
+  }
+
+  /// Whether probes cross between `fabric` and `c`.
+  bool can_connect(Fabric& fabric, PeerId id) const {
+    const std::string address = expect(fabric, 2).address;
+    const auto here = probe(fabric, id, 2, expect(*c, id).address);
+    return happens(*probe(*c, 2, id, address)) && happens(*here);
+  }
+
+  const UcxTransports transports{GetParam()};
+  std::unique_ptr<Fabric> a;
+  std::unique_ptr<Fabric> b;
+  std::unique_ptr<Fabric> c;
+};
+
+TEST_P(UcxSetUp, ThatAPeerResumesAfterItWasGivenUpHarmsNeither) {
+  const std::string of_a = expect(*a, 1).address;
+  const std::string of_b = expect(*b, 0).address;
+  std::optional<Stall> stall(std::in_place, *b);
+  probe(*a, 0, 1, of_b);
+  settle(*a);
+  a->disconnect(1);
+  settle(*a);
+  probe(*b, 1, 0, of_a);
+  stall.reset();
+  settle(*a, kTimeToClose);
+  EXPECT_TRUE(can_connect(*a, 0));
+  EXPECT_TRUE(can_connect(*b, 1));
+}
+
+TEST_P(UcxSetUp, ThatManyPeersNeverFinishFreesTheOldestProbes) {
+  const std::string of_b = expect(*b, 0).address;
+  const Stall stall(*b);
+  std::vector<std::weak_ptr<void>> held;
+  for (PeerId peer = 3; peer < 3 + 65; ++peer) {
+    const auto bytes = std::make_shared<std::string>(kProbeBytes, '\0');
+    held.push_back(bytes);
+    ASSERT_EQ(expect(*a, peer).error, "");
+    ASSERT_EQ(connect(*a, peer, of_b), "");
+    a->send(0, peer, {0, *bytes}, [bytes](const std::string& /*error*/) {});
+    a->disconnect(peer);
+  }
+  EXPECT_TRUE(eventually([&] { return held.front().expired(); }));
+  EXPECT_TRUE(can_connect(*a, 0));
+  a->stop();  // before the stall ends, since one address has stood for all these peers
+}
+
+INSTANTIATE_TEST_SUITE_P(Transports, UcxSetUp, testing::Values("posix,cma", "tcp"));
+
+/// Over TCP, UCX 1.13 itself can abort here, as docs/ucx.md says.
+class UcxSetUpInSharedMemory : public UcxSetUp {};
+
+TEST_P(UcxSetUpInSharedMemory, ThatAPeerResumesAfterTheOtherHasStoppedHarmsNeither) {
+  const std::string of_a = expect(*a, 1).address;
+  const std::string of_b = expect(*b, 0).address;
+  probe(*b, 1, 0, of_a);
+  settle(*b);
+  std::optional<Stall> stall(std::in_place, *b);
+  probe(*a, 0, 1, of_b);
+  settle(*a);
+  a->stop();
+  stall.reset();
+  EXPECT_TRUE(can_connect(*b, 1));
+}
+
+INSTANTIATE_TEST_SUITE_P(, UcxSetUpInSharedMemory, testing::Values("posix,cma"));
+
 class UcxNeighbours : public testing::Test {
  protected:
-  static constexpr Duration kTimeToClose = std::chrono::seconds(1);
-
   void SetUp() override {
     if (!Fabric::is_built()) GTEST_SKIP() << "gradwire was built without UCX";
     a = Fabric::open("127.0.0.1");
