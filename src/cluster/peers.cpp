@@ -55,6 +55,7 @@ void Peers::start() {
 }
 
 void Peers::stop() {
+  network_.prepare_to_stop();  // before the goodbyes, at which peers hang up
   stopping_ = true;
   std::vector<PeerId> linked;
   {

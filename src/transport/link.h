@@ -99,6 +99,10 @@ class Network {
   /// Memory like that of a received blob.
   virtual Blob allocate(size_t size) = 0;
 
+  /// Waits briefly for any set-up that is better finished than cut off. Only `stop` and the last
+  /// frames may follow.
+  virtual void prepare_to_stop() {}
+
   /// Closes every link. The listener is not called again.
   virtual void stop() = 0;
 };

@@ -41,6 +41,13 @@ void Channel::open(bool peer_has_ucx) {
   }
 }
 
+void Channel::await_set_up(TimePoint deadline) {
+  Lock lock(mutex_);
+  if (!expecting_) return;
+  lock.unlock();
+  set_up_over_.sleep_until(deadline);
+}
+
 void Channel::on_frame(Frame frame) {
   const Lock delivering(delivery_mutex_);
   if (!frame.head.starts_with(kMark)) {
@@ -89,7 +96,11 @@ void Channel::on_hello(const Hello& theirs) {
     if (!self->failure_) self->tell(Offer{address}, lock);
   };
 
-  const Lock lock(mutex_);
+  Lock lock(mutex_);
+  if (station_.stopping) {  // read under the lock, so that `await_set_up` misses no beginning
+    lock.unlock();
+    return fail("one of the two is shutting down");
+  }
   if (failure_) return;
   if (std::exchange(expecting_, true)) throw ProtocolError("a second hello about UCX");
   greet(lock);
@@ -128,7 +139,9 @@ void Channel::note_proof(bool Channel::*proof) {
   const Lock lock(mutex_);
   this->*proof = true;
   up_ = probe_arrived_ && peer_ready_ && !failure_;
-  if (up_) missed_ = false;
+  if (!up_) return;
+  missed_ = false;
+  set_up_over_.set();
 }
 
 /// With no frame under way the links go on alone. Otherwise that frame is lost, and so is the peer.
@@ -138,6 +151,7 @@ void Channel::fail(const std::string& reason, bool tell_peer) {
   if (failure_) return;
   failure_ = reason;
   up_ = false;
+  set_up_over_.set();
   abandoned.swap(arrivals_);
   if (expecting_) station_.fabric.disconnect(peer_);
   if (tell_peer) tell(Decline{reason}, lock);

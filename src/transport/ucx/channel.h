@@ -9,6 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "base/event.h"
 #include "transport/link.h"
 #include "transport/ucx/arrival.h"
 
@@ -24,6 +25,8 @@ struct Station {
   std::function<void(const std::string& cause, const std::string& message)> note_fallback = nullptr;
   PeerId self = 0;
   Network::Listener* listener = nullptr;
+  /// Once it is set, no channel begins to set up.
+  std::atomic<bool> stopping = false;
 };
 
 /// The way by UCX to one peer, which all the links to it share. It is up once a probe has crossed
@@ -40,6 +43,8 @@ class Channel : public std::enable_shared_from_this<Channel> {
 
   /// For the dialer, which knows from the address whether the peer has UCX.
   void open(bool peer_has_ucx);
+  /// If setting up has begun, waits until it has succeeded or failed.
+  void await_set_up(TimePoint deadline);
 
   /// As Link::send and Network::Listener::on_frame.
   void send(const std::shared_ptr<Link>& link, FrameView frame);
@@ -81,6 +86,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   const PeerId peer_;
   std::atomic<bool> up_ = false;
   std::atomic<uint64_t> bytes_received_ = 0;
+  Event set_up_over_;
 
   std::mutex delivery_mutex_;        // held while the listener has a frame; taken before `mutex_`
   std::atomic<bool> ended_ = false;  // set under `delivery_mutex_`

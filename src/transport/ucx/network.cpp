@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <utility>
-#include <vector>
 
 #include "transport/ucx/channel.h"
 
@@ -41,7 +40,7 @@ UcxNetwork::UcxNetwork(Network& inner, std::unique_ptr<Fabric> fabric, Settings 
     : inner_(inner),
       settings_(std::move(settings)),
       fabric_(std::move(fabric)),
-      station_(std::make_unique<Station>(Station{inner, *fabric_, settings_.allocate_on_device})) {
+      station_(new Station{inner, *fabric_, settings_.allocate_on_device}) {
   station_->note_fallback = [this](const std::string& cause, const std::string& message) {
     note_fallback(cause, message);
   };
@@ -69,15 +68,23 @@ std::shared_ptr<Link> UcxNetwork::connect(PeerId peer, const std::string& addres
   return link;
 }
 
+/// UCX 1.13 can abort a process whose TCP connection is closed, from either end, before it is up.
+void UcxNetwork::prepare_to_stop() {
+  if (station_->stopping.exchange(true)) return;
+  const TimePoint deadline = Clock::now() + settings_.time_to_stop;
+  for (const auto& channel : channels()) channel->await_set_up(deadline);
+}
+
 void UcxNetwork::stop() {
+  prepare_to_stop();
   inner_.stop();
-  decltype(channels_) channels;
+  decltype(channels_) ending;
   {
     const std::lock_guard lock(mutex_);
-    channels.swap(channels_);
+    ending.swap(channels_);
     links_.clear();
   }
-  for (const auto& [peer, channel] : channels) channel->end();
+  for (const auto& [peer, channel] : ending) channel->end();
   fabric_->stop();
 }
 
@@ -119,6 +126,14 @@ std::shared_ptr<UcxNetwork::UcxLink> UcxNetwork::forget(PeerId peer, const Link&
   return wrapped;
 }
 
+std::vector<std::shared_ptr<Channel>> UcxNetwork::channels() {
+  const std::lock_guard lock(mutex_);
+  std::vector<std::shared_ptr<Channel>> all;
+  all.reserve(channels_.size());
+  for (const auto& [peer, channel] : channels_) all.push_back(channel);
+  return all;
+}
+
 void UcxNetwork::note_fallback(const std::string& cause, const std::string& message) {
   std::unique_lock lock(mutex_);
   if (!told_causes_.insert(cause).second) return;
@@ -133,12 +148,7 @@ void UcxNetwork::tick() {
   const Duration interval =
       limited ? std::clamp<Duration>(settings_.patience / 8, std::chrono::milliseconds(1), longest)
               : longest;
-  std::vector<std::shared_ptr<Channel>> channels;
-  {
-    const std::lock_guard lock(mutex_);
-    for (const auto& [peer, channel] : channels_) channels.push_back(channel);
-  }
-  for (const auto& channel : channels)
+  for (const auto& channel : channels())
     channel->tick(limited ? settings_.patience / interval + 1 : 0);
   fabric_->loop().at(Clock::now() + interval, [this] { tick(); });
 }

@@ -6,6 +6,7 @@
 #include <set>
 #include <string>
 #include <unordered_map>
+#include <vector>
 
 #include "transport/link.h"
 #include "transport/ucx/fabric.h"
@@ -25,6 +26,8 @@ class UcxNetwork final : public Network, private Network::Listener {
     /// Must not block, and may be called on any thread.
     std::function<void(const std::string&)> warn;
     AllocateOnDevice allocate_on_device = nullptr;
+    /// How long stopping waits for probes that are under way.
+    Duration time_to_stop = std::chrono::seconds(1);
   };
 
   /// `inner` must outlive this, and is started and stopped by it.
@@ -35,6 +38,7 @@ class UcxNetwork final : public Network, private Network::Listener {
   void start(PeerId self, std::string greeting, Network::Listener& listener) override;
   std::shared_ptr<Link> connect(PeerId peer, const std::string& address) override;
   Blob allocate(size_t size) override { return inner_.allocate(size); }
+  void prepare_to_stop() override;
   void stop() override;
 
  private:
@@ -46,6 +50,7 @@ class UcxNetwork final : public Network, private Network::Listener {
 
   std::shared_ptr<UcxLink> wrap(PeerId peer, const std::shared_ptr<Link>& link);
   std::shared_ptr<UcxLink> forget(PeerId peer, const Link& link);
+  std::vector<std::shared_ptr<Channel>> channels();
   void note_fallback(const std::string& cause, const std::string& message);
   void tick();
 

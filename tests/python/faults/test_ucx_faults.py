@@ -213,6 +213,17 @@ def test_two_threads_serve_all_peers_and_sleep_when_idle_and_end_with_the_worker
     assert w0.run(echoes_a_large_tensor, "w1")
 
 
+def test_jobs_that_end_while_ucx_is_still_connecting_end_cleanly(ucx, tmp_path):
+    def short_jobs(rank):
+        for number in range(30):
+            options = rpc.Options(init_method=f"file://{tmp_path}/{number}", **OPTIONS)
+            rpc.init_rpc(f"w{rank}", rank=rank, world_size=2, rpc_backend_options=options)
+            assert rpc.rpc_sync(f"w{1 - rank}", echo, (number,)) == number
+            rpc.shutdown()
+
+    run_processes(2, short_jobs)
+
+
 def test_a_forked_child_does_without_ucx_and_leaves_its_parents_alone(cluster, ucx):
     def child(rank):
         assert torch.equal(Kept.tensor, torch.ones(LARGE))

@@ -126,7 +126,8 @@ class PlainSource final : public BlobSource {
 struct Side {
   Side(PeerId self, std::string_view kind, Duration patience,
        AllocateOnDevice allocate = allocate_plainly, Tap* made = new Tap)
-      : tap(*made), end(self, kind, std::unique_ptr<Fabric>(made), {patience, nullptr, allocate}) {}
+      : tap(*made),
+        end(self, kind, std::unique_ptr<Fabric>(made), {patience, nullptr, allocate, patience}) {}
 
   Tap& tap;
   Endpoint end;
@@ -262,6 +263,25 @@ TEST_F(UcxLinks, FallBackAtBothEndsWhenAnIdleConnectionBreaks) {
   EXPECT_EQ(a->tap.host_bytes, 0);
   ASSERT_TRUE(eventually([&] { return !a->end.warnings().empty(); }));
   EXPECT_TRUE(a->end.warnings().front().ends_with("a cable is out"));
+}
+
+TEST_F(UcxLinks, FinishASetUpThatHasBegunBeforeTheyStop) {
+  make();
+  link = a->end.network.connect(1, b->end.network.address());
+  send(*link, "after the hello");
+  ASSERT_EQ(b->end.next().head, "after the hello");
+  b->end.network.prepare_to_stop();
+  EXPECT_EQ(b->end.accepted->kind(), "tcp+ucx");
+}
+
+TEST_F(UcxLinks, BeginNoSetUpWhenTheyAreAboutToStop) {
+  make();
+  b->end.network.prepare_to_stop();
+  link = a->end.network.connect(1, b->end.network.address());
+  expect_to_carry(*link, b->end);
+  ASSERT_TRUE(eventually([&] { return !a->end.warnings().empty(); }));
+  EXPECT_TRUE(a->end.warnings().front().ends_with("is shutting down"));
+  EXPECT_EQ(b->tap.last_landing, nullptr);
 }
 
 TEST_F(UcxLinks, CloseWhenATransferStallsThoughTheLinkLives) {
