@@ -39,7 +39,8 @@ for name in "$@"; do
     fi
     echo "$versions" >"$folder/installed"
   fi
-  version=$("$folder/torch/bin/python" -W ignore -c 'import torch; print(torch.__version__)')
+  version=$("$folder/torch/bin/python" -W ignore -c 'import torch; print(torch.__version__)') ||
+    version="of an unknown version"
   say "Testing on $name, which is torch $version"
   MAKEFLAGS='' PYTHON=$folder/torch/bin/python VENV=$folder/venv BUILD=$folder/build make test ||
     failed+=("$name")

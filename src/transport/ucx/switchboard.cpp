@@ -6,6 +6,8 @@
 #include <fstream>
 #include <utility>
 
+#include "transport/ucx/placeholders.h"
+
 namespace gradwire::ucx {
 namespace {
 
@@ -32,7 +34,9 @@ Switchboard::Switchboard(const std::string& host, EventLoop& loop)
 Switchboard::~Switchboard() {
   const TimePoint deadline = Clock::now() + kTimeToClose;
   common_.close(deadline);
-  for (const auto& [peer, engine] : neighbours_) engine->close(deadline);
+  while (!neighbours_.empty()) disconnect(neighbours_.begin()->first);
+  for (const auto& engine : closing_) engine->close(deadline);
+  while (!unreached_.empty()) drop_oldest_unreached();
 }
 
 std::vector<std::string> Switchboard::remarks() const {
@@ -69,10 +73,13 @@ void Switchboard::disconnect(PeerId peer) {
     loop_.at(Clock::now() + kTimeToClose, [this, place] { closing_.erase(place); });
     return;
   }
-  // An address names shared memory by the number of a descriptor here. A peer that was stopped
-  // before it opened the mailbox may yet try, and would map whichever file has that number by then.
+  // Keeping it is safer than placeholders, which another thread can beat to a number.
   unreached_.push_back(std::move(own.mapped()));
-  if (unreached_.size() > kMaxUnreached) unreached_.pop_front();
+  if (unreached_.size() > kMaxUnreached) drop_oldest_unreached();
+}
+
+void Switchboard::drop_oldest_unreached() {
+  close_and_leave_placeholders([this] { unreached_.pop_front(); });
 }
 
 Engine& Switchboard::engine_for(PeerId peer) {

@@ -35,6 +35,8 @@ class Switchboard {
   Engine& engine_for(PeerId peer);
 
  private:
+  void drop_oldest_unreached();
+
   EventLoop& loop_;
   const Session session_;
   Engine common_{session_, loop_};

@@ -161,6 +161,16 @@ class UcxNeighbours : public testing::Test {
     b = Fabric::open("127.0.0.1");
   }
 
+  /// What `b` is told when it connects after new files have taken every free descriptor number.
+  std::string connect_late(const std::string& address) const {
+    const Folder folder;
+    std::vector<std::ofstream> logs(128);
+    for (std::ofstream& log : logs) log.open(folder.file("log"));
+    std::string error = connect(*b, 0, address);
+    EXPECT_EQ(std::filesystem::file_size(folder.file("log")), 0);
+    return error;
+  }
+
   const UcxTransports transports{"posix,cma"};
   std::unique_ptr<Fabric> a;
   std::unique_ptr<Fabric> b;
@@ -171,12 +181,25 @@ TEST_F(UcxNeighbours, OneThatConnectsAfterItWasGivenUpMapsNoOtherFile) {
   const std::string address = expect(*a, 1).address;
   a->disconnect(1);
   settle(*a, kTimeToClose);
+  EXPECT_EQ(connect_late(address), "");
+}
 
-  const Folder folder;
-  std::vector<std::ofstream> logs(32);  // they take every number that has come free
-  for (std::ofstream& log : logs) log.open(folder.file("log"));
-  EXPECT_EQ(connect(*b, 0, address), "");
-  EXPECT_EQ(std::filesystem::file_size(folder.file("log")), 0);
+TEST_F(UcxNeighbours, OneThatConnectsAfterTheOtherHasStoppedMapsNoOtherFile) {
+  ASSERT_EQ(expect(*b, 0).error, "");
+  const std::string address = expect(*a, 1).address;
+  a->stop();
+  EXPECT_NE(connect_late(address), "");
+}
+
+TEST_F(UcxNeighbours, OneThatConnectsAfterItsMailboxMadeRoomMapsNoOtherFile) {
+  ASSERT_EQ(expect(*b, 0).error, "");
+  const std::string address = expect(*a, 1).address;
+  for (PeerId peer = 1; peer <= 9; ++peer) {
+    ASSERT_EQ(expect(*a, peer).error, "");
+    a->disconnect(peer);
+  }
+  settle(*a);
+  EXPECT_NE(connect_late(address), "");
 }
 
 TEST_F(UcxNeighbours, ThoseThatNeverConnectCostNoMoreThanEight) {
