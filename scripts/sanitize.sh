@@ -5,6 +5,7 @@ source "$(dirname "$0")/common.sh"
 # libtorch is not instrumented, so TSan cannot see how it orders its own memory accesses.
 export TSAN_OPTIONS="halt_on_error=1 ignore_noninstrumented_modules=1 ${TSAN_OPTIONS:-}"
 export UBSAN_OPTIONS="halt_on_error=1 print_stacktrace=1 ${UBSAN_OPTIONS:-}"
+export LSAN_OPTIONS="suppressions='$PWD/tests/cpp/known_leaks.txt' ${LSAN_OPTIONS:-}"
 export OMP_NUM_THREADS=1
 
 (($# > 0)) || set -- thread address,undefined
