@@ -60,6 +60,12 @@ create_venv() {
   say "Creating $VENV"
   "$python" -m venv "$VENV"
   "$python" scripts/share_torch.py "$TORCH" "$(site_packages)/shared-torch.pth"
+  # Up to Python 3.11 a new environment gets an old setuptools, which would hide the one that the
+  # shared torch requires.
+  if [[ -f $(site_packages)/shared-torch.pth && -d $(site_packages)/setuptools ]] &&
+    "$python" -c 'import setuptools' 2>/dev/null; then
+    "$VENV_PYTHON" -m pip uninstall --quiet --yes --disable-pip-version-check setuptools
+  fi
   python_says "$python" sys.prefix >"$VENV/gradwire-origin.txt"
 }
 
