@@ -33,17 +33,25 @@ add_library(gradwire_internal INTERFACE)
 target_include_directories(gradwire_internal INTERFACE "${PROJECT_SOURCE_DIR}/src")
 target_include_directories(gradwire_internal SYSTEM INTERFACE "${ASIO_INCLUDE}" "${MSGPACK_INCLUDE}")
 target_compile_definitions(gradwire_internal INTERFACE AT_PER_OPERATOR_HEADERS MSGPACK_NO_BOOST)
-target_compile_options(gradwire_internal INTERFACE -Wall -Wextra -Wno-missing-field-initializers)
+target_compile_options(gradwire_internal INTERFACE -Wall -Wextra -Wno-missing-field-initializers
+  "-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=")
 target_link_libraries(gradwire_internal INTERFACE OpenSSL::SSL Threads::Threads ${CMAKE_DL_LIBS})
+
+# The layers that need no tensors, and so none of torch's precompiled headers.
+file(GLOB_RECURSE network_sources CONFIGURE_DEPENDS src/base/*.cpp src/transport/*.cpp src/cluster/*.cpp)
+add_library(gradwire_network OBJECT ${network_sources})
+target_include_directories(gradwire_network PRIVATE "${PROJECT_SOURCE_DIR}/include")
+target_link_libraries(gradwire_network PRIVATE Libtorch::core gradwire_internal)
+unity_build(gradwire_network)
 
 # All of src/, for the Python extension and the tests, which use more than the public API.
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
-add_library(gradwire_core STATIC ${core_sources})
+list(REMOVE_ITEM core_sources ${network_sources})
+add_library(gradwire_core STATIC ${core_sources} $<TARGET_OBJECTS:gradwire_network>)
 target_include_directories(gradwire_core PUBLIC "${PROJECT_SOURCE_DIR}/include")
 target_link_libraries(gradwire_core PUBLIC Libtorch::core gradwire_internal)
 precompile_torch(gradwire_core)
-file(GLOB_RECURSE torch_free_sources src/base/*.cpp src/transport/*.cpp src/cluster/*.cpp)
-set_source_files_properties(${torch_free_sources} PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+unity_build(gradwire_core)
 include(Ucx)
 
 if(NOT SKBUILD)

@@ -4,7 +4,7 @@ include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
 set(export_map "${CMAKE_CURRENT_LIST_DIR}/exports.map")
-add_library(gradwire SHARED $<TARGET_OBJECTS:gradwire_core>)
+add_library(gradwire SHARED $<TARGET_OBJECTS:gradwire_core> $<TARGET_OBJECTS:gradwire_network>)
 add_library(gradwire::gradwire ALIAS gradwire)
 target_include_directories(gradwire PUBLIC
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"

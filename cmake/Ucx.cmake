@@ -27,6 +27,5 @@ if(ucx_minor LESS 13)
   return()
 endif()
 
-file(GLOB ucx_sources "${PROJECT_SOURCE_DIR}/src/transport/ucx/*.cpp")
-set_source_files_properties(${ucx_sources} PROPERTIES COMPILE_DEFINITIONS GRADWIRE_UCX)
-target_include_directories(gradwire_core SYSTEM PRIVATE "${UCX_INCLUDE}")
+target_compile_definitions(gradwire_network PRIVATE GRADWIRE_UCX)
+target_include_directories(gradwire_network SYSTEM PRIVATE "${UCX_INCLUDE}")

@@ -8,6 +8,7 @@ Python_add_library(gradwire_python MODULE WITH_SOABI ${binding_sources})
 target_link_libraries(gradwire_python PRIVATE gradwire_core Libtorch::python)
 target_link_options(gradwire_python PRIVATE LINKER:--exclude-libs,ALL)
 precompile_torch(gradwire_python <pybind11/pybind11.h>)
+unity_build(gradwire_python)
 set_target_properties(gradwire_python PROPERTIES
   OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY "${package}")
 

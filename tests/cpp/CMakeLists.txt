@@ -7,6 +7,10 @@ add_library(simulation STATIC ${simulation_sources})
 target_include_directories(simulation PUBLIC .)
 target_link_libraries(simulation PUBLIC gradwire_core)
 target_compile_options(simulation PRIVATE -O0)
+# These two move every simulated message.
+set(hot_sources "${CMAKE_CURRENT_SOURCE_DIR}/simulation/link_end.cpp" "${CMAKE_CURRENT_SOURCE_DIR}/simulation/node.cpp")
+set_source_files_properties(${hot_sources} PROPERTIES COMPILE_OPTIONS -O2)
+unity_build(simulation EXCEPT ${hot_sources})
 
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.cpp)
 list(REMOVE_ITEM test_sources ${simulation_sources})
@@ -15,7 +19,9 @@ target_include_directories(gradwire_tests PRIVATE . "${PROJECT_SOURCE_DIR}/examp
 target_link_libraries(gradwire_tests PRIVATE simulation gradwire_core lag_device GTest::gtest)
 target_compile_options(gradwire_tests PRIVATE -O0) # halves the time to build them
 precompile_torch(gradwire_tests <gtest/gtest.h>)
-set_source_files_properties(simulation/link_end.cpp simulation/node.cpp PROPERTIES COMPILE_OPTIONS -O2)
+# Each fuzz target defines the same names.
+file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/*_target.cpp)
+unity_build(gradwire_tests EXCEPT ${fuzz_sources})
 
 gtest_discover_tests(gradwire_tests
   DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120 NO_PRETTY_VALUES PROPERTIES TIMEOUT 600)
@@ -26,7 +32,6 @@ set_tests_properties(SplitRnn.TrainsInTwoProcesses PROPERTIES
   ENVIRONMENT "GRADWIRE_KEY=a key for the C++ tests only" TIMEOUT 600)
 
 if(GRADWIRE_FUZZ)
-  file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/*_target.cpp)
   foreach(source IN LISTS fuzz_sources)
     string(REGEX REPLACE ".*/(.*)_target\\.cpp" "fuzz_\\1" fuzzer "${source}")
     add_executable(${fuzzer} "${source}" fuzz/entry.cpp)
