@@ -8,21 +8,15 @@ namespace gradwire {
 namespace {
 
 std::atomic<uint32_t> generation = 0;
-std::atomic<uint32_t> forks = 0;
 
-// Counted before and after, so that a mark made while a fork is under way also sees a change.
-const int kWatchingForks = pthread_atfork([] { ++forks; }, [] { ++forks; }, [] { ++generation; });
+const int kWatchingForks = pthread_atfork(nullptr, nullptr, [] { ++generation; });
 
 }  // namespace
 
-ProcessMark::ProcessMark() : generation_(generation), forks_(forks) {}
+ProcessMark::ProcessMark() : generation_(generation) {}
 
 bool ProcessMark::inherited() const {
   return generation.load(std::memory_order_relaxed) != generation_;
-}
-
-bool ProcessMark::forked_since() const {
-  return forks != forks_;
 }
 
 }  // namespace gradwire

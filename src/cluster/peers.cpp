@@ -284,6 +284,10 @@ bool Peers::on_accept(PeerId id, std::string_view greeting, std::shared_ptr<Link
   return true;
 }
 
+std::string Peers::why_refused(PeerId id) {
+  return end_reason(id).value_or(Listener::why_refused(id));
+}
+
 void Peers::on_frame(PeerId from, Frame frame) {
   const size_t size = size_of(frame);
   traffic_.with(from).received.add(size);
@@ -304,7 +308,7 @@ void Peers::end(PeerId id, const std::string& reason) {
 }
 
 void Peers::on_closed(PeerId id, const Link& link, const std::string& reason) {
-  end(id, reason);
+  end(id, stopping_ ? kStopped : reason);
   {
     const std::lock_guard lock(mutex_);
     Peer& ending = peers_.at(id);

@@ -112,6 +112,7 @@ class Peers final : private Network::Listener {
   using Lock = std::unique_lock<std::mutex>;
 
   bool on_accept(PeerId id, std::string_view greeting, std::shared_ptr<Link> link) override;
+  std::string why_refused(PeerId id) override;
   void on_frame(PeerId from, Frame frame) override;
   void on_closed(PeerId id, const Link& link, const std::string& reason) override;
 

@@ -3,6 +3,8 @@
 #include <cstdlib>
 #include <new>
 
+#include "transport/memory_cache.h"
+
 namespace gradwire {
 
 Blob Blob::allocate(size_t size) {
@@ -10,6 +12,10 @@ Blob Blob::allocate(size_t size) {
   constexpr size_t kAlignment = 64;
   size_t space = size + kAlignment;
   Owner owner(std::malloc(space), std::free);
+  if (!owner) {
+    release_idle_memory();
+    owner.reset(std::malloc(space));
+  }
   void* data = owner.get();
   if (data == nullptr) throw std::bad_alloc();
   std::align(kAlignment, size, data, space);

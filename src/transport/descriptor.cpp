@@ -58,6 +58,7 @@ void throw_errno(const std::string& action) {
   const int code = errno;
   std::string message = action + ": " + std::generic_category().message(code);
   if (code == EMFILE) message += " (raise the limit with `ulimit -n`)";
+  if (code == ENOMEM) message += " (the limit may be `ulimit -v` or vm.max_map_count)";
   throw IoError(message);
 }
 

@@ -5,14 +5,13 @@
 namespace gradwire {
 
 Doorbell::Doorbell()
-    : memory_(create_shared_memory(sizeof(Shared))),
-      page_(Mapping::shared(memory_, Mapping::OnFork::kDrop)) {
+    : memory_(create_shared_memory(sizeof(Shared))), page_(Mapping::shared(memory_)) {
   signal_ = Descriptor::open([] { return eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC); });
   if (!signal_) throw_errno("cannot create an eventfd");
 }
 
 Doorbell::Doorbell(const Descriptor& memory, Descriptor signal)
-    : signal_(std::move(signal)), page_(Mapping::shared(memory, Mapping::OnFork::kDrop)) {
+    : signal_(std::move(signal)), page_(Mapping::shared(memory)) {
   if (page_.size() != sizeof(Shared)) throw IoError("the peer's doorbell has the wrong size");
 }
 

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <deque>
+#include <memory>
 #include <optional>
 #include <span>
+#include <unordered_map>
 #include <vector>
 
 #include "transport/link.h"
@@ -12,6 +14,12 @@
 
 namespace gradwire {
 
+/// The peer closed the link, and said why.
+class ClosedByPeer : public IoError {
+ public:
+  using IoError::IoError;
+};
+
 /// Puts frames together from a stream, reading each blob straight into its final memory.
 class FrameReader {
  public:
@@ -20,17 +28,37 @@ class FrameReader {
   FrameReader& operator=(const FrameReader&) = delete;
 
   /// The next whole frame. Nothing when the stream has no more for now, or when `bytes_read` has
-  /// reached `stop_at`. Throws ProtocolError and what the stream throws.
+  /// reached `stop_at`. Throws ProtocolError, ClosedByPeer and what the stream throws.
   std::optional<Frame> next(Stream& stream, uint64_t stop_at);
 
   uint64_t bytes_read() const { return bytes_read_; }
 
+  /// A record that the link must send, about a shared block that one end could not map.
+  struct Resend {
+    RecordHeader::Kind kind;  // kResendRequest or kResend
+    BlobEntry entry;
+  };
+  /// Those that have become due since the last call.
+  std::vector<Resend> take_resends() { return std::exchange(resends_, {}); }
+
  private:
   enum class Part : uint8_t { kHeader, kEntries, kBody, kChunk };
 
+  /// A record that waits for its chunks, or for blobs to be resent.
   struct Incomplete {
+    RecordHeader::Kind kind;
     Frame frame;
-    std::deque<std::span<char>> gaps;
+    size_t awaited_blobs = 0;
+  };
+  /// The part of a chunked blob that has yet to arrive.
+  struct Gap {
+    std::shared_ptr<Incomplete> record;
+    std::span<char> bytes;
+  };
+  struct UnmappedBlob {
+    std::shared_ptr<Incomplete> record;
+    size_t index;
+    size_t size;
   };
 
   std::optional<Frame> advance(Stream& stream);
@@ -39,6 +67,8 @@ class FrameReader {
   void make_blobs(Stream& stream);
   std::optional<Frame> end_frame();
   std::optional<Frame> end_chunk();
+  std::optional<Frame> note_blob(Incomplete& record);
+  std::optional<Frame> complete(RecordHeader::Kind kind, Frame frame);
   void expect_header();
 
   PagePool& pages_;
@@ -50,7 +80,9 @@ class FrameReader {
   std::vector<BlobEntry> entries_;
   size_t next_entry_ = 0;
   Frame frame_;
-  std::deque<Incomplete> incomplete_;
+  std::deque<Gap> gaps_;
+  std::unordered_map<uint64_t, UnmappedBlob> unmapped_;  // by block
+  std::vector<Resend> resends_;
 };
 
 }  // namespace gradwire

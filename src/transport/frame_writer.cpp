@@ -1,18 +1,23 @@
 #include "transport/frame_writer.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "base/limits.h"
+#include "transport/memory_cache.h"
 
 namespace gradwire {
 namespace {
 
 constexpr size_t kChunkBytes = 512 * limits::kKiB;
 constexpr size_t kKeptBufferBytes = 2 * limits::kMiB;
+constexpr size_t kLongestReason = 4 * limits::kKiB;
 
 template <class Record>
-std::string_view bytes_of(const Record& record) {
-  return {reinterpret_cast<const char*>(&record), sizeof record};
+Record record_at(const std::string& bytes, size_t offset) {
+  Record record{};
+  std::memcpy(&record, bytes.data() + offset, sizeof record);
+  return record;
 }
 
 void split(std::string_view bytes, FrameWriter::Chunks& into) {
@@ -24,9 +29,22 @@ void split(std::string_view bytes, FrameWriter::Chunks& into) {
 
 }  // namespace
 
-FrameWriter::Chunks FrameWriter::add(FrameView frame, std::span<const uint64_t> places) {
-  records_.append(bytes_of(RecordHeader{
-      RecordHeader::Kind::kFrame, static_cast<uint32_t>(frame.blobs.size()), frame.head.size()}));
+FrameWriter::Chunks FrameWriter::add(FrameView frame, std::span<const uint64_t> places,
+                                     RecordHeader::Kind kind) {
+  return allocate_or_reclaim([&, start = records_.size()] {
+    try {
+      return append(frame, places, kind);
+    } catch (const std::exception&) {
+      records_.resize(start);
+      throw;
+    }
+  });
+}
+
+FrameWriter::Chunks FrameWriter::append(FrameView frame, std::span<const uint64_t> places,
+                                        RecordHeader::Kind kind) {
+  records_.append(
+      bytes_of(RecordHeader{kind, static_cast<uint32_t>(frame.blobs.size()), frame.head.size()}));
   for (size_t i = 0; i < places.size(); ++i) {
     records_.append(bytes_of(BlobEntry{frame.blobs[i].size(), places[i]}));
   }
@@ -74,12 +92,14 @@ bool FrameWriter::write_records(Stream& stream) {
     records_written_ += size;
     if (size > 0) continue;
     if (records_written_ > records_.size() / 2) {
+      find_next_record();
+      next_record_ -= records_written_;
       records_.erase(0, std::exchange(records_written_, 0));
     }
     return false;
   }
   records_.clear();
-  records_written_ = 0;
+  records_written_ = next_record_ = 0;
   if (records_.capacity() > kKeptBufferBytes) records_.shrink_to_fit();
   return true;
 }
@@ -98,6 +118,38 @@ bool FrameWriter::write_chunk(Stream& stream) {
   chunks_.pop_front();
   chunk_written_ = 0;
   return true;
+}
+
+/// Moves `next_record_` to the first record of which nothing has been written.
+void FrameWriter::find_next_record() {
+  while (next_record_ < records_written_) {
+    const auto header = record_at<RecordHeader>(records_, next_record_);
+    size_t body = header.size;
+    next_record_ += sizeof header;
+    for (uint32_t i = 0; i < header.blob_count; ++i, next_record_ += sizeof(BlobEntry)) {
+      const auto entry = record_at<BlobEntry>(records_, next_record_);
+      if (entry.place == BlobEntry::kInline) body += entry.size;
+    }
+    next_record_ += body;
+  }
+}
+
+void FrameWriter::close(std::string_view reason) {
+  find_next_record();
+  records_.resize(next_record_);
+  try {
+    std::deque<std::shared_ptr<Chunk>> kept;
+    if (chunk_written_ > 0) {
+      Blob copy = Blob::allocate(chunks_.front()->bytes.size());
+      chunks_.front()->bytes.copy(copy.data(), copy.size());
+      kept.push_back(std::make_shared<Chunk>(Chunk{.bytes = copy.view(), .copy = std::move(copy)}));
+    }
+    for (const auto& chunk : chunks_) *chunk = {.bytes = {}, .finished = true};
+    chunks_.swap(kept);
+    add({reason.substr(0, kLongestReason)}, {}, RecordHeader::Kind::kClose);
+  } catch (const std::exception&) {
+    clear();
+  }
 }
 
 void FrameWriter::clear() {

@@ -14,7 +14,7 @@
 namespace gradwire {
 
 /// Changes with anything that an older worker would misread. docs/protocol.md describes it.
-inline constexpr uint32_t kProtocolVersion = 1;
+inline constexpr uint32_t kProtocolVersion = 2;
 
 /// A frame on its way out. It borrows its bytes.
 struct FrameView {
@@ -58,6 +58,7 @@ class Link {
   virtual void send(FrameView frame) = 0;
 
   /// Delivers what has already arrived, then reports `reason` to the listener, later and once.
+  /// The peer's listener gets a reason that quotes it.
   virtual void close(std::string reason) = 0;
 
   /// Grows whenever anything arrives, a part of a large frame too.
@@ -77,6 +78,9 @@ class Network {
 
     /// On the I/O thread, before the link's first frame. False refuses the link.
     virtual bool on_accept(PeerId peer, std::string_view greeting, std::shared_ptr<Link> link) = 0;
+
+    /// On the I/O thread, after `on_accept` has refused a link: the reason to give the dialer.
+    virtual std::string why_refused(PeerId /*peer*/) { return "it is not a member of this job"; }
 
     /// On any thread, one frame of a link at a time. Throwing closes the link.
     virtual void on_frame(PeerId peer, Frame frame) = 0;

@@ -13,6 +13,18 @@
 #include "transport/single_address.h"
 
 namespace gradwire {
+namespace {
+
+struct stat status_of_sealed(const Descriptor& memory) {
+  struct stat status {};
+  const int seals = fcntl(memory.get(), F_GET_SEALS);
+  if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstat(memory.get(), &status) != 0) {
+    throw IoError("the peer's shared memory is not sealed");
+  }
+  return status;
+}
+
+}  // namespace
 
 size_t size_class(size_t size) {
   const size_t step = std::max<size_t>(std::bit_floor(size) / 4, 4096);
@@ -36,24 +48,24 @@ Descriptor create_shared_memory(size_t size) {
   return memory;
 }
 
+size_t shared_memory_size(const Descriptor& memory) {
+  return static_cast<size_t>(status_of_sealed(memory).st_size);
+}
+
 Mapping::Mapping(size_t size, int flags, int descriptor) : size_(size) {
   void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, descriptor, 0);
   if (address == MAP_FAILED) throw_errno("cannot map " + std::to_string(size) + " bytes");
   data_ = static_cast<char*>(address);
 }
 
-Mapping Mapping::shared(const Descriptor& memory, OnFork on_fork) {
-  struct stat status {};
-  const int seals = fcntl(memory.get(), F_GET_SEALS);
-  if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstat(memory.get(), &status) != 0) {
-    throw IoError("the peer's shared memory is not sealed");
-  }
+Mapping Mapping::shared(const Descriptor& memory) {
+  const struct stat status = status_of_sealed(memory);
   Mapping mapping(static_cast<size_t>(status.st_size), MAP_SHARED | MAP_POPULATE, memory.get());
   if constexpr (single_address::kNeeded) {
     mapping.data_ = single_address::Table::get().adopt(status.st_ino, mapping.data_, mapping.size_);
   }
-  mapping.on_fork_ = on_fork;
-  if (on_fork == OnFork::kDrop) madvise(mapping.data_, mapping.size_, MADV_DONTFORK);
+  mapping.dropped_on_fork_ = true;
+  madvise(mapping.data_, mapping.size_, MADV_DONTFORK);
   return mapping;
 }
 
@@ -63,18 +75,23 @@ Mapping Mapping::anonymous(size_t size) {
   return mapping;
 }
 
+void Mapping::keep_on_fork() {
+  madvise(data_, size_, MADV_DOFORK);
+  dropped_on_fork_ = false;
+}
+
 Mapping::~Mapping() {
   if constexpr (single_address::kNeeded) {
     if (data_ != nullptr && single_address::Table::get().leave(data_)) return;
   }
-  const bool dropped = on_fork_ == OnFork::kDrop && process_.inherited();
+  const bool dropped = dropped_on_fork_ && process_.inherited();
   if (data_ != nullptr && !dropped) munmap(data_, size_);
 }
 
 void Mapping::swap(Mapping& other) noexcept {
   std::swap(data_, other.data_);
   std::swap(size_, other.size_);
-  std::swap(on_fork_, other.on_fork_);
+  std::swap(dropped_on_fork_, other.dropped_on_fork_);
   std::swap(process_, other.process_);
 }
 

@@ -15,11 +15,12 @@ size_t size_class(size_t size);
 /// machine nor the peer can turn an access into SIGBUS. Throws IoError.
 Descriptor create_shared_memory(size_t size);
 
+/// Of what `create_shared_memory` made, here or in a peer. Throws IoError for anything else.
+size_t shared_memory_size(const Descriptor& memory);
+
 /// Owns a memory mapping. Its makers throw IoError.
 class Mapping {
  public:
-  enum class OnFork : bool { kDrop, kKeep };
-
   Mapping() = default;
   Mapping(Mapping&& other) noexcept { swap(other); }
   Mapping& operator=(Mapping&& other) noexcept {
@@ -28,12 +29,15 @@ class Mapping {
   }
   ~Mapping();
 
-  /// All of what `create_shared_memory` made, here or in a peer.
-  static Mapping shared(const Descriptor& memory, OnFork on_fork);
+  /// All of what `create_shared_memory` made, here or in a peer. A forked child lacks it.
+  static Mapping shared(const Descriptor& memory);
   static Mapping anonymous(size_t size);
 
   char* data() const { return data_; }
   size_t size() const { return size_; }
+
+  /// Lets forked children inherit a mapping that was made by `shared`.
+  void keep_on_fork();
 
  private:
   Mapping(size_t size, int flags, int descriptor);
@@ -41,7 +45,7 @@ class Mapping {
 
   char* data_ = nullptr;
   size_t size_ = 0;
-  OnFork on_fork_ = OnFork::kKeep;
+  bool dropped_on_fork_ = false;
   ProcessMark process_;
 };
 

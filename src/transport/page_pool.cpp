@@ -10,57 +10,67 @@ constexpr size_t kSmallestPooled = 128 * limits::kKiB;
 }  // namespace
 
 struct PagePool::Loan {
-  Loan(std::shared_ptr<PagePool> pool, Mapping pages)
+  Loan(std::shared_ptr<PagePool> pool, Pages pages)
       : pool(std::move(pool)), pages(std::move(pages)) {}
   Loan(const Loan&) = delete;
   Loan& operator=(const Loan&) = delete;
   ~Loan() { pool->give_back(std::move(pages)); }
 
   std::shared_ptr<PagePool> pool;
-  Mapping pages;
+  Pages pages;
 };
 
 Blob PagePool::allocate(size_t size) {
   if (size < kSmallestPooled) return Blob::allocate(size);
   auto loan = std::make_unique<Loan>(shared_from_this(), take(size_class(size)));
-  char* data = loan->pages.data();
+  char* data = loan->pages.memory.data();
   return {data, size, Blob::own(std::move(loan))};
 }
 
-Mapping PagePool::take(size_t capacity) {
+PagePool::Pages PagePool::take(size_t capacity) {
   {
     const std::lock_guard lock(mutex_);
-    const auto found = std::find_if(idle_.rbegin(), idle_.rend(), [&](const Idle& idle) {
-      return idle.pages.size() == capacity;
+    const auto found = std::find_if(idle_.rbegin(), idle_.rend(), [&](const Pages& pages) {
+      return pages.memory.size() == capacity;
     });
     if (found != idle_.rend()) {
-      Mapping pages = std::move(found->pages);
+      Pages pages{std::move(found->memory), std::move(found->quota)};
       idle_.erase(std::next(found).base());
       idle_bytes_ -= capacity;
       return pages;
     }
   }
-  return Mapping::anonymous(capacity);
+  // The kernel merges neighbouring anonymous mappings, so these hardly add to its count.
+  std::optional<CacheQuota> quota = CacheQuota::acquire(capacity, 0);
+  return {allocate_or_reclaim([&] { return Mapping::anonymous(capacity); }), std::move(quota)};
 }
 
-void PagePool::give_back(Mapping pages) {
-  if (process_.inherited()) return;
+void PagePool::give_back(Pages pages) {
+  if (process_.inherited() || !pages.quota) return;
+  const size_t size = pages.memory.size();
   const std::lock_guard lock(mutex_);
-  if (closed_ || idle_bytes_ + pages.size() > kMaxIdlePoolBytes) return;
-  idle_bytes_ += pages.size();
-  idle_.push_back({std::move(pages)});
+  if (closed_ || idle_bytes_ + size > kMaxIdlePoolBytes) return;
+  idle_bytes_ += size;
+  idle_.push_back(std::move(pages));
 }
 
 void PagePool::trim() {
-  std::vector<Idle> old;  // unmapped after the lock is released
+  std::vector<Pages> old;  // unmapped after the lock is released
   const std::lock_guard lock(mutex_);
   old.swap(idle_);
   idle_bytes_ = 0;
-  for (Idle& idle : old) {
-    if (idle.stale || closed_) continue;
-    idle_bytes_ += idle.pages.size();
-    idle_.push_back({std::move(idle.pages), true});
+  for (Pages& pages : old) {
+    if (std::exchange(pages.stale, true)) continue;
+    idle_bytes_ += pages.memory.size();
+    idle_.push_back(std::move(pages));
   }
+}
+
+void PagePool::release_idle() {
+  std::vector<Pages> old;  // unmapped after the lock is released
+  const std::lock_guard lock(mutex_);
+  old.swap(idle_);
+  idle_bytes_ = 0;
 }
 
 void PagePool::close() {
@@ -68,7 +78,7 @@ void PagePool::close() {
     const std::lock_guard lock(mutex_);
     closed_ = true;
   }
-  trim();
+  release_idle();
 }
 
 }  // namespace gradwire

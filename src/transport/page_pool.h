@@ -2,11 +2,13 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "base/limits.h"
 #include "transport/blob.h"
 #include "transport/mapping.h"
+#include "transport/memory_cache.h"
 
 namespace gradwire {
 
@@ -27,19 +29,24 @@ class PagePool : public std::enable_shared_from_this<PagePool> {
 
  private:
   struct Loan;
-  struct Idle {
-    Mapping pages;
+  struct Pages {
+    Mapping memory;
+    /// Pages without one are not kept when they fall idle.
+    std::optional<CacheQuota> quota;
     bool stale = false;
   };
 
-  Mapping take(size_t capacity);
-  void give_back(Mapping pages);
+  Pages take(size_t capacity);
+  void give_back(Pages pages);
+  void release_idle();
 
   const ProcessMark process_;
-  std::mutex mutex_;  // guards everything below
-  std::vector<Idle> idle_;
+  std::mutex mutex_;  // guards the next three
+  std::vector<Pages> idle_;
   size_t idle_bytes_ = 0;
   bool closed_ = false;
+
+  const CacheRegistration registration_{[this] { release_idle(); }};
 };
 
 }  // namespace gradwire

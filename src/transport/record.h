@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 /// How frames lie in a stream.
 ///
@@ -9,7 +10,17 @@
 namespace gradwire {
 
 struct RecordHeader {
-  enum class Kind : uint32_t { kFrame = 1, kChunk = 2 };
+  /// All but kChunk have the layout of a frame record.
+  enum class Kind : uint32_t {
+    kFrame = 1,
+    kChunk = 2,
+    /// The head is a BlobEntry whose block the sender of this record could not map.
+    kResendRequest = 3,
+    /// The answer: the same head, and the block's bytes as one blob.
+    kResend = 4,
+    /// The head says why the sender closed the link. Nothing follows.
+    kClose = 5,
+  };
 
   Kind kind;
   uint32_t blob_count;
@@ -23,5 +34,10 @@ struct BlobEntry {
   uint64_t size;
   uint64_t place;  // one of the above, or a block from Stream::lend
 };
+
+template <class Record>
+std::string_view bytes_of(const Record& record) {
+  return {reinterpret_cast<const char*>(&record), sizeof record};
+}
 
 }  // namespace gradwire

@@ -10,7 +10,7 @@ Descriptor Ring::create_memory() {
   return create_shared_memory(sizeof(Shared) + kCapacity);
 }
 
-Ring::Ring(const Descriptor& memory) : memory_(Mapping::shared(memory, Mapping::OnFork::kDrop)) {
+Ring::Ring(const Descriptor& memory) : memory_(Mapping::shared(memory)) {
   if (memory_.size() != sizeof(Shared) + kCapacity) throw IoError("a ring has the wrong size");
 }
 

@@ -54,7 +54,10 @@ class ShmStream final : public Stream {
   uint64_t lend(std::string_view bytes, BlobSource* source) override {
     return lender_.lend(bytes, source);
   }
-  Blob borrow(uint64_t block, size_t size) override { return borrower_.borrow(block, size); }
+  std::optional<Blob> borrow(uint64_t block, size_t size) override {
+    return borrower_.borrow(block, size);
+  }
+  Blob take_back(uint64_t block, size_t size) override { return lender_.take_back(block, size); }
   void trim() override { lender_.trim(); }
 
  private:

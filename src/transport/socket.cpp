@@ -1,9 +1,11 @@
 #include "transport/socket.h"
 
+#include <linux/sockios.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -249,6 +251,16 @@ bool is_same_user(int local_socket) {
   socklen_t size = sizeof peer;
   return getsockopt(local_socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
          peer.uid == geteuid();
+}
+
+bool has_peer_closed(int socket) {
+  pollfd wanted{socket, POLLRDHUP, 0};
+  return poll(&wanted, 1, 0) > 0;
+}
+
+bool has_unacknowledged_bytes(int tcp_socket) {
+  int count = 0;
+  return ioctl(tcp_socket, SIOCOUTQ, &count) == 0 && count > 0;
 }
 
 void hang_up(int socket) {

@@ -54,6 +54,11 @@ void tune_tcp(int socket);
 void outlast_outages(const Descriptor& socket, std::chrono::nanoseconds longest);
 bool is_same_user(int local_socket);
 
+/// Whether the other end has closed or reset the connection, whatever is still to be read.
+bool has_peer_closed(int socket);
+/// Whether the other end's kernel has yet to confirm some bytes that were sent.
+bool has_unacknowledged_bytes(int tcp_socket);
+
 /// Ends the connection for the peer, whoever else still holds the descriptor.
 void hang_up(int socket);
 

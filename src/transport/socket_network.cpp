@@ -5,6 +5,7 @@
 
 #include "base/printable.h"
 #include "base/text.h"
+#include "transport/linger.h"
 #include "transport/socket.h"
 
 namespace gradwire {
@@ -96,7 +97,11 @@ void SocketNetwork::listen(Descriptor socket, Medium medium) {
   const auto accepted = [this](const Hello& hello, std::shared_ptr<Stream> stream) {
     const auto link = std::make_shared<StreamLink>(hello.sender, static_cast<Owner&>(*this), loop_,
                                                    sockets_, *pages_);
-    if (!listener_->on_accept(hello.sender, hello.greeting, link)) return;
+    if (!listener_->on_accept(hello.sender, hello.greeting, link)) {
+      FrameWriter refusal;
+      refusal.close(listener_->why_refused(hello.sender));
+      return drain_and_close(loop_, std::move(stream), std::move(refusal));
+    }
     links_[link.get()] = {link};
     attach(link, std::move(stream));
   };

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 
@@ -37,7 +38,11 @@ class Stream {
   /// Copies `bytes` to where the peer can `borrow` them in place, and returns the id of that block;
   /// 0 if they must go through the stream. Any thread may call it.
   virtual uint64_t lend(std::string_view /*bytes*/, BlobSource* /*source*/) { return 0; }
-  virtual Blob borrow(uint64_t /*block*/, size_t /*size*/) {
+  /// Nothing if this process cannot map the block. The peer must then `take_back` its bytes.
+  virtual std::optional<Blob> borrow(uint64_t /*block*/, size_t /*size*/) {
+    throw ProtocolError("this link has no shared memory");
+  }
+  virtual Blob take_back(uint64_t /*block*/, size_t /*size*/) {
     throw ProtocolError("this link has no shared memory");
   }
 

@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "base/limits.h"
-#include "transport/socket.h"
+#include "transport/linger.h"
 
 namespace gradwire {
 namespace {
@@ -83,17 +83,30 @@ std::vector<uint64_t> StreamLink::place_blobs(FrameView frame) {
   return places;
 }
 
-/// Half a frame may be queued, and point into the caller's memory.
+/// Queued chunks may point into the caller's memory, so this must run while that is valid.
 void StreamLink::give_up_writing(Lock& lock, const std::exception& error) {
   if (!lock.owns_lock()) lock.lock();
-  writable_ = false;
-  writer_.clear();
   close(std::string("a message to it could not be queued: ") + error.what());
+  stop_writing();
+}
+
+/// Needs `write_mutex_`. Leaves in `writer_` what `detach` is to send.
+void StreamLink::stop_writing() {
+  if (std::exchange(writable_, false)) writer_.close(close_reason());
+}
+
+/// Afterwards no chunk points into the sender's memory.
+void StreamLink::finish_with(FrameWriter::Chunks& chunks, Lock& lock) {
+  try {
+    write_or_copy(chunks, lock);
+  } catch (const std::exception& error) {
+    give_up_writing(lock, error);
+  }
 }
 
 /// Writes from the front while the stream has room, and copies from the back while it has none.
 /// So the sender never waits, and copies only in time that it would have spent waiting.
-void StreamLink::finish_with(FrameWriter::Chunks& chunks, Lock& lock) {
+void StreamLink::write_or_copy(FrameWriter::Chunks& chunks, Lock& lock) {
   Progress progress = write_some();
   while (!chunks.empty() && !chunks.back()->finished) {
     if (progress == Progress::kBlocked || progress == Progress::kStarved) {
@@ -128,6 +141,7 @@ Progress StreamLink::write_some() {
   } catch (const Error& error) {
     writable_ = false;
     writer_.clear();
+    write_failed_ = !closing_ && dynamic_cast<const IoError*>(&error) != nullptr;
     close(error.what());
   }
   backlog_.store(progress != Progress::kDone, std::memory_order_release);
@@ -193,7 +207,16 @@ void StreamLink::read_some(uint64_t stop_at) {
   bool ended = closing_;
   if (const std::shared_ptr<Stream> source = stream()) {
     try {
-      while (auto frame = reader_->next(*source, stop_at)) owner_.deliver(*this, std::move(*frame));
+      // A socket stream may report "nothing" once without looking, so the last read looks twice.
+      for (int passes = ended ? 2 : 1; passes > 0; --passes) {
+        while (auto frame = reader_->next(*source, stop_at))
+          owner_.deliver(*this, std::move(*frame));
+      }
+      for (const FrameReader::Resend& due : reader_->take_resends()) resend(*source, due);
+      if (write_failed_ && reader_->bytes_read() >= stop_at) ended = false;
+    } catch (const ClosedByPeer& error) {
+      note_peers_reason(error.what());
+      ended = true;
     } catch (const std::exception& error) {
       note_close(error.what());
       ended = true;
@@ -204,8 +227,24 @@ void StreamLink::read_some(uint64_t stop_at) {
   reader_.reset();
   loop_.post([self = shared_from_this()] {
     self->detach();
-    self->owner_.remove(*self, self->close_reason_);
+    self->owner_.remove(*self, self->close_reason());
   });
+}
+
+/// Asks for the bytes of a shared block that this end could not map, or streams those of one that
+/// the peer could not.
+void StreamLink::resend(Stream& stream, const FrameReader::Resend& due) {
+  const bool answer = due.kind == RecordHeader::Kind::kResend;
+  Blob block = answer ? stream.take_back(due.entry.place, due.entry.size) : Blob();
+  const std::vector<std::string_view> blobs(answer ? 1 : 0, block.view());
+  const std::vector<uint64_t> places(blobs.size(), BlobEntry::kChunked);
+  {
+    const std::lock_guard lock(write_mutex_);
+    if (!writable_) return;
+    const FrameWriter::Chunks chunks = writer_.add({bytes_of(due.entry), blobs}, places, due.kind);
+    if (answer) chunks.back()->copy = std::move(block);  // it is the last to be written
+  }
+  write_backlog();
 }
 
 void StreamLink::attach(std::shared_ptr<Stream> stream) {
@@ -246,21 +285,33 @@ bool StreamLink::note_close(std::string reason) {
   return true;
 }
 
+/// The peer's reason replaces that of a failed write, which only followed from it.
+void StreamLink::note_peers_reason(std::string reason) {
+  const std::lock_guard lock(stream_mutex_);
+  if (!closing_.exchange(true) || write_failed_) close_reason_ = std::move(reason);
+}
+
+std::string StreamLink::close_reason() const {
+  const std::lock_guard lock(stream_mutex_);
+  return close_reason_;
+}
+
 void StreamLink::detach() {
   note_close("this worker has shut down");
   watch_.reset();
   std::shared_ptr<Stream> old;
+  FrameWriter unsent;
   {
     const std::lock_guard writing(write_mutex_);
+    stop_writing();
+    std::swap(unsent, writer_);
     const std::lock_guard lock(stream_mutex_);
     old = std::exchange(stream_, nullptr);
     written_stream_.reset();
-    writable_ = false;
-    writer_.clear();
   }
   if (!old) return;
   sockets_.remove(old->socket());
-  hang_up(old->socket());
+  drain_and_close(loop_, std::move(old), std::move(unsent));
 }
 
 void StreamLink::trim() {

@@ -49,7 +49,8 @@ class StreamLink final : public Link, public std::enable_shared_from_this<Stream
   /// These are for the I/O thread.
   void attach(std::shared_ptr<Stream> stream);
   void trim();
-  /// Ends the link without telling the owner. Reads may still be under way, but none starts.
+  /// Ends the link, and tells the peer why, but not the owner. Reads may still be under way, but
+  /// none starts.
   void detach();
 
  private:
@@ -59,13 +60,18 @@ class StreamLink final : public Link, public std::enable_shared_from_this<Stream
   void send_from_sources(FrameView frame);
   std::vector<uint64_t> place_blobs(FrameView frame);
   void give_up_writing(Lock& lock, const std::exception& error);
+  void stop_writing();
   void finish_with(FrameWriter::Chunks& chunks, Lock& lock);
+  void write_or_copy(FrameWriter::Chunks& chunks, Lock& lock);
   FrameWriter::Progress write_some();
   void await_room();
   void write_backlog();
   void read_some(uint64_t stop_at);
+  void resend(Stream& stream, const FrameReader::Resend& due);
   void watch_readable();
   bool note_close(std::string reason);
+  void note_peers_reason(std::string reason);
+  std::string close_reason() const;
 
   const PeerId peer_;
   Owner& owner_;
@@ -74,6 +80,8 @@ class StreamLink final : public Link, public std::enable_shared_from_this<Stream
   PagePool& pages_;
   std::atomic<uint64_t> bytes_received_ = 0;
   std::atomic<bool> closing_ = false;
+  /// The stream has refused a write, so the rest of its input may tell why.
+  std::atomic<bool> write_failed_ = false;
   std::atomic<bool> backlog_ = false;
 
   /// The I/O thread's. A socket in `sockets_` has one only while it lacks room, since a watch wakes

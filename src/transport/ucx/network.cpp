@@ -97,6 +97,10 @@ bool UcxNetwork::on_accept(PeerId peer, std::string_view greeting, std::shared_p
   return false;
 }
 
+std::string UcxNetwork::why_refused(PeerId peer) {
+  return station_->listener->why_refused(peer);
+}
+
 void UcxNetwork::on_frame(PeerId peer, Frame frame) {
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Channel> channel = channels_.at(peer);

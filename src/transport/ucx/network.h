@@ -45,6 +45,7 @@ class UcxNetwork final : public Network, private Network::Listener {
   class UcxLink;
 
   bool on_accept(PeerId peer, std::string_view greeting, std::shared_ptr<Link> link) override;
+  std::string why_refused(PeerId peer) override;
   void on_frame(PeerId peer, Frame frame) override;
   void on_closed(PeerId peer, const Link& link, const std::string& reason) override;
 

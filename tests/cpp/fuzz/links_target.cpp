@@ -68,6 +68,10 @@ void read_frames(FrameReader& reader, Stream& stream, std::vector<Frame>& frames
     for (const Blob& blob : frame->blobs) touch(blob.view());
     frames.push_back(std::move(*frame));
   }
+  for (const auto& [kind, entry] : reader.take_resends()) {
+    if (kind == RecordHeader::Kind::kResend)
+      touch(stream.take_back(entry.place, entry.size).view());
+  }
 }
 
 void read_stream(Reader in) {
@@ -90,7 +94,7 @@ void read_stream(Reader in) {
 /// A ring's memory, made once because that is slow.
 struct RingMemory {
   Descriptor descriptor = Ring::create_memory();
-  Mapping mapping = Mapping::shared(descriptor, Mapping::OnFork::kKeep);
+  Mapping mapping = Mapping::shared(descriptor);
 
   Ring fresh_ring() const {
     std::memset(mapping.data(), 0, kRingStart);
@@ -203,6 +207,16 @@ std::string frames_with(const std::vector<uint64_t>& places) {
   return tape.bytes;
 }
 
+std::string resend_of(uint64_t block) {
+  const std::vector<std::string_view> blobs{"a blob"};
+  FrameWriter writer;
+  writer.add({bytes_of(BlobEntry{blobs[0].size(), block}), blobs}, std::array{BlobEntry::kChunked},
+             RecordHeader::Kind::kResend);
+  Tape tape;
+  writer.write_some(tape);
+  return tape.bytes;
+}
+
 std::vector<std::string> seeds() {
   constexpr uint64_t kInline = BlobEntry::kInline;
   constexpr uint64_t kChunked = BlobEntry::kChunked;
@@ -228,6 +242,11 @@ std::vector<std::string> seeds() {
   announced.put(Enclosure::kMemory).put(uint16_t{4096});
   announced.put(Move::kSendBytes).put(frames_with({7})).put(Move::kRead).put(true);
   seeds.push_back(announced.put(Move::kHangUp).take());
+
+  Writer resent = about(Subject::kSharedMemory);
+  resent.put(Move::kAnnounce).put(Writer().put(int64_t{7}).view()).put(Enclosure::kNothing);
+  resent.put(Move::kSendBytes).put(frames_with({7})).put(Move::kSendBytes).put(resend_of(7));
+  seeds.push_back(resent.put(Move::kRead).put(true).take());
 
   Writer counters = about(Subject::kSharedMemory);
   for (const Move move : {Move::kOverwriteIncomingRing, Move::kOverwriteOutgoingRing}) {

@@ -83,6 +83,8 @@ class Endpoint final : public Network::Listener {
   Event linked;
   std::string close_reason;  // set before `closed`
   Event closed;
+  /// A peer whose links are refused.
+  std::atomic<PeerId> refused = kMaxPeers;
 
  private:
   Network& wrap(std::unique_ptr<ucx::Fabric> fabric, ucx::UcxNetwork::Settings settings) {
@@ -94,7 +96,8 @@ class Endpoint final : public Network::Listener {
     return ucx_.emplace(sockets_, std::move(fabric), std::move(settings));
   }
 
-  bool on_accept(PeerId /*peer*/, std::string_view greeting, std::shared_ptr<Link> link) override {
+  bool on_accept(PeerId peer, std::string_view greeting, std::shared_ptr<Link> link) override {
+    if (peer == refused) return false;
     accepted = std::move(link);
     linked.set();
     return greeting == "greeting";

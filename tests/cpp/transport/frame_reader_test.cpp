@@ -60,6 +60,9 @@ TEST_F(FrameReading, RefusesBadRecords) {
   EXPECT_TRUE(refuses("too many parts", RecordHeader{Kind::kFrame, UINT32_MAX, 0}));
   EXPECT_TRUE(refuses("too large", one_blob, BlobEntry{UINT64_MAX, BlobEntry::kChunked}));
   EXPECT_TRUE(refuses("no shared memory", one_blob, BlobEntry{1, 7}));
+  EXPECT_TRUE(refuses("names no block", RecordHeader{Kind::kResendRequest, 0, 0}));
+  EXPECT_TRUE(
+      refuses("not asked for", RecordHeader{Kind::kResend, 0, sizeof(BlobEntry)}, BlobEntry{1, 7}));
   EXPECT_TRUE(refuses("belongs to nothing", RecordHeader{Kind::kChunk, 0, 1}));
   EXPECT_TRUE(refuses("belongs to nothing", one_blob, BlobEntry{4, BlobEntry::kChunked},
                       RecordHeader{Kind::kChunk, 0, 5}));

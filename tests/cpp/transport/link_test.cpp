@@ -22,6 +22,11 @@ void PrintTo(const Way& way, std::ostream* out) {
   *out << way.name;
 }
 
+/// What a link reports when its peer has closed it for `reason`.
+std::string quoting(const std::string& reason) {
+  return "it closed the link to this worker, reporting \"" + reason + "\"";
+}
+
 class Links : public testing::TestWithParam<Way> {
  protected:
   void SetUp() override {
@@ -145,11 +150,15 @@ TEST_P(Links, KeepSendingWhileASourceIsSlow) {
 }
 
 TEST_P(Links, CloseWhenASourceFails) {
+  send(*link, "up");
+  receiver.next();
   PiecewiseSource source(pattern(kMiB));
   source.between_pieces = [] { throw std::runtime_error("the device is broken"); };
   send_from(source, *link);
   ASSERT_TRUE(happens(sender.closed));
   EXPECT_TRUE(sender.close_reason.ends_with("the device is broken")) << sender.close_reason;
+  ASSERT_TRUE(happens(receiver.closed));
+  EXPECT_EQ(receiver.close_reason, quoting(sender.close_reason));
 }
 
 TEST_P(Links, CloseWhenThereIsNoMemoryToQueueAllOfAFrame) {
@@ -230,14 +239,55 @@ TEST_P(Links, DeliverWhatWasSentBeforeACloseAndTellBothEnds) {
   receiver.resume.set();
   ASSERT_TRUE(happens(receiver.closed));
   EXPECT_EQ(sender.close_reason, "enough");
+  EXPECT_EQ(receiver.close_reason, quoting("enough"));
   EXPECT_EQ(receiver.next().head, "last");
+}
+
+TEST_P(Links, GiveTheReasonForACloseBehindABacklog) {
+  // The backlog is a frame's head, or a blob in chunks.
+  const std::string large = pattern(16 * kMiB);
+  for (const bool in_head : {true, false}) {
+    Endpoint closer(2, GetParam().link);
+    Endpoint slow(3, GetParam().link);
+    const std::shared_ptr<Link> full = closer.network.connect(3, slow.network.address());
+    send(*full, "pause");
+    ASSERT_TRUE(happens(slow.paused));
+    for (int count = 0; count < 2; ++count) {
+      in_head ? send(*full, large, {"inline"}) : send(*full, "large", {large});
+    }
+    full->close("enough");
+    ASSERT_TRUE(happens(closer.closed));
+    slow.resume.set();
+    ASSERT_TRUE(happens(slow.closed));
+    EXPECT_EQ(slow.close_reason, quoting("enough"));
+    while (slow.has_frames()) {
+      const Frame frame = slow.next();
+      EXPECT_TRUE((in_head ? frame.head : frame.blobs.at(0).view()) == large);
+    }
+  }
+}
+
+TEST_P(Links, GiveTheReasonForACloseToAPeerThatIsStillWriting) {
+  send(*link, "bad");
+  const std::string bytes = pattern(16 * kKiB);
+  while (!receiver.closed.is_set() || !sender.closed.is_set()) send(*link, bytes);
+  EXPECT_EQ(sender.close_reason, quoting(receiver.close_reason));
+}
+
+TEST_P(Links, TellTheDialerWhyItIsRefused) {
+  Endpoint stranger(2, GetParam().link);
+  receiver.refused = 2;
+  stranger.network.connect(1, receiver.network.address());
+  ASSERT_TRUE(happens(stranger.closed));
+  EXPECT_EQ(stranger.close_reason, quoting("it is not a member of this job"));
 }
 
 TEST_P(Links, CloseWhenTheListenerThrows) {
   send(*link, "bad");
   ASSERT_TRUE(happens(receiver.closed));
   EXPECT_NE(receiver.close_reason.find("a bad frame"), std::string::npos);
-  EXPECT_TRUE(happens(sender.closed));
+  ASSERT_TRUE(happens(sender.closed));
+  EXPECT_EQ(sender.close_reason, quoting(receiver.close_reason));
 }
 
 TEST(Dialling, AnAddressThatCannotBeReadClosesTheLinkInsteadOfThrowing) {
@@ -251,7 +301,8 @@ TEST_P(Links, CloseWhenTheListenerThrowsAtALargeFrame) {
   send(*link, "bad", {pattern(4 * kMiB)});
   ASSERT_TRUE(happens(receiver.closed));
   EXPECT_NE(receiver.close_reason.find("a bad frame"), std::string::npos);
-  EXPECT_TRUE(happens(sender.closed));
+  ASSERT_TRUE(happens(sender.closed));
+  EXPECT_EQ(sender.close_reason, quoting(receiver.close_reason));
 }
 
 TEST_P(Links, DeliverALargeFrameWholeOrNotAtAllWhenItsSenderStops) {

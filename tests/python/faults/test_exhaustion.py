@@ -1,8 +1,9 @@
-"""Running out of descriptors or shared memory gives a fallback or a clear error."""
+"""Running out of descriptors, address space or shared memory gives a fallback or a clear error."""
 
 import contextlib
 import os
 import resource
+from pathlib import Path
 
 import pytest
 import torch
@@ -33,6 +34,11 @@ def free_descriptors():
 def limit_shared_memory(size):
     """Reserving more then fails, as it does when the machine has no more."""
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
+def leave_address_space(size):
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + size, resource.RLIM_INFINITY))
 
 
 def test_joining_without_descriptors_says_so(cluster):
@@ -76,6 +82,47 @@ def test_an_open_link_needs_no_more_descriptors(cluster, transport):
     w1.run(use_up_descriptors)
     assert w0.run(echoes_a_large_tensor, "w1", LARGE)
     shut_down(w0, w1)
+
+
+def test_an_open_link_survives_when_no_descriptor_can_be_had_at_all(cluster, transport):
+    w0, w1 = cluster.job(2, transport=transport)
+    assert w0.call("w1", torch.neg, torch.ones(())) == -1
+    w1.run(resource.setrlimit, resource.RLIMIT_NOFILE, (0, 0))
+    for size in (LARGE // 100, LARGE, LARGE):
+        assert w0.run(echoes_a_large_tensor, "w1", size)
+
+
+def test_idle_memory_leaves_room_for_messages_under_ulimit_v(cluster, transport):
+    def send_growing_tensors():
+        ones = torch.ones(48 << 18)
+        return [rpc.rpc_sync("w1", len, (ones[: mib << 18],)) >> 18 for mib in sizes]
+
+    sizes = [4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48]
+    w0, w1 = cluster.job(2, transport=transport, num_worker_threads=1)
+    assert w0.call("w1", len, torch.ones(1)) == 1
+    w1.run(leave_address_space, 160 << 20)
+    assert w0.run(send_growing_tensors) == sizes
+
+
+def test_both_ends_are_told_of_a_message_that_finds_no_memory(cluster, transport):
+    w0, w1 = cluster.job(2, transport=transport)
+    assert w0.call("w1", len, torch.ones(1)) == 1
+    w1.run(leave_address_space, 32 << 20)
+    why = "no memory for a message from it.*ulimit -v"
+    with pytest.raises(WorkerLost, match=f"'w1'.*closed the link.*{why}"):
+        w0.run(lambda: rpc.rpc_sync("w1", len, (torch.ones(64 << 18),)))
+    with pytest.raises(WorkerLost, match=f"'w0'.*{why}"):
+        w1.call("w0", echo, 1)
+
+
+def test_a_peer_that_could_not_be_dialled_is_told_why(cluster):
+    w0, w1 = cluster.job(2)
+    w0.run(use_up_descriptors)
+    with pytest.raises(WorkerLost):
+        w0.call("w1", echo, 1)
+    w0.run(free_descriptors)
+    with pytest.raises(WorkerLost, match="closed the link.*Too many open files"):
+        w1.call("w0", echo, 1)
 
 
 @pytest.mark.parametrize(("size", "kind"), [(0, "tls"), (4096, "tls"), (1 << 20, "shm")])

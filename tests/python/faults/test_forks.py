@@ -106,6 +106,31 @@ def test_a_tensor_held_at_a_fork_is_not_overwritten_by_later_messages(cluster, t
     assert w0.run(scenario) == ([1.0], [[2.0]] * 4)
 
 
+def test_parent_and_child_do_not_see_each_others_writes_to_a_received_tensor(cluster, transport):
+    def scenario():
+        tensor = fetch(1.0)
+        child = Child(lambda: tensor.add_(10).unique().tolist())
+        tensor.add_(1)
+        return child.finish(), tensor.unique().tolist()
+
+    w0, _ = cluster.job(2, transport=transport)
+    assert w0.run(scenario) == ([11.0], [2.0])
+
+
+def test_a_data_loader_that_augments_in_place_leaves_a_fetched_dataset_alone(cluster):
+    def epoch_means():
+        loader = torch.utils.data.DataLoader(
+            fetch(0.0).view(1, -1),
+            collate_fn=lambda rows: rows[0].add_(1).mean().item(),
+            num_workers=1,
+            multiprocessing_context="fork",
+        )
+        return [mean for _ in range(3) for mean in loader]
+
+    w0, _ = cluster.job(2)
+    assert w0.run(epoch_means) == [1.0] * 3
+
+
 def test_a_child_that_drops_things_frees_nothing_of_its_parent(cluster, transport):
     def scenario():
         things = [rpc.remote("w1", echo, (7,)), rpc.RRef(8)]
