@@ -38,7 +38,8 @@ target_compile_options(gradwire_internal INTERFACE -Wall -Wextra -Wno-missing-fi
 target_link_libraries(gradwire_internal INTERFACE OpenSSL::SSL Threads::Threads ${CMAKE_DL_LIBS})
 
 # The layers that need no tensors, and so none of torch's precompiled headers.
-file(GLOB_RECURSE network_sources CONFIGURE_DEPENDS src/base/*.cpp src/transport/*.cpp src/cluster/*.cpp)
+file(GLOB_RECURSE network_sources CONFIGURE_DEPENDS
+  src/base/*.cpp src/os/*.cpp src/transport/*.cpp src/protocol/*.cpp src/cluster/*.cpp)
 add_library(gradwire_network OBJECT ${network_sources})
 target_include_directories(gradwire_network PRIVATE "${PROJECT_SOURCE_DIR}/include")
 target_link_libraries(gradwire_network PRIVATE Libtorch::core gradwire_internal)

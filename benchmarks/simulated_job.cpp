@@ -3,7 +3,7 @@
 
 #include <iostream>
 
-#include "cluster/launcher.h"
+#include "cluster/rendezvous/launcher.h"
 #include "gradwire/error.h"
 #include "simulation/large_job.h"
 

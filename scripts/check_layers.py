@@ -12,11 +12,18 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-# Lowest first. A folder may include itself and the rows before its own.
+# Lowest first. A folder may include itself and the rows before its own. A subfolder that is not
+# listed counts as its parent.
 LAYERS = [
     ["src/base"],
+    ["src/os"],
     ["src/transport"],
+    ["src/transport/stream"],
+    ["src/transport/shm", "src/transport/tcp", "src/transport/ucx"],
+    ["src/transport/connection"],
+    ["src/protocol"],
     ["src/cluster"],
+    ["src/cluster/rendezvous"],
     ["src/device"],
     ["src/wire"],
     ["src/rpc"],
@@ -32,21 +39,23 @@ PUBLIC = "include/gradwire"
 LOWER_PUBLIC_HEADERS = {"error.h": "src/base", "status.h": "src/observe"}
 INCLUDE_PATH = [Path("src"), Path("include")]
 
-_WITH_TORCH = {PUBLIC, *HEIGHTS} - {"src/base", "src/transport", "src/cluster"}
+_WITH_TORCH = {PUBLIC, *(folder for row in LAYERS[HEIGHTS["src/device"] :] for folder in row)}
 # The first pattern that matches a header says who may include it.
 LIBRARIES = {
     r"torch/csrc/distributed/(rpc|autograd)/": set(),  # gradwire must outlive them
-    r"torch/csrc/distributed/c10d/\w*Store": {"src/cluster"},
+    r"torch/csrc/distributed/c10d/\w*Store": {"src/cluster/rendezvous"},
     r"Python\.h|pybind11/|torch/(python|extension)\.h|torch/.*(python|pybind)": {"python/bindings"},
     r"(torch|ATen|c10)/": _WITH_TORCH,
-    r"asio|ucp/": {"src/transport"},
-    r"openssl/": {"src/transport", "python/bindings"},
+    r"asio": {"src/os"},
+    r"uc[ps]/": {"src/transport/ucx"},
+    r"openssl/": {"src/transport", "src/transport/tcp", "python/bindings"},
     r"msgpack": {"src/wire"},
 }
 
 
 def folder_of(path: Path) -> str:
-    return "/".join(path.parts[:2])
+    subfolder = "/".join(path.parts[:3])
+    return subfolder if subfolder in HEIGHTS else "/".join(path.parts[:2])
 
 
 def may_include(folder: str, header: Path) -> bool:

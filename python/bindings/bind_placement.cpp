@@ -2,8 +2,8 @@
 #include <pybind11/stl.h>
 
 #include "bind.h"
-#include "cluster/own_address.h"
-#include "transport/interfaces.h"
+#include "cluster/rendezvous/listen_address.h"
+#include "os/interfaces.h"
 #include "transport/key.h"
 
 namespace gradwire::python {

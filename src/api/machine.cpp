@@ -5,11 +5,11 @@
 
 #include "base/text.h"
 #include "base/thread_pool.h"
-#include "cluster/own_address.h"
+#include "cluster/rendezvous/listen_address.h"
 #include "device/staging.h"
 #include "gradwire/options.h"
-#include "transport/cpu_quota.h"
-#include "transport/socket_network.h"
+#include "os/cpu_quota.h"
+#include "transport/connection/socket_network.h"
 #include "transport/ucx/network.h"
 
 namespace gradwire {

@@ -2,8 +2,8 @@
 
 #include "autograd/backward.h"
 #include "base/text.h"
-#include "cluster/own_address.h"
-#include "cluster/rendezvous.h"
+#include "cluster/rendezvous/listen_address.h"
+#include "cluster/rendezvous/rendezvous.h"
 #include "observe/observer.h"
 
 namespace gradwire {

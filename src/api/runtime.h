@@ -8,9 +8,9 @@
 
 #include "api/machine.h"
 #include "autograd/contexts.h"
-#include "cluster/admission.h"
 #include "cluster/barriers.h"
-#include "cluster/departure.h"
+#include "cluster/dynamic_join.h"
+#include "cluster/dynamic_leave.h"
 #include "cluster/shutdown.h"
 #include "gradwire/options.h"
 #include "optim/step.h"

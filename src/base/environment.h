@@ -3,9 +3,9 @@
 #include <memory>
 #include <utility>
 
+#include "base/fork_detector.h"
 #include "base/host.h"
 #include "base/log.h"
-#include "base/process.h"
 #include "base/scheduler.h"
 #include "base/timeline.h"
 

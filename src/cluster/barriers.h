@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "base/eventual.h"
-#include "cluster/activity.h"
 #include "cluster/peers.h"
+#include "cluster/work_tracker.h"
 
 namespace gradwire {
 

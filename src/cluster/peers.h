@@ -13,9 +13,9 @@
 #include <vector>
 
 #include "base/environment.h"
-#include "cluster/kind.h"
+#include "cluster/link_stats.h"
 #include "cluster/member.h"
-#include "cluster/traffic.h"
+#include "protocol/message_type.h"
 #include "transport/link.h"
 
 namespace gradwire {

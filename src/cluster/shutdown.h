@@ -5,8 +5,8 @@
 #include <set>
 #include <string>
 
-#include "cluster/activity.h"
 #include "cluster/peers.h"
+#include "cluster/work_tracker.h"
 
 namespace gradwire {
 

@@ -7,7 +7,7 @@
 #include "base/bytes.h"
 #include "base/clock.h"
 #include "base/timeline.h"
-#include "cluster/kind.h"
+#include "protocol/message_type.h"
 
 /// What goes between the worker that writes a trace and those that record for it.
 namespace gradwire {

@@ -5,8 +5,8 @@
 #include <memory>
 
 #include "base/eventual.h"
-#include "cluster/activity.h"
 #include "cluster/peers.h"
+#include "cluster/work_tracker.h"
 #include "device/streams.h"
 #include "rpc/courier.h"
 #include "rpc/outbox.h"

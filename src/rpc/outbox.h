@@ -9,7 +9,7 @@
 #include <tuple>
 
 #include "base/environment.h"
-#include "cluster/activity.h"
+#include "cluster/work_tracker.h"
 #include "rpc/courier.h"
 
 namespace gradwire {

@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <new>
 
-#include "transport/memory_cache.h"
+#include "os/memory_cache.h"
 
 namespace gradwire {
 

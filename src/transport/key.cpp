@@ -15,7 +15,7 @@
 #include "base/bytes.h"
 #include "base/printable.h"
 #include "base/text.h"
-#include "transport/descriptor.h"
+#include "os/descriptor.h"
 
 namespace gradwire {
 namespace {

@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "base/limits.h"
+#include "os/mapping.h"
+#include "os/memory_cache.h"
 #include "transport/blob.h"
-#include "transport/mapping.h"
-#include "transport/memory_cache.h"
 
 namespace gradwire {
 

@@ -7,7 +7,13 @@ import pytest
 from fresh_python import python
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "check_layers.py"
-HEADERS = ["src/base/a.h", "src/rpc/a.h", "src/autograd/a.h", "include/gradwire/worker.h"]
+HEADERS = [
+    "src/base/a.h",
+    "src/rpc/a.h",
+    "src/autograd/a.h",
+    "src/transport/tcp/a.h",
+    "include/gradwire/worker.h",
+]
 
 
 def check(folder, files, status):
@@ -25,6 +31,8 @@ def check(folder, files, status):
         ("src/rref", "autograd/a.h"),
         ("src/rpc", "gradwire/worker.h"),
         ("include/gradwire", "base/a.h"),
+        ("src/transport/shm", "transport/tcp/a.h"),
+        ("src/transport", "transport/tcp/a.h"),
         ("src/transport", "ATen/core/Tensor.h"),
         ("src/api", "pybind11/pybind11.h"),
         ("src/api", "torch/csrc/autograd/python_variable.h"),

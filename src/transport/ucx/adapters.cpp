@@ -6,8 +6,8 @@
 #include <sstream>
 
 #include "base/text.h"
-#include "transport/interfaces.h"
-#include "transport/socket.h"
+#include "os/interfaces.h"
+#include "os/socket.h"
 
 namespace gradwire::ucx {
 namespace {

@@ -11,7 +11,7 @@
 
 #include "base/event.h"
 #include "transport/link.h"
-#include "transport/ucx/arrival.h"
+#include "transport/ucx/incoming_transfer.h"
 
 namespace gradwire::ucx {
 

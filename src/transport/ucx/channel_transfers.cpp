@@ -3,7 +3,7 @@
 #include "base/bytes.h"
 #include "base/text.h"
 #include "transport/ucx/channel.h"
-#include "transport/ucx/dispatch.h"
+#include "transport/ucx/outgoing_transfer.h"
 
 namespace gradwire::ucx {
 namespace {

@@ -10,7 +10,7 @@
 #include <optional>
 #include <utility>
 
-#include "transport/ucx/switchboard.h"
+#include "transport/ucx/worker_pool.h"
 
 namespace gradwire::ucx {
 namespace {

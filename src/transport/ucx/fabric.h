@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "base/ids.h"
+#include "os/event_loop.h"
 #include "transport/blob.h"
-#include "transport/event_loop.h"
 
 namespace gradwire::ucx {
 

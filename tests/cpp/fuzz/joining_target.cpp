@@ -1,5 +1,5 @@
 // What a worker reads from the store, which anyone can write, and all that it concludes from that.
-#include "cluster/join_log.h"
+#include "cluster/rendezvous/join_log.h"
 #include "fuzz/target.h"
 
 namespace gradwire::fuzz {

@@ -8,12 +8,12 @@
 #include <cstring>
 
 #include "fuzz/target.h"
-#include "transport/frame_reader.h"
-#include "transport/frame_writer.h"
-#include "transport/handshake.h"
-#include "transport/shm_stream.h"
-#include "transport/socket.h"
-#include "transport/socket_network.h"
+#include "os/socket.h"
+#include "transport/connection/handshake.h"
+#include "transport/connection/socket_network.h"
+#include "transport/shm/shm_stream.h"
+#include "transport/stream/frame_reader.h"
+#include "transport/stream/frame_writer.h"
 
 namespace gradwire::fuzz {
 namespace {

@@ -1,7 +1,7 @@
 // What workers say about UCX, and the frame that is put together from an announcement.
 #include "base/bytes.h"
 #include "fuzz/target.h"
-#include "transport/ucx/arrival.h"
+#include "transport/ucx/incoming_transfer.h"
 
 namespace gradwire::fuzz {
 namespace {

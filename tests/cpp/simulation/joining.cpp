@@ -4,7 +4,7 @@
 #include <map>
 #include <mutex>
 
-#include "cluster/rendezvous.h"
+#include "cluster/rendezvous/rendezvous.h"
 
 namespace gradwire::simulation {
 namespace {

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "support/checks.h"
-#include "transport/socket_network.h"
+#include "transport/connection/socket_network.h"
 #include "transport/ucx/network.h"
 
 namespace gradwire::test {

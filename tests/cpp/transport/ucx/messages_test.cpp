@@ -2,7 +2,7 @@
 
 #include "base/bytes.h"
 #include "support/checks.h"
-#include "transport/ucx/arrival.h"
+#include "transport/ucx/incoming_transfer.h"
 
 namespace gradwire::test {
 namespace {

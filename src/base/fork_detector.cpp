@@ -1,0 +1,22 @@
+#include "base/fork_detector.h"
+
+#include <pthread.h>
+
+#include <atomic>
+
+namespace gradwire {
+namespace {
+
+std::atomic<uint32_t> generation = 0;
+
+const int kWatchingForks = pthread_atfork(nullptr, nullptr, [] { ++generation; });
+
+}  // namespace
+
+ProcessMark::ProcessMark() : generation_(generation) {}
+
+bool ProcessMark::inherited() const {
+  return generation.load(std::memory_order_relaxed) != generation_;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,78 @@
+#include "cluster/dynamic_join.h"
+
+#include "base/text.h"
+
+namespace gradwire {
+
+Admission::Admission(Peers& peers) : peers_(peers) {
+  if (!peers.is_dynamic()) return;
+  // Only earlier members are asked, so waiting for one's own admission first cannot deadlock.
+  peers.handle(Kind::kJoin, [this](PeerId from, Reader&, Frame&) {
+    entered_.when_done([this, from] { welcome(from); });
+  });
+  peers.handle(Kind::kWelcome, [this](PeerId from, Reader&, Frame&) { answered(from, true); });
+  peers.on_lost([this](PeerId lost) { answered(lost, false); });
+}
+
+Eventual<bool>& Admission::enter() {
+  std::vector<PeerId> rivals;
+  std::vector<PeerId> others;
+  for (PeerId id = 0; id < peers_.self().id; ++id) (is_rival(id) ? rivals : others).push_back(id);
+  {
+    const std::lock_guard lock(mutex_);
+    unasked_ = std::move(others);
+  }
+  ask(rivals);
+  return entered_;
+}
+
+bool Admission::is_rival(PeerId member) {
+  const Member& other = peers_.member(member);
+  return other.name == peers_.self().name || other.rank == peers_.self().rank;
+}
+
+void Admission::ask(const std::vector<PeerId>& members) {
+  const PeerId self = peers_.self().id;
+  {
+    const std::lock_guard lock(mutex_);
+    awaited_ = {members.begin(), members.end()};
+    awaited_.insert(self);  // holds the step open until all have been asked
+  }
+  for (const PeerId id : members) {
+    peers_.send(id, message(Kind::kJoin));
+    if (peers_.is_lost(id)) answered(id, false);
+  }
+  answered(self, false);
+}
+
+void Admission::answered(PeerId member, bool alive) {
+  if (alive && is_rival(member)) {
+    const Member& rival = peers_.member(member);
+    const bool by_name = rival.name == peers_.self().name;
+    entered_.fail({.message = concat("worker '", peers_.self().name, "' cannot join: its ",
+                                     by_name ? "name" : "rank", " is not unique, since worker '",
+                                     rival.name, "' with rank ", rival.rank, " is alive")});
+    return;
+  }
+  if (alive) peers_.admit(member);
+  std::vector<PeerId> next;
+  {
+    const std::lock_guard lock(mutex_);
+    if (awaited_.erase(member) == 0 || !awaited_.empty() || entered_.done().is_set()) return;
+    next.swap(unasked_);
+  }
+  if (next.empty()) {
+    entered_.succeed(true);
+  } else {
+    ask(next);
+  }
+}
+
+void Admission::welcome(PeerId newcomer) {
+  if (entered_.failure()) return;  // this worker is about to stop, which is answer enough
+  if (!is_rival(newcomer)) peers_.admit(newcomer);
+  if (!peers_.takes_calls(peers_.self().id)) peers_.send(newcomer, message(Kind::kLeave));
+  peers_.send(newcomer, message(Kind::kWelcome));
+}
+
+}  // namespace gradwire

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <functional>
+#include <mutex>
+#include <set>
+
+#include "cluster/peers.h"
+#include "cluster/work_tracker.h"
+
+namespace gradwire {
+
+/// The graceful exit of one worker from a dynamic group. It finishes its own work, asks the others
+/// to make no more calls to it, and serves those that they have made.
+class Departure {
+ public:
+  Departure(const Environment& env, Peers& peers, Activity& activity,
+            std::function<bool(PeerId)> has_calls_to);
+
+  /// Set when this worker may stop. Call it once.
+  Event& begin();
+
+  /// Who is holding things up.
+  PeerId awaited();
+
+ private:
+  void advance();
+  void answered(PeerId member);
+  void answer_when_done_with(PeerId leaver);
+
+  const Environment& env_;
+  Peers& peers_;
+  Activity& activity_;
+  const std::function<bool(PeerId)> has_calls_to_;
+  Event finished_;
+
+  std::mutex mutex_;  // guards everything below
+  bool announced_ = false;
+  bool begun_ = false;
+  std::set<PeerId> awaited_;
+};
+
+}  // namespace gradwire

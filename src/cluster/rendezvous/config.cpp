@@ -1,0 +1,135 @@
+#include "cluster/rendezvous/config.h"
+
+#include <algorithm>
+#include <string_view>
+
+#include "base/ids.h"
+#include "base/text.h"
+#include "os/socket.h"
+
+namespace gradwire {
+namespace {
+
+uint16_t parse_port(std::string_view text, std::string_view what) {
+  const int port = parse_number(text, what);
+  if (port < 1 || port > UINT16_MAX) throw Error(concat(what, " must be 1 to 65535, not ", port));
+  return static_cast<uint16_t>(port);
+}
+
+[[noreturn]] void throw_missing(const char* variable, const Launcher& launcher) {
+  const std::string advice =
+      launcher.name == "Open MPI"
+          ? "Give mpirun the host of rank 0: -x MASTER_ADDR=HOST"
+          : "Set it, start the job with torchrun, srun or mpirun, or give an init_method such as "
+            "tcp://127.0.0.1:29500";
+  throw Error(concat("environment variable ", variable, " expected, but not set. ", advice));
+}
+
+std::optional<int> from_query(std::string_view query, const std::string& key) {
+  while (!query.empty()) {
+    const std::string_view pair = query.substr(0, query.find('&'));
+    if (pair.starts_with(key + "=")) return parse_number(pair.substr(key.size() + 1), key);
+    query.remove_prefix(std::min(query.size(), pair.size() + 1));
+  }
+  return std::nullopt;
+}
+
+std::string without_brackets(std::string_view host) {
+  const bool bracketed = host.starts_with('[') && host.ends_with(']');
+  return std::string(bracketed ? host.substr(1, host.size() - 2) : host);
+}
+
+void find_master(MeetingPoint& point, const Variables& variables) {
+  // A program that starts workers of its own, inside one task, is not the launcher's job.
+  const bool launched =
+      point.launcher.rank && point.world_size && point.world_size == point.launcher.world_size;
+  const std::optional<std::string> host = variables("MASTER_ADDR");
+  if (host || launched) point.host = without_brackets(host.value_or(point.launcher.master));
+  if (point.host.empty()) throw_missing("MASTER_ADDR", launched ? point.launcher : Launcher());
+  if (const std::optional<std::string> port = variables("MASTER_PORT")) {
+    point.port = parse_port(*port, "MASTER_PORT");
+    return;
+  }
+  if (!launched) throw_missing("MASTER_PORT", {});
+  point.port = point.launcher.port;
+  point.job = point.launcher.job + "/";
+}
+
+}  // namespace
+
+MeetingPoint MeetingPoint::parse(const std::string& init_method, std::optional<int> rank,
+                                 std::optional<int> world_size, const Variables& variables) {
+  const std::string_view url = std::string_view(init_method).substr(0, init_method.find('?'));
+  const std::string_view query =
+      std::string_view(init_method).substr(std::min(init_method.size(), url.size() + 1));
+
+  if (!rank) rank = from_query(query, "rank");
+  if (!world_size) world_size = from_query(query, "world_size");
+  // A worker that names both its store and its rank, but no size, wants a dynamic group.
+  if (!world_size && (url == "env://" || !rank)) {
+    world_size = read_number(variables, "WORLD_SIZE");
+  }
+  if (!rank) rank = read_number(variables, "RANK");
+  Launcher launcher = Launcher::detect(variables);
+  if (!rank && !world_size) world_size = launcher.world_size;
+  if (!rank) rank = launcher.rank;
+  if (!rank) {
+    throw Error(
+        "rank parameter missing, and environment variable RANK expected, but not set. Give the "
+        "rank, or start each worker with torchrun, srun or mpirun");
+  }
+  const int most = static_cast<int>(kMaxPeers);
+  if (world_size && (*world_size < 1 || *world_size > most)) {
+    throw Error(concat("the world size must be 1 to ", most, ", not ", *world_size));
+  }
+  if (*rank < 0 || *rank >= world_size.value_or(most)) {
+    throw Error(concat("the rank must be 0 to ", world_size.value_or(most) - 1, ", not ", *rank));
+  }
+
+  MeetingPoint point;
+  point.rank = *rank;
+  point.world_size = world_size;
+  point.launcher = std::move(launcher);
+  const size_t port_start = url.rfind(':') + 1;
+  if (url == "env://") {
+    find_master(point, variables);
+  } else if (url.starts_with("tcp://") && port_start > 7) {
+    point.host = without_brackets(url.substr(6, port_start - 7));
+    const std::string_view port = url.substr(port_start);
+    point.port = parse_port(port.substr(0, port.find('/')), "the port in the init_method");
+  } else if (url.starts_with("file://") && url.size() > 7) {
+    point.path = url.substr(7);
+  } else {
+    throw Error(concat("the init_method must be env://, tcp://HOST:PORT or file://PATH, but is '",
+                       init_method, "'"));
+  }
+  return point;
+}
+
+bool MeetingPoint::is_on_one_node() const {
+  return launcher.one_node && world_size && world_size == launcher.world_size;
+}
+
+bool MeetingPoint::is_loopback() const {
+  if (!path.empty() || (launcher.several_nodes && world_size >= launcher.world_size)) return false;
+  if (host == "localhost") return true;
+  if (is_numeric(host)) return gradwire::is_loopback(host);
+  return is_on_one_node() && gradwire::is_loopback(master_address());
+}
+
+bool MeetingPoint::may_restart() const {
+  return launcher.restarts && world_size &&
+         *world_size <= launcher.world_size.value_or(*world_size);
+}
+
+std::string MeetingPoint::master_address() const {
+  return std::ranges::min(resolve_host(host), {}, [](const std::string& each) {
+    return std::pair(!source_address_towards(each), is_ipv6(each));
+  });
+}
+
+std::string MeetingPoint::describe() const {
+  return path.empty() ? concat(host, " port ", port) : "the file " + path;
+}
+
+}  // namespace gradwire

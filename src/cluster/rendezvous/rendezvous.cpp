@@ -1,0 +1,191 @@
+#include "cluster/rendezvous/rendezvous.h"
+
+#include <algorithm>
+#include <thread>
+
+#include "base/text.h"
+
+namespace gradwire {
+namespace {
+
+using namespace std::chrono_literals;
+
+const char* const kLog = "log";
+/// Counts the log's records, so that a waiting worker need not read them all to see that some are
+/// missing. One that everyone should read at once counts as more than any group lacks.
+const char* const kTally = "tally";
+/// A worker reads the log this often all the same, since a writer may die before it counts.
+constexpr int kPollsPerReading = 64;
+
+/// How long the store outlasts a failed start, so that the others can read why.
+constexpr Duration kLinger = 1s;
+/// How long, at most, it stays for workers that have yet to read that the group is complete.
+constexpr Duration kReadingTime = 5s;
+
+Group read_group(Store& store, const std::string& log, const Key& key, const JoinRecord& own) {
+  return Group::around(JoinRecord::read_log(store.get(log), key), own);
+}
+
+}  // namespace
+
+Rendezvous::Rendezvous(MeetingPoint point, Key key, Duration timeout, Host& host,
+                       OpenStore open_store)
+    : point_(std::move(point)),
+      key_(std::move(key)),
+      timeout_(timeout),
+      deadline_(deadline_after(Clock::now(), timeout)),
+      host_(host),
+      open_store_(std::move(open_store)),
+      store_(open_store_(point_, deadline_, [this] { pause(); })) {}
+
+Rendezvous::~Rendezvous() {
+  try {
+    if (late_) await(*late_, late_->deadline);
+  } catch (const std::exception&) {  // ignored: the store is of no use to them either
+  }
+}
+
+Roster Rendezvous::join(const std::string& name, const std::string& address) {
+  JoinRecord own{{.rank = point_.rank, .name = name, .address = address}, point_.world_size};
+  const auto give_up = [&](const std::string& reason) {
+    own.gave_up = reason;
+    try {
+      if (in_log_) append(own);
+    } catch (const Error&) {  // ignored: the store is gone, which the others notice as well
+    }
+  };
+
+  Roster roster;
+  try {
+    roster.members = enter(own).members();
+  } catch (const Error& error) {
+    if (dynamic_cast<const StoreGone*>(&error) == nullptr) give_up(error.what());
+    if (store_->hosted_here()) std::this_thread::sleep_for(kLinger);
+    throw Error(
+        concat("worker '", name, "' cannot join at ", point_.describe(), ": ", error.what(),
+               point_.path.empty() ? "" : " (If an earlier job left that file, delete it.)"));
+  } catch (...) {
+    give_up("it was interrupted");
+    throw;
+  }
+  roster.self = std::ranges::find(roster.members, address, &Member::address)->id;
+  roster.dynamic = !point_.world_size;
+  if (roster.dynamic) roster.members.resize(roster.self + 1);
+  return roster;
+}
+
+/// A store that goes away before rank 0 has joined in it was that of an earlier job, or of a start
+/// that failed, so rank 0 may well start another.
+Group Rendezvous::enter(const JoinRecord& own) {
+  for (;;) {
+    try {
+      for (;;) {
+        in_log_ = false;
+        if (point_.may_restart()) choose_attempt();
+        append(own);
+        in_log_ = true;
+        if (std::optional<Group> group = await_group(own)) return std::move(*group);
+      }
+    } catch (const StoreGone&) {
+      const bool final = point_.rank == 0 || met_rank_zero_ || !point_.path.empty();
+      if (final || Clock::now() >= deadline_) throw;
+    }
+    pause();
+    store_ = open_store_(point_, deadline_, [this] { pause(); });
+  }
+}
+
+void Rendezvous::choose_attempt() {
+  if (point_.rank == 0) {
+    attempt_ = Attempt::open(*store_);
+    return;
+  }
+  attempt_ = Attempt::await_live(*store_, [this] {
+    if (Clock::now() >= deadline_) {
+      throw Error(concat("rank 0 never came within ", to_milliseconds(timeout_), " ms"));
+    }
+    pause();
+  });
+}
+
+void Rendezvous::append(const JoinRecord& record) {
+  store_->append(key_of(kLog), record.sign(key_));
+  store_->add(key_of(kTally), record.gave_up || record.member.rank == 0 ? kMaxPeers : 1);
+}
+
+/// Nothing if rank 0 has begun another attempt.
+std::optional<Group> Rendezvous::await_group(const JoinRecord& own) {
+  for (;;) {
+    // Before the log, so that whatever happens in between is seen in the next round.
+    const int64_t tally = read_counter(*store_, key_of(kTally));
+    const bool superseded = is_superseded();
+    Group group = read_group(*store_, key_of(kLog), key_, own);
+    met_rank_zero_ = std::ranges::any_of(
+        group.records, [](const JoinRecord& record) { return record.member.rank == 0; });
+    if (!own.world_size) return group;
+    if (const auto conflict = group.size_conflict()) throw Error(*conflict);
+    if (group.gave_up) throw Error(*group.gave_up);
+    if (!group.complete() && Clock::now() < deadline_) {
+      if (superseded && point_.rank == 0) throw Error("the rank 0 is not unique");
+      if (superseded) return std::nullopt;
+      await_tally(tally + *own.world_size - std::ssize(group.records));
+      continue;
+    }
+    if (const auto duplicate = group.duplicate()) throw Error(*duplicate);
+    if (!group.complete()) throw Error(explain_timeout(group));
+    note_read(group);
+    return group;
+  }
+}
+
+void Rendezvous::await_tally(int64_t wanted) {
+  for (int polls = 0; polls < kPollsPerReading && Clock::now() < deadline_; ++polls) {
+    pause();
+    if (attempt_ && point_.rank == 0) Attempt::show_life(*store_);
+    if (read_counter(*store_, key_of(kTally)) >= wanted || is_superseded()) return;
+  }
+}
+
+bool Rendezvous::is_superseded() {
+  return attempt_ && !attempt_->is_latest(*store_);
+}
+
+std::string Rendezvous::key_of(std::string_view name) const {
+  return concat(point_.job, attempt_ ? attempt_->number : 0, "/", name);
+}
+
+std::string Rendezvous::explain_timeout(const Group& group) const {
+  std::string reason =
+      concat(group.missing_ranks(), " never came within ", to_milliseconds(timeout_), " ms");
+  if (group.start > 0) {
+    reason += concat(". An earlier group was formed there; if that is this job, the rank ",
+                     point_.rank, " is not unique");
+  }
+  return reason;
+}
+
+/// The host must not take the store away, by exiting, from workers that have yet to read it.
+/// They may have died, so it waits only briefly here, where it cannot answer those that live.
+void Rendezvous::note_read(const Group& group) {
+  if (!point_.path.empty()) return;
+  const Readers readers{key_of(concat("readers/", group.start)), std::ssize(group.records),
+                        Clock::now() + kReadingTime};
+  store_->add(readers.key, 1);
+  if (store_->hosted_here() && !await(readers, Clock::now() + kLinger)) late_ = readers;
+}
+
+bool Rendezvous::await(const Readers& readers, TimePoint deadline) const {
+  while (store_->add(readers.key, 0) < readers.count) {
+    if (Clock::now() >= deadline) return false;
+    std::this_thread::sleep_for(5ms);
+  }
+  return true;
+}
+
+/// Longer in a large job, so that the store gets about 1,000 polls a second from all together.
+void Rendezvous::pause() const {
+  std::this_thread::sleep_for(std::min<Duration>(5ms + 1ms * point_.world_size.value_or(0), 1s));
+  host_.check_interrupt();
+}
+
+}  // namespace gradwire

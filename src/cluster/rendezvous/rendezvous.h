@@ -1,0 +1,67 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "base/host.h"
+#include "cluster/rendezvous/join_log.h"
+#include "cluster/rendezvous/round.h"
+#include "cluster/rendezvous/store.h"
+
+namespace gradwire {
+
+/// Finds the other workers through the store. It keeps the store open while it lives, so that
+/// init_process_group can share it, but a fixed group has no more use for it.
+class Rendezvous {
+ public:
+  using OpenStore = std::function<decltype(Store::open)>;
+
+  /// Opens the store. `timeout` covers that and `join`.
+  Rendezvous(MeetingPoint point, Key key, Duration timeout, Host& host,
+             OpenStore open_store = Store::open);
+  Rendezvous(const Rendezvous&) = delete;
+  Rendezvous& operator=(const Rendezvous&) = delete;
+  ~Rendezvous();
+
+  /// In a fixed group, waits for every rank. Throws an Error that says what is wrong.
+  Roster join(const std::string& name, const std::string& address);
+
+  /// Closes the store to other hosts, if it is this worker's.
+  void keep_to_loopback() { store_->keep_to_loopback(); }
+
+ private:
+  /// Counts, under `key`, the workers that know their group.
+  struct Readers {
+    std::string key;
+    int64_t count = 0;
+    TimePoint deadline;
+  };
+
+  Group enter(const JoinRecord& own);
+  void choose_attempt();
+  void append(const JoinRecord& record);
+  std::optional<Group> await_group(const JoinRecord& own);
+  void await_tally(int64_t wanted);
+  bool is_superseded();
+  std::string key_of(std::string_view name) const;
+  std::string explain_timeout(const Group& group) const;
+  void note_read(const Group& group);
+  bool await(const Readers& readers, TimePoint deadline) const;
+  void pause() const;
+
+  const MeetingPoint point_;
+  const Key key_;
+  const Duration timeout_;
+  const TimePoint deadline_;
+  Host& host_;
+  const OpenStore open_store_;
+  std::shared_ptr<Store> store_;
+  /// Only for a fixed group under torchrun.
+  std::optional<Attempt> attempt_;
+  bool in_log_ = false;
+  bool met_rank_zero_ = false;
+  std::optional<Readers> late_;
+};
+
+}  // namespace gradwire

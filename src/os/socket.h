@@ -1,0 +1,72 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "os/descriptor.h"
+
+struct sockaddr;  // NOLINT(readability-identifier-naming): the system's
+
+/// Sockets as gradwire uses them: non-blocking, closed on exec and on fork. Errors are IoErrors.
+namespace gradwire {
+
+/// A name or a numeric address, as numeric addresses in the resolver's order.
+std::vector<std::string> resolve_host(const std::string& host);
+std::string host_of(const sockaddr* address);
+bool is_numeric(const std::string& host);
+bool is_ipv6(const std::string& numeric_host);
+bool is_loopback(const std::string& numeric_host);
+
+/// The local address from which this host reaches `numeric_host`, if it does. Sends nothing.
+std::optional<std::string> source_address_towards(const std::string& numeric_host);
+
+/// An empty host means every interface, in IPv4 and IPv6. Port 0 takes any free one.
+/// Empty if the port is taken.
+Descriptor listen_tcp(const std::string& numeric_host, uint16_t port);
+/// Narrows a listener on every interface, and loses no connection. Before Linux 5.7 only root can.
+void accept_only_loopback(int listener);
+uint16_t port_of(const Descriptor& socket);
+
+/// Listens under a name in the abstract namespace, which leaves no file behind and is visible to
+/// exactly the processes that share this host's network.
+Descriptor listen_local(const std::string& name);
+
+/// Empty if nobody is waiting.
+Descriptor accept_connection(const Descriptor& listener);
+
+/// The text of the error when a connection fails as it does in an outage, and may succeed later.
+inline constexpr const char* kNoRoute = "there is no route to it, or it does not answer";
+
+/// The connection is up, or has failed, when the socket becomes writable.
+Descriptor connect_tcp(const std::string& numeric_host, uint16_t port);
+Descriptor connect_local(const std::string& name);
+void check_connected(int socket);
+/// Blocks for at most `timeout`. Throws unless a connection can be made.
+void probe_tcp(const std::string& numeric_host, uint16_t port, std::chrono::milliseconds timeout);
+void tune_tcp(int socket);
+/// Keeps TCP trying, and often, through an outage of up to `longest`. Zero changes nothing.
+/// Accepted sockets inherit it from their listener.
+void outlast_outages(const Descriptor& socket, std::chrono::nanoseconds longest);
+bool is_same_user(int local_socket);
+
+/// Whether the other end has closed or reset the connection, whatever is still to be read.
+bool has_peer_closed(int socket);
+/// Whether the other end's kernel has yet to confirm some bytes that were sent.
+bool has_unacknowledged_bytes(int tcp_socket);
+
+/// Ends the connection for the peer, whoever else still holds the descriptor.
+void hang_up(int socket);
+
+/// Sends a few bytes in one piece, with descriptors. False if there is no room now.
+bool send_descriptors(int socket, std::string_view bytes, std::span<const int> descriptors);
+
+/// Fills `bytes` with what one `send_descriptors` sent. Nothing if that has not arrived yet.
+/// The list is short of the descriptors for which this process had no room.
+std::optional<std::vector<Descriptor>> receive_descriptors(int socket, std::span<char> bytes);
+
+}  // namespace gradwire

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "os/event_loop.h"
+#include "transport/shm/doorbell.h"
+#include "transport/tcp/tls_stream.h"
+
+namespace gradwire {
+
+enum class Medium : bool { kTcp, kLocal };
+
+/// What each end says first, once both have proved the key.
+struct Hello {
+  PeerId sender = 0;
+  /// The token in the acceptor's address, so that a port's next user is not taken for its last.
+  std::string token;
+  Medium medium = Medium::kTcp;
+  bool encrypt = true;
+  std::string greeting;
+
+  std::string encode() const;
+  static Hello decode(std::string_view bytes);
+};
+
+/// Turns a fresh socket into a Stream to a peer that holds the key. For the I/O thread only.
+/// Destroying it abandons the attempt.
+class Handshake {
+ public:
+  struct Callbacks {
+    std::function<void(const Hello& theirs, std::shared_ptr<Stream>)> succeeded;
+    std::function<void(const std::string& reason)> failed;
+  };
+
+  /// Exactly one callback runs, later, and may destroy the handshake.
+  /// `doorbell` is this worker's, and needed only for Medium::kLocal.
+  Handshake(EventLoop& loop, const TlsContext& tls, const Doorbell* doorbell, Descriptor socket,
+            Side side, Hello ours, Callbacks callbacks);
+
+ private:
+  enum class Step : uint8_t { kConnect, kProveKey, kHello, kFlush, kShareMemory, kConfirm };
+
+  void resume();
+  bool advance();
+  void send_hello();
+  bool receive_hello();
+  void send_memory();
+  bool receive_memory();
+
+  const Doorbell* const doorbell_;
+  const int socket_;
+  const Side side_;
+  const Hello ours_;
+  Callbacks callbacks_;
+
+  Step step_ = Step::kConnect;
+  std::unique_ptr<TlsStream> tls_;
+  std::string received_;
+  Hello theirs_;
+  Descriptor outgoing_ring_;
+  std::shared_ptr<Stream> result_;
+  std::optional<EventLoop::Watch> watch_;  // last, so that it dies before the socket
+};
+
+}  // namespace gradwire

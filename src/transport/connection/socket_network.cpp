@@ -1,0 +1,258 @@
+#include "transport/connection/socket_network.h"
+
+#include <bit>
+#include <thread>
+
+#include "base/printable.h"
+#include "base/text.h"
+#include "os/socket.h"
+#include "transport/stream/linger.h"
+
+namespace gradwire {
+namespace {
+
+constexpr Duration kTidyInterval = std::chrono::seconds(1);
+constexpr Duration kRedialPause = std::chrono::milliseconds(250);
+
+std::string local_name(const std::string& token) {
+  return "gradwire-" + to_hex(token);
+}
+
+}  // namespace
+
+SocketNetwork::SocketNetwork(Settings settings, const Key& key)
+    : settings_(std::move(settings)), tls_(key), tcp_listener_(listen_tcp(settings_.host, 0)) {
+  address_ = {settings_.host, port_of(tcp_listener_), random_bytes(16)};
+  outlast_outages(tcp_listener_, settings_.longest_outage);
+  if (!settings_.shared_memory) return;
+  try {
+    doorbell_.emplace();
+    local_listener_ = listen_local(local_name(address_.token));
+    address_.shared_memory = true;
+  } catch (const IoError&) {
+    doorbell_.reset();  // TCP serves this host as well
+  }
+}
+
+SocketNetwork::~SocketNetwork() {
+  stop();
+}
+
+std::string SocketNetwork::Address::encode() const {
+  return Writer().put(host).put(port).put(token).put(shared_memory).take();
+}
+
+SocketNetwork::Address SocketNetwork::Address::decode(std::string_view bytes) {
+  Reader in(bytes);
+  return {std::string(in.get_text()), in.get<uint16_t>(), std::string(in.get_text()),
+          in.get<bool>()};
+}
+
+std::string SocketNetwork::address() const {
+  return address_.encode();
+}
+
+void SocketNetwork::keep_to_loopback() {
+  accept_only_loopback(tcp_listener_.get());
+}
+
+void SocketNetwork::start(PeerId self, std::string greeting, Listener& listener) {
+  self_ = self;
+  greeting_ = std::move(greeting);
+  listener_ = &listener;
+  loop_.post([this] {
+    sockets_.start(loop_);
+    listen(std::move(tcp_listener_), Medium::kTcp);
+    if (doorbell_) {
+      listen(std::move(local_listener_), Medium::kLocal);
+      doorbell_watch_.emplace(loop_, doorbell_->signal());
+      watch_doorbell();
+    }
+    tidy();
+  });
+}
+
+void SocketNetwork::stop() {
+  if (stopped_.exchange(true)) return;
+  loop_.stop([this] {
+    acceptors_.clear();
+    tcp_listener_ = {};
+    local_listener_ = {};
+    doorbell_watch_.reset();
+    sockets_.stop();
+    for (auto& [link, entry] : links_) link->detach();
+    links_.clear();
+  });
+  while (delivering_ != 0) std::this_thread::yield();
+  pages_->close();
+  const std::lock_guard lock(poll_mutex_);
+  slots_ = {};
+}
+
+void SocketNetwork::listen(Descriptor socket, Medium medium) {
+  const auto begin = [this, medium](Descriptor accepted, Handshake::Callbacks callbacks) {
+    return begin_handshake(std::move(accepted), Side::kAcceptor, medium, address_.token,
+                           std::move(callbacks));
+  };
+  const auto accepted = [this](const Hello& hello, std::shared_ptr<Stream> stream) {
+    const auto link = std::make_shared<StreamLink>(hello.sender, static_cast<Owner&>(*this), loop_,
+                                                   sockets_, *pages_);
+    if (!listener_->on_accept(hello.sender, hello.greeting, link)) {
+      FrameWriter refusal;
+      refusal.close(listener_->why_refused(hello.sender));
+      return drain_and_close(loop_, std::move(stream), std::move(refusal));
+    }
+    links_[link.get()] = {link};
+    attach(link, std::move(stream));
+  };
+  acceptors_.emplace_back(loop_, std::move(socket), begin, accepted);
+}
+
+std::shared_ptr<Link> SocketNetwork::connect(PeerId peer, const std::string& address) {
+  auto link =
+      std::make_shared<StreamLink>(peer, static_cast<Owner&>(*this), loop_, sockets_, *pages_);
+  loop_.post([this, link, address] {
+    links_[link.get()] = {link};
+    try {
+      const Address target = Address::decode(address);
+      dial(link, target, doorbell_ && target.shared_memory ? Medium::kLocal : Medium::kTcp);
+    } catch (const ProtocolError& error) {
+      link->close(concat("its address cannot be read (", error.what(), ")"));
+    }
+  });
+  return link;
+}
+
+/// Whether a peer shares this host is settled by trying, which no hostname can get wrong.
+void SocketNetwork::dial(const std::shared_ptr<StreamLink>& link, const Address& address,
+                         Medium medium) {
+  const std::string& host = address.host.empty() ? settings_.master : address.host;
+  const std::string unreached = concat("it cannot be reached at ", host, " port ", address.port);
+  const auto failed = [this, link, address, medium, unreached](const std::string& reason) {
+    links_.at(link.get()) = {link};
+    if (medium == Medium::kLocal) {
+      dial(link, address, Medium::kTcp);
+    } else if (reason == kNoRoute && settings_.longest_outage > Duration::zero()) {
+      links_.at(link.get()).unreached = concat(unreached, " (", reason, ")");
+      loop_.at(Clock::now() + kRedialPause, [this, link, address] {
+        if (links_.contains(link.get())) dial(link, address, Medium::kTcp);
+      });
+    } else {
+      link->close(concat(unreached, " (", reason, ")"));
+    }
+  };
+  const auto succeeded = [this, link](const Hello&, std::shared_ptr<Stream> stream) {
+    links_.at(link.get()) = {link};
+    attach(link, std::move(stream));
+  };
+  try {
+    Descriptor socket = medium == Medium::kLocal ? connect_local(local_name(address.token))
+                                                 : connect_tcp(host, address.port);
+    if (medium == Medium::kTcp && settings_.longest_outage > Duration::zero()) {
+      outlast_outages(socket, settings_.longest_outage);
+      loop_.at(Clock::now() + settings_.longest_outage / 2,
+               [this, unreached, weak = std::weak_ptr(link)] {
+                 const auto entry = links_.find(weak.lock().get());
+                 if (entry == links_.end() || !entry->second.dialing) return;
+                 entry->second.unreached = concat(unreached, " (", kNoRoute, ")");
+               });
+    }
+    links_.at(link.get()).dialing = begin_handshake(std::move(socket), Side::kDialer, medium,
+                                                    address.token, {succeeded, failed});
+  } catch (const std::exception& error) {
+    failed(error.what());
+  }
+}
+
+std::unique_ptr<Handshake> SocketNetwork::begin_handshake(Descriptor socket, Side side,
+                                                          Medium medium, const std::string& token,
+                                                          Handshake::Callbacks callbacks) {
+  return std::make_unique<Handshake>(
+      loop_, tls_, doorbell_ ? &*doorbell_ : nullptr, std::move(socket), side,
+      Hello{self_, token, medium, settings_.encrypt, greeting_}, std::move(callbacks));
+}
+
+void SocketNetwork::attach(const std::shared_ptr<StreamLink>& link,
+                           std::shared_ptr<Stream> stream) {
+  if (stream->rings_doorbell()) {
+    edit_slot(link->peer(), [&](Links& links) { links.push_back(link); });
+  }
+  try {
+    link->attach(std::move(stream));
+  } catch (const std::exception& error) {
+    link->close(error.what());
+  }
+}
+
+void SocketNetwork::edit_slot(PeerId peer, const std::function<void(Links&)>& edit) {
+  const std::lock_guard lock(poll_mutex_);
+  std::shared_ptr<const Links>& slot = slots_[Doorbell::slot_of(peer)];
+  Links links = slot ? *slot : Links();
+  edit(links);
+  slot = std::make_shared<const Links>(std::move(links));
+}
+
+void SocketNetwork::deliver(StreamLink& link, Frame frame) {
+  ++delivering_;
+  const std::unique_ptr<std::atomic<int>, void (*)(std::atomic<int>*)> count_down(
+      &delivering_, [](std::atomic<int>* count) { --*count; });
+  if (!stopped_) listener_->on_frame(link.peer(), std::move(frame));
+}
+
+void SocketNetwork::remove(StreamLink& link, const std::string& reason) {
+  edit_slot(link.peer(), [&](Links& links) { std::erase(links, link.shared_from_this()); });
+  const auto entry = links_.find(&link);
+  const std::string unreached = entry == links_.end() ? "" : entry->second.unreached;
+  links_.erase(&link);
+  if (stopped_) return;
+  listener_->on_closed(link.peer(), link, unreached.empty() ? reason : reason + "; " + unreached);
+}
+
+void SocketNetwork::watch_doorbell() {
+  doorbell_watch_->when_readable([this] {
+    doorbell_->clear_signal();
+    answer_doorbell();
+    watch_doorbell();
+  });
+}
+
+bool SocketNetwork::answer_doorbell() {
+  const uint64_t rung = doorbell_ ? doorbell_->take() : 0;
+  for (uint64_t rest = rung; rest != 0; rest &= rest - 1) {
+    std::shared_ptr<const Links> links;
+    {
+      const std::lock_guard lock(poll_mutex_);
+      links = slots_[std::countr_zero(rest)];
+    }
+    if (!links) continue;  // the link reads when it is attached
+    for (const auto& link : *links) link->service();
+  }
+  return rung != 0;
+}
+
+void SocketNetwork::begin_polling() {
+  if (doorbell_) doorbell_->add_listener();
+  sockets_.begin_polling();
+}
+
+void SocketNetwork::end_polling() {
+  if (doorbell_) doorbell_->remove_listener();
+  sockets_.end_polling();
+  answer_doorbell();
+}
+
+bool SocketNetwork::poll() {
+  const bool rung = answer_doorbell();
+  return sockets_.poll() || rung;
+}
+
+void SocketNetwork::tidy() {
+  const TimePoint now = Clock::now();
+  answer_doorbell();  // a peer may have stopped between setting a shared slot and signalling
+  pages_->trim();
+  for (auto& [link, entry] : links_) link->trim();
+  for (Acceptor& acceptor : acceptors_) acceptor.expire(now - settings_.handshake_timeout);
+  loop_.at(now + kTidyInterval, [this] { tidy(); });
+}
+
+}  // namespace gradwire

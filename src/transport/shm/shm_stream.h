@@ -1,0 +1,75 @@
+#pragma once
+
+#include <atomic>
+#include <string>
+
+#include "transport/shm/blocks.h"
+#include "transport/shm/doorbell.h"
+#include "transport/shm/ring.h"
+#include "transport/stream/stream.h"
+
+namespace gradwire {
+
+/// A ring each way, and blocks for large blobs. The Unix socket announces blocks, and death.
+class ShmStream final : public Stream {
+ public:
+  ShmStream(Descriptor socket, Ring outgoing, Ring incoming, Doorbell peer_doorbell, PeerId self)
+      : socket_(std::move(socket)),
+        self_(self),
+        peer_doorbell_(std::move(peer_doorbell)),
+        outgoing_(std::move(outgoing)),
+        incoming_(std::move(incoming)),
+        lender_(socket_.get()),
+        borrower_(socket_.get()) {}
+
+  size_t read(std::span<char> into) override {
+    const bool ended = ended_.load();  // first, so that the peer's last bytes are read
+    bool made_room = false;
+    const size_t size = incoming_.read(into, made_room);
+    if (made_room) peer_doorbell_.ring(self_);
+    if (size == 0 && ended) throw IoError(end_reason_);
+    return size;
+  }
+
+  size_t write(std::string_view first, std::string_view second) override {
+    size_t size = outgoing_.write(first);
+    if (size == first.size() && !second.empty()) size += outgoing_.write(second);
+    if (size > 0) peer_doorbell_.ring(self_);
+    return size;
+  }
+
+  void notice_readable() override {
+    if (ended_) return;
+    try {
+      borrower_.read_announcements();
+    } catch (const IoError& error) {
+      end_reason_ = error.what();
+      ended_ = true;
+    }
+  }
+
+  std::string_view kind() const override { return "shm"; }
+  int socket() const override { return socket_.get(); }
+  bool rings_doorbell() const override { return true; }
+  uint64_t lend(std::string_view bytes, BlobSource* source) override {
+    return lender_.lend(bytes, source);
+  }
+  std::optional<Blob> borrow(uint64_t block, size_t size) override {
+    return borrower_.borrow(block, size);
+  }
+  Blob take_back(uint64_t block, size_t size) override { return lender_.take_back(block, size); }
+  void trim() override { lender_.trim(); }
+
+ private:
+  const Descriptor socket_;
+  const PeerId self_;
+  Doorbell peer_doorbell_;
+  Ring outgoing_;  // the writer's alone
+  Ring incoming_;  // the reader's alone
+  BlockLender lender_;
+  BlockBorrower borrower_;
+  std::string end_reason_;  // written once, before `ended_`
+  std::atomic<bool> ended_ = false;
+};
+
+}  // namespace gradwire

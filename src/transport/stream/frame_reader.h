@@ -1,0 +1,88 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <optional>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "transport/link.h"
+#include "transport/page_pool.h"
+#include "transport/stream/record.h"
+#include "transport/stream/stream.h"
+
+namespace gradwire {
+
+/// The peer closed the link, and said why.
+class ClosedByPeer : public IoError {
+ public:
+  using IoError::IoError;
+};
+
+/// Puts frames together from a stream, reading each blob straight into its final memory.
+class FrameReader {
+ public:
+  explicit FrameReader(PagePool& pages) : pages_(pages) {}
+  FrameReader(const FrameReader&) = delete;
+  FrameReader& operator=(const FrameReader&) = delete;
+
+  /// The next whole frame. Nothing when the stream has no more for now, or when `bytes_read` has
+  /// reached `stop_at`. Throws ProtocolError, ClosedByPeer and what the stream throws.
+  std::optional<Frame> next(Stream& stream, uint64_t stop_at);
+
+  uint64_t bytes_read() const { return bytes_read_; }
+
+  /// A record that the link must send, about a shared block that one end could not map.
+  struct Resend {
+    RecordHeader::Kind kind;  // kResendRequest or kResend
+    BlobEntry entry;
+  };
+  /// Those that have become due since the last call.
+  std::vector<Resend> take_resends() { return std::exchange(resends_, {}); }
+
+ private:
+  enum class Part : uint8_t { kHeader, kEntries, kBody, kChunk };
+
+  /// A record that waits for its chunks, or for blobs to be resent.
+  struct Incomplete {
+    RecordHeader::Kind kind;
+    Frame frame;
+    size_t awaited_blobs = 0;
+  };
+  /// The part of a chunked blob that has yet to arrive.
+  struct Gap {
+    std::shared_ptr<Incomplete> record;
+    std::span<char> bytes;
+  };
+  struct UnmappedBlob {
+    std::shared_ptr<Incomplete> record;
+    size_t index;
+    size_t size;
+  };
+
+  std::optional<Frame> advance(Stream& stream);
+  void begin_frame();
+  void begin_chunk();
+  void make_blobs(Stream& stream);
+  std::optional<Frame> end_frame();
+  std::optional<Frame> end_chunk();
+  std::optional<Frame> note_blob(Incomplete& record);
+  std::optional<Frame> complete(RecordHeader::Kind kind, Frame frame);
+  void expect_header();
+
+  PagePool& pages_;
+  uint64_t bytes_read_ = 0;
+  RecordHeader header_{};
+  Part part_ = Part::kHeader;
+  /// Where the next bytes go.
+  std::span<char> target_{reinterpret_cast<char*>(&header_), sizeof header_};
+  std::vector<BlobEntry> entries_;
+  size_t next_entry_ = 0;
+  Frame frame_;
+  std::deque<Gap> gaps_;
+  std::unordered_map<uint64_t, UnmappedBlob> unmapped_;  // by block
+  std::vector<Resend> resends_;
+};
+
+}  // namespace gradwire

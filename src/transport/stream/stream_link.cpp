@@ -1,0 +1,331 @@
+#include "transport/stream/stream_link.h"
+
+#include <cstring>
+
+#include "base/limits.h"
+#include "transport/stream/linger.h"
+
+namespace gradwire {
+namespace {
+
+using Progress = FrameWriter::Progress;
+
+constexpr size_t kSmallestLent = 32 * limits::kKiB;
+constexpr size_t kSmallestChunked = 128 * limits::kKiB;
+
+// How much one thread does for one link before it turns to its own work or to other links.
+constexpr size_t kReadBudget = 2 * limits::kMiB;
+constexpr int kChunkBudget = 4;
+
+}  // namespace
+
+void StreamLink::send(FrameView frame) {
+  if (!frame.sources.empty()) return send_from_sources(frame);
+  const std::vector<uint64_t> places = place_blobs(frame);
+  Lock lock(write_mutex_);
+  if (!writable_) return;
+  try {
+    FrameWriter::Chunks chunks = writer_.add(frame, places);
+    finish_with(chunks, lock);
+  } catch (const std::exception& error) {
+    give_up_writing(lock, error);
+  }
+}
+
+/// Writes each piece of a large blob while its source fetches the next.
+void StreamLink::send_from_sources(FrameView frame) {
+  Lock lock(write_mutex_, std::defer_lock);
+  try {
+    const std::vector<uint64_t> places = place_blobs(frame);
+    std::vector<std::string_view> blobs(frame.blobs.begin(), frame.blobs.end());
+    std::vector<Blob> fetched;
+    for (size_t i = 0; i < places.size(); ++i) {
+      if (places[i] != BlobEntry::kInline || frame.sources[i] == nullptr) continue;
+      const Blob& copy = fetched.emplace_back(Blob::allocate(blobs[i].size()));
+      copy_blob(blobs[i], frame.sources[i], copy.data());
+      blobs[i] = copy.view();
+    }
+    lock.lock();
+    if (!writable_) return;
+    const FrameWriter::Chunks awaited = writer_.add({frame.head, blobs, frame.sources}, places);
+    FrameWriter::Chunks chunks;
+    finish_with(chunks, lock);
+    lock.unlock();
+    for (size_t i = 0, next = 0; i < places.size(); ++i) {
+      if (places[i] != BlobEntry::kChunked) continue;
+      const auto write = [&, &place = awaited[next++]](std::string_view piece) {
+        lock.lock();
+        chunks = writer_.fill(place, piece);
+        finish_with(chunks, lock);
+        lock.unlock();
+      };
+      frame.sources[i] != nullptr ? frame.sources[i]->read(write) : write(blobs[i]);
+    }
+  } catch (const std::exception& error) {
+    give_up_writing(lock, error);
+  }
+}
+
+/// Lends the blobs that the stream can take that way. Returns BlobEntry::place for each.
+std::vector<uint64_t> StreamLink::place_blobs(FrameView frame) {
+  std::vector<uint64_t> places(frame.blobs.size(), BlobEntry::kInline);
+  for (size_t i = 0; i < places.size(); ++i) {
+    const std::string_view blob = frame.blobs[i];
+    if (blob.size() < kSmallestLent) continue;
+    const std::shared_ptr<Stream> lender = stream();
+    const uint64_t block = lender ? lender->lend(blob, frame.source(i)) : 0;
+    if (block != 0) {
+      places[i] = block;
+    } else if (blob.size() >= kSmallestChunked) {
+      places[i] = BlobEntry::kChunked;
+    }
+  }
+  return places;
+}
+
+/// Queued chunks may point into the caller's memory, so this must run while that is valid.
+void StreamLink::give_up_writing(Lock& lock, const std::exception& error) {
+  if (!lock.owns_lock()) lock.lock();
+  close(std::string("a message to it could not be queued: ") + error.what());
+  stop_writing();
+}
+
+/// Needs `write_mutex_`. Leaves in `writer_` what `detach` is to send.
+void StreamLink::stop_writing() {
+  if (std::exchange(writable_, false)) writer_.close(close_reason());
+}
+
+/// Afterwards no chunk points into the sender's memory.
+void StreamLink::finish_with(FrameWriter::Chunks& chunks, Lock& lock) {
+  try {
+    write_or_copy(chunks, lock);
+  } catch (const std::exception& error) {
+    give_up_writing(lock, error);
+  }
+}
+
+/// Writes from the front while the stream has room, and copies from the back while it has none.
+/// So the sender never waits, and copies only in time that it would have spent waiting.
+void StreamLink::write_or_copy(FrameWriter::Chunks& chunks, Lock& lock) {
+  Progress progress = write_some();
+  while (!chunks.empty() && !chunks.back()->finished) {
+    if (progress == Progress::kBlocked || progress == Progress::kStarved) {
+      FrameWriter::Chunk& last = *chunks.back();
+      const std::string_view bytes = last.bytes;
+      lock.unlock();
+      Blob copy = pages_.allocate(bytes.size());
+      std::memcpy(copy.data(), bytes.data(), bytes.size());
+      lock.lock();
+      if (!last.finished) last = {.bytes = copy.view(), .copy = std::move(copy)};
+      chunks.pop_back();
+    } else {
+      write_mutex_.let_others_in();
+    }
+    progress = write_some();
+  }
+  if (progress != Progress::kMore) return;
+  // If a chunk was half written, this frame's record still waits behind it.
+  if (write_some() == Progress::kMore) {
+    loop_.post([self = shared_from_this()] { self->write_backlog(); });
+  }
+}
+
+/// Needs `write_mutex_`. Arranges to be called again if the stream has no room.
+Progress StreamLink::write_some() {
+  if (!writable_) return Progress::kDone;
+  if (!written_stream_) return Progress::kBlocked;
+  Progress progress = Progress::kDone;
+  backlog_ = true;  // before the write, since the doorbell may ring at once
+  try {
+    progress = writer_.write_some(*written_stream_);
+  } catch (const Error& error) {
+    writable_ = false;
+    writer_.clear();
+    write_failed_ = !closing_ && dynamic_cast<const IoError*>(&error) != nullptr;
+    close(error.what());
+  }
+  backlog_.store(progress != Progress::kDone, std::memory_order_release);
+  if (progress == Progress::kBlocked && !written_stream_->rings_doorbell() &&
+      !std::exchange(awaiting_room_, true)) {
+    loop_.post([self = shared_from_this()] { self->await_room(); });
+  }
+  return progress;
+}
+
+void StreamLink::await_room() {
+  const std::shared_ptr<Stream> full = stream();
+  if (!full) return;
+  try {
+    watch_.emplace(loop_, full->socket());
+  } catch (const std::exception& error) {
+    return close(error.what());
+  }
+  watch_->when_writable([self = shared_from_this()] {
+    self->watch_.reset();
+    {
+      const std::lock_guard lock(self->write_mutex_);
+      self->awaiting_room_ = false;
+    }
+    self->write_backlog();
+  });
+}
+
+void StreamLink::write_backlog() {
+  Lock lock(write_mutex_);
+  for (int chunks = 0; chunks < kChunkBudget; ++chunks) {
+    if (write_some() != Progress::kMore) return;
+    write_mutex_.let_others_in();
+  }
+  loop_.post([self = shared_from_this()] { self->write_backlog(); });
+}
+
+void StreamLink::service() {
+  read();
+  if (backlog_) write_backlog();
+}
+
+/// The reader may be the very thread that a frame is for, so a long stream must not hold it: past
+/// its budget it leaves the rest, and whatever others asked for meanwhile, to the I/O thread.
+void StreamLink::read() {
+  if (read_requests_.fetch_add(1) != 0) return;
+  const uint64_t stop_at = bytes_received() + kReadBudget;
+  for (uint32_t served = 1; served != 0; served = read_requests_.fetch_sub(served) - served) {
+    read_some(stop_at);
+    if (bytes_received() < stop_at) continue;
+    read_requests_ = 0;
+    if (read_posted_.exchange(true)) return;
+    loop_.post([self = shared_from_this()] {
+      self->read_posted_ = false;
+      self->read();
+    });
+    return;
+  }
+}
+
+void StreamLink::read_some(uint64_t stop_at) {
+  if (!reader_) return;
+  bool ended = closing_;
+  if (const std::shared_ptr<Stream> source = stream()) {
+    try {
+      // A socket stream may report "nothing" once without looking, so the last read looks twice.
+      for (int passes = ended ? 2 : 1; passes > 0; --passes) {
+        while (auto frame = reader_->next(*source, stop_at))
+          owner_.deliver(*this, std::move(*frame));
+      }
+      for (const FrameReader::Resend& due : reader_->take_resends()) resend(*source, due);
+      if (write_failed_ && reader_->bytes_read() >= stop_at) ended = false;
+    } catch (const ClosedByPeer& error) {
+      note_peers_reason(error.what());
+      ended = true;
+    } catch (const std::exception& error) {
+      note_close(error.what());
+      ended = true;
+    }
+    bytes_received_.store(reader_->bytes_read(), std::memory_order_relaxed);
+  }
+  if (!ended) return;
+  reader_.reset();
+  loop_.post([self = shared_from_this()] {
+    self->detach();
+    self->owner_.remove(*self, self->close_reason());
+  });
+}
+
+/// Asks for the bytes of a shared block that this end could not map, or streams those of one that
+/// the peer could not.
+void StreamLink::resend(Stream& stream, const FrameReader::Resend& due) {
+  const bool answer = due.kind == RecordHeader::Kind::kResend;
+  Blob block = answer ? stream.take_back(due.entry.place, due.entry.size) : Blob();
+  const std::vector<std::string_view> blobs(answer ? 1 : 0, block.view());
+  const std::vector<uint64_t> places(blobs.size(), BlobEntry::kChunked);
+  {
+    const std::lock_guard lock(write_mutex_);
+    if (!writable_) return;
+    const FrameWriter::Chunks chunks = writer_.add({bytes_of(due.entry), blobs}, places, due.kind);
+    if (answer) chunks.back()->copy = std::move(block);  // it is the last to be written
+  }
+  write_backlog();
+}
+
+void StreamLink::attach(std::shared_ptr<Stream> stream) {
+  if (closing_) return;
+  if (stream->rings_doorbell()) {
+    watch_.emplace(loop_, stream->socket());
+    watch_readable();
+  } else {
+    sockets_.add(stream->socket(), [self = shared_from_this()] { self->read(); });
+  }
+  {
+    const std::lock_guard writing(write_mutex_);
+    const std::lock_guard lock(stream_mutex_);
+    stream_ = written_stream_ = std::move(stream);
+  }
+  write_backlog();
+  read();
+}
+
+void StreamLink::watch_readable() {
+  watch_->when_readable([self = shared_from_this()] {
+    self->stream()->notice_readable();
+    self->read();
+    self->watch_readable();
+  });
+}
+
+void StreamLink::close(std::string reason) {
+  if (note_close(std::move(reason))) loop_.post([self = shared_from_this()] { self->read(); });
+}
+
+/// Keeps the first reason, and tells whether this is it.
+bool StreamLink::note_close(std::string reason) {
+  const std::lock_guard lock(stream_mutex_);
+  if (closing_) return false;
+  close_reason_ = std::move(reason);
+  closing_ = true;
+  return true;
+}
+
+/// The peer's reason replaces that of a failed write, which only followed from it.
+void StreamLink::note_peers_reason(std::string reason) {
+  const std::lock_guard lock(stream_mutex_);
+  if (!closing_.exchange(true) || write_failed_) close_reason_ = std::move(reason);
+}
+
+std::string StreamLink::close_reason() const {
+  const std::lock_guard lock(stream_mutex_);
+  return close_reason_;
+}
+
+void StreamLink::detach() {
+  note_close("this worker has shut down");
+  watch_.reset();
+  std::shared_ptr<Stream> old;
+  FrameWriter unsent;
+  {
+    const std::lock_guard writing(write_mutex_);
+    stop_writing();
+    std::swap(unsent, writer_);
+    const std::lock_guard lock(stream_mutex_);
+    old = std::exchange(stream_, nullptr);
+    written_stream_.reset();
+  }
+  if (!old) return;
+  sockets_.remove(old->socket());
+  drain_and_close(loop_, std::move(old), std::move(unsent));
+}
+
+void StreamLink::trim() {
+  if (const std::shared_ptr<Stream> current = stream()) current->trim();
+}
+
+std::shared_ptr<Stream> StreamLink::stream() const {
+  const std::lock_guard lock(stream_mutex_);
+  return stream_;
+}
+
+std::string_view StreamLink::kind() const {
+  const std::shared_ptr<Stream> current = stream();
+  return current ? current->kind() : "connecting";
+}
+
+}  // namespace gradwire

@@ -1,0 +1,108 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "base/fair_mutex.h"
+#include "os/event_loop.h"
+#include "transport/link.h"
+#include "transport/stream/frame_reader.h"
+#include "transport/stream/frame_writer.h"
+#include "transport/stream/socket_set.h"
+
+namespace gradwire {
+
+/// A Link over any Stream. Senders write on their own threads, and whichever thread hears of
+/// incoming bytes first reads them; the I/O thread only picks up what they leave.
+class StreamLink final : public Link, public std::enable_shared_from_this<StreamLink> {
+ public:
+  /// Its methods are those of Network::Listener, with the same rules.
+  class Owner {
+   public:
+    virtual ~Owner() = default;
+    virtual void deliver(StreamLink& link, Frame frame) = 0;
+    virtual void remove(StreamLink& link, const std::string& reason) = 0;
+  };
+
+  StreamLink(PeerId peer, Owner& owner, EventLoop& loop, SocketSet& sockets, PagePool& pages)
+      : peer_(peer),
+        owner_(owner),
+        loop_(loop),
+        sockets_(sockets),
+        pages_(pages),
+        reader_(std::in_place, pages) {}
+
+  void send(FrameView frame) override;
+  void close(std::string reason) override;
+  uint64_t bytes_received() const override { return bytes_received_.load(); }
+  std::string_view kind() const override;
+  PeerId peer() const { return peer_; }
+
+  /// Delivers what has arrived. Thread-safe.
+  void read();
+  /// Reads, and writes what was waiting for room. Thread-safe.
+  void service();
+
+  /// These are for the I/O thread.
+  void attach(std::shared_ptr<Stream> stream);
+  void trim();
+  /// Ends the link, and tells the peer why, but not the owner. Reads may still be under way, but
+  /// none starts.
+  void detach();
+
+ private:
+  using Lock = std::unique_lock<FairMutex>;
+
+  std::shared_ptr<Stream> stream() const;
+  void send_from_sources(FrameView frame);
+  std::vector<uint64_t> place_blobs(FrameView frame);
+  void give_up_writing(Lock& lock, const std::exception& error);
+  void stop_writing();
+  void finish_with(FrameWriter::Chunks& chunks, Lock& lock);
+  void write_or_copy(FrameWriter::Chunks& chunks, Lock& lock);
+  FrameWriter::Progress write_some();
+  void await_room();
+  void write_backlog();
+  void read_some(uint64_t stop_at);
+  void resend(Stream& stream, const FrameReader::Resend& due);
+  void watch_readable();
+  bool note_close(std::string reason);
+  void note_peers_reason(std::string reason);
+  std::string close_reason() const;
+
+  const PeerId peer_;
+  Owner& owner_;
+  EventLoop& loop_;
+  SocketSet& sockets_;
+  PagePool& pages_;
+  std::atomic<uint64_t> bytes_received_ = 0;
+  std::atomic<bool> closing_ = false;
+  /// The stream has refused a write, so the rest of its input may tell why.
+  std::atomic<bool> write_failed_ = false;
+  std::atomic<bool> backlog_ = false;
+
+  /// The I/O thread's. A socket in `sockets_` has one only while it lacks room, since a watch wakes
+  /// that thread for all that arrives.
+  std::optional<EventLoop::Watch> watch_;
+
+  /// Guards the next two. It is held briefly, so that reading never waits for writing.
+  mutable std::mutex stream_mutex_;
+  std::shared_ptr<Stream> stream_;
+  std::string close_reason_;
+
+  FairMutex write_mutex_;  // guards the next four; taken before `stream_mutex_`
+  FrameWriter writer_;
+  std::shared_ptr<Stream> written_stream_;
+  bool writable_ = true;
+  bool awaiting_room_ = false;
+
+  /// Whoever raises this from 0 reads, until it is 0 again.
+  std::atomic<uint32_t> read_requests_ = 0;
+  std::atomic<bool> read_posted_ = false;
+  std::optional<FrameReader> reader_;  // empty once the link has ended
+};
+
+}  // namespace gradwire

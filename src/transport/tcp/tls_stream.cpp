@@ -1,0 +1,176 @@
+#include "transport/tcp/tls_stream.h"
+
+#include <openssl/crypto.h>
+#include <openssl/err.h>
+#include <openssl/ssl.h>
+
+#include <array>
+
+#include "base/limits.h"
+
+namespace gradwire {
+namespace {
+
+constexpr std::string_view kIdentity = "gradwire";
+constexpr size_t kWriteBytes = 128 * limits::kKiB;
+
+// Else OpenSSL frees its state in `exit`, under the I/O thread of a worker that still runs. Only
+// its first user in a process can forbid that.
+const int kKeepingOpenSsl = OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
+
+const unsigned char* as_unsigned(std::string_view bytes) {
+  return reinterpret_cast<const unsigned char*>(bytes.data());
+}
+
+SSL_SESSION* make_session(SSL* ssl) {
+  constexpr std::array<unsigned char, 2> kAes128GcmSha256 = {0x13, 0x01};
+  const auto* context = static_cast<const TlsContext*>(SSL_CTX_get_app_data(SSL_get_SSL_CTX(ssl)));
+  SSL_SESSION* session = SSL_SESSION_new();
+  if (session != nullptr &&
+      SSL_SESSION_set1_master_key(session, as_unsigned(context->secret()),
+                                  context->secret().size()) == 1 &&
+      SSL_SESSION_set_cipher(session, SSL_CIPHER_find(ssl, kAes128GcmSha256.data())) == 1 &&
+      SSL_SESSION_set_protocol_version(session, TLS1_3_VERSION) == 1) {
+    return session;
+  }
+  SSL_SESSION_free(session);
+  return nullptr;
+}
+
+int offer_key(SSL* ssl, const EVP_MD* /*digest*/, const unsigned char** identity, size_t* size,
+              SSL_SESSION** session) {
+  *identity = as_unsigned(kIdentity);
+  *size = kIdentity.size();
+  *session = make_session(ssl);
+  return *session != nullptr ? 1 : 0;
+}
+
+int find_key(SSL* ssl, const unsigned char* identity, size_t size, SSL_SESSION** session) {
+  const bool ours = std::string_view(reinterpret_cast<const char*>(identity), size) == kIdentity;
+  *session = ours ? make_session(ssl) : nullptr;
+  return *session != nullptr ? 1 : 0;
+}
+
+[[noreturn]] void throw_openssl(const std::string& action) {
+  const char* reason = ERR_reason_error_string(ERR_get_error());
+  ERR_clear_error();
+  throw IoError(action + ": " + (reason != nullptr ? reason : "its connection closed"));
+}
+
+}  // namespace
+
+TlsContext::TlsContext(const Key& key)
+    : secret_(key.sign("tls", "")), context_(SSL_CTX_new(TLS_method()), SSL_CTX_free) {
+  if (!context_ || SSL_CTX_set_min_proto_version(get(), TLS1_3_VERSION) != 1 ||
+      SSL_CTX_set_ciphersuites(get(), "TLS_AES_128_GCM_SHA256") != 1) {
+    throw_openssl("cannot set up TLS 1.3");
+  }
+  SSL_CTX_set_app_data(get(), this);
+  SSL_CTX_set_psk_use_session_callback(get(), offer_key);
+  SSL_CTX_set_psk_find_session_callback(get(), find_key);
+  SSL_CTX_set_num_tickets(get(), 0);
+  SSL_CTX_set_session_cache_mode(get(), SSL_SESS_CACHE_OFF);
+}
+
+/// OpenSSL takes from the socket's buffer only what it needs, which is what allows `into_plain`.
+const BIO_METHOD* TlsStream::bio_method() {
+  static const BIO_METHOD* const kMethod = [] {
+    BIO_METHOD* method = BIO_meth_new(BIO_get_new_index() | BIO_TYPE_SOURCE_SINK, "gradwire");
+    BIO_meth_set_read_ex(method, [](BIO* bio, char* data, size_t size, size_t* done) {
+      auto* self = static_cast<TlsStream*>(BIO_get_data(bio));
+      BIO_clear_retry_flags(bio);
+      *done = 0;
+      try {
+        *done = self->socket_->read({data, size});
+      } catch (const IoError&) {
+        self->socket_error_ = std::current_exception();
+      }
+      if (*done == 0) BIO_set_retry_read(bio);
+      return *done > 0 ? 1 : 0;
+    });
+    BIO_meth_set_write_ex(method, [](BIO* bio, const char* data, size_t size, size_t* done) {
+      static_cast<TlsStream*>(BIO_get_data(bio))->ciphertext_.append(data, size);
+      *done = size;
+      return 1;
+    });
+    BIO_meth_set_ctrl(
+        method, [](BIO*, int command, long, void*) { return command == BIO_CTRL_FLUSH ? 1L : 0L; });
+    return method;
+  }();
+  return kMethod;
+}
+
+TlsStream::TlsStream(const TlsContext& context, std::unique_ptr<SocketStream> socket, Side side)
+    : socket_(std::move(socket)), ssl_(SSL_new(context.get()), SSL_free) {
+  BIO* bio = ssl_ ? BIO_new(bio_method()) : nullptr;
+  if (bio == nullptr) throw_openssl("cannot set up TLS 1.3");
+  BIO_set_data(bio, this);
+  BIO_set_init(bio, 1);
+  SSL_set_bio(ssl_.get(), bio, bio);
+  (side == Side::kDialer ? SSL_set_connect_state : SSL_set_accept_state)(ssl_.get());
+  // No authority is trusted, so a server that answers with a certificate is refused.
+  if (side == Side::kDialer) SSL_set_verify(ssl_.get(), SSL_VERIFY_PEER, nullptr);
+}
+
+bool TlsStream::handshake() {
+  const std::lock_guard lock(mutex_);
+  ERR_clear_error();
+  const int result = SSL_do_handshake(ssl_.get());
+  if (result != 1) {
+    check_would_block(result);
+    return false;
+  }
+  if (SSL_session_reused(ssl_.get()) != 1) throw IoError("the peer did not prove the key");
+  return true;
+}
+
+size_t TlsStream::read(std::span<char> into) {
+  mutex_.lock_behind_others();
+  const std::lock_guard lock(mutex_, std::adopt_lock);
+  size_t size = 0;
+  ERR_clear_error();
+  const int result = SSL_read_ex(ssl_.get(), into.data(), into.size(), &size);
+  if (result != 1) check_would_block(result);
+  return size;
+}
+
+size_t TlsStream::write(std::string_view first, std::string_view second) {
+  mutex_.lock_behind_others();
+  const std::lock_guard lock(mutex_, std::adopt_lock);
+  if (!send_ciphertext()) return 0;
+  size_t taken = 0;
+  for (std::string_view part : {first, second}) {
+    part = part.substr(0, kWriteBytes - taken);
+    size_t size = 0;
+    if (!part.empty() && SSL_write_ex(ssl_.get(), part.data(), part.size(), &size) != 1) {
+      throw_openssl("cannot encrypt");
+    }
+    taken += size;
+  }
+  send_ciphertext();
+  return taken;
+}
+
+bool TlsStream::flush() {
+  const std::lock_guard lock(mutex_);
+  return send_ciphertext();
+}
+
+bool TlsStream::send_ciphertext() {
+  if (ciphertext_.empty()) return true;
+  ciphertext_sent_ += socket_->write(std::string_view(ciphertext_).substr(ciphertext_sent_), {});
+  if (ciphertext_sent_ < ciphertext_.size()) return false;
+  ciphertext_.clear();
+  ciphertext_sent_ = 0;
+  return true;
+}
+
+void TlsStream::check_would_block(int result) {
+  if (socket_error_) std::rethrow_exception(socket_error_);
+  if (SSL_get_error(ssl_.get(), result) != SSL_ERROR_WANT_READ) {
+    throw_openssl(SSL_is_init_finished(ssl_.get()) == 1 ? "TLS failed"
+                                                        : "the peer did not prove the key");
+  }
+}
+
+}  // namespace gradwire

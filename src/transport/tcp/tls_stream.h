@@ -1,0 +1,63 @@
+#pragma once
+
+#include <openssl/bio.h>
+
+#include <exception>
+#include <memory>
+#include <string>
+
+#include "base/fair_mutex.h"
+#include "transport/key.h"
+#include "transport/tcp/socket_stream.h"
+
+namespace gradwire {
+
+enum class Side : bool { kDialer, kAcceptor };
+
+/// TLS 1.3 with a pre-shared key and no certificates.
+class TlsContext {
+ public:
+  explicit TlsContext(const Key& key);
+  TlsContext(const TlsContext&) = delete;
+  TlsContext& operator=(const TlsContext&) = delete;
+
+  SSL_CTX* get() const { return context_.get(); }
+  const std::string& secret() const { return secret_; }
+
+ private:
+  const std::string secret_;
+  const std::unique_ptr<SSL_CTX, void (*)(SSL_CTX*)> context_;
+};
+
+class TlsStream final : public Stream {
+ public:
+  /// `context` must outlive the handshake.
+  TlsStream(const TlsContext& context, std::unique_ptr<SocketStream> socket, Side side);
+
+  /// Advances the handshake. True once both ends have proved the key; throws if one cannot.
+  bool handshake();
+
+  /// Goes on in the clear, with no byte lost. Both ends must have read all that the other sent.
+  std::unique_ptr<SocketStream> into_plain() { return std::move(socket_); }
+
+  size_t read(std::span<char> into) override;
+  size_t write(std::string_view first, std::string_view second) override;
+  bool flush() override;
+  std::string_view kind() const override { return "tls"; }
+  int socket() const override { return socket_->socket(); }
+
+ private:
+  static const BIO_METHOD* bio_method();
+  bool send_ciphertext();
+  void check_would_block(int result);
+
+  std::unique_ptr<SocketStream> socket_;
+
+  FairMutex mutex_;  // guards everything below: OpenSSL cannot read and write at once
+  std::unique_ptr<SSL, void (*)(SSL*)> ssl_;
+  std::string ciphertext_;
+  size_t ciphertext_sent_ = 0;
+  std::exception_ptr socket_error_;
+};
+
+}  // namespace gradwire

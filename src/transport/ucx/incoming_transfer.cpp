@@ -1,0 +1,67 @@
+#include "transport/ucx/incoming_transfer.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "base/bytes.h"
+#include "transport/ucx/pages.h"
+
+namespace gradwire::ucx {
+namespace {
+
+/// Over some of UCX's transports a sender writes to bare addresses, and closing the connection
+/// does not stop it. So the memory is never used again.
+void retire(Blob blob) {
+  release_pages({blob.data(), blob.size()}, blob.device());
+  static auto& mutex = *new std::mutex;
+  static auto& retired = *new std::vector<Blob>;
+  const std::lock_guard lock(mutex);
+  retired.push_back(std::move(blob));
+}
+
+}  // namespace
+
+Arrival::Arrival(Announce announce)
+    : announce_(std::move(announce)), missing_pieces_(announce_.pieces()) {}
+
+Arrival::~Arrival() {
+  if (missing_pieces_ == 0) return;
+  for (Blob& blob : blobs_) retire(std::move(blob));
+}
+
+std::vector<Fabric::Piece> Arrival::prepare(const std::function<Blob(const Part&)>& allocate) {
+  std::vector<Blob> blobs;
+  std::vector<Fabric::Piece> pieces;
+  for (const Part& part : announce_.parts) {
+    const Blob& blob = blobs.emplace_back(allocate(part));
+    for (size_t start = 0; start < blob.size(); start += kPieceBytes) {
+      pieces.push_back({announce_.transfer + pieces.size(),
+                        {blob.data() + start, std::min(kPieceBytes, blob.size() - start)},
+                        blob.device()});
+    }
+  }
+  blobs_ = std::move(blobs);
+  return pieces;
+}
+
+void Arrival::note_rest(Frame rest) {
+  const size_t count = rest.blobs.size() + announce_.parts.size();
+  if (rest_ || announce_.parts.back().index >= count || count > limits::kBlobs) {
+    throw ProtocolError("a frame that does not fit its announcement");
+  }
+  rest_ = std::move(rest);
+}
+
+Frame Arrival::take_frame() {
+  Frame frame{std::move(rest_->head), {}};
+  const size_t count = rest_->blobs.size() + blobs_.size();
+  frame.blobs.reserve(count);
+  for (size_t index = 0, part = 0; index < count; ++index) {
+    const bool is_part = part < blobs_.size() && announce_.parts[part].index == index;
+    frame.blobs.push_back(std::move(is_part ? blobs_[part] : rest_->blobs[index - part]));
+    if (is_part) ++part;
+  }
+  return frame;
+}
+
+}  // namespace gradwire::ucx

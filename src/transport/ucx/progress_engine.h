@@ -1,0 +1,89 @@
+#pragma once
+
+#include <deque>
+#include <list>
+#include <memory>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "transport/ucx/fabric.h"
+#include "transport/ucx/ucp_worker.h"
+
+namespace gradwire::ucx {
+
+/// Does what Fabric promises, with the tagged messages of one mailbox. For the thread of `loop`.
+class Engine {
+ public:
+  using Done = Fabric::Done;
+  using Piece = Fabric::Piece;
+
+  Engine(const Session& session, EventLoop& loop);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
+
+  const Mailbox& mailbox() const { return mailbox_; }
+
+  void connect(PeerId peer, const std::string& address, const Done& failed);
+  void send(PeerId self, PeerId to, Piece piece, const Done& done);
+  void receive(PeerId from, Piece piece, const Done& done);
+  /// Returns whether the peer had reached this mailbox. If not, it may yet.
+  bool disconnect(PeerId peer);
+  /// Disconnects every peer, and waits until `deadline` for UCX to finish that. Only the
+  /// destructor, which does not wait, may follow.
+  void close(TimePoint deadline);
+
+ private:
+  struct Connection {
+    ucp_ep_h endpoint;
+    Done failed;
+    bool reached = false;  // a piece has come in, so the peer's side is set up
+  };
+  struct Operation {
+    Engine* engine;
+    PeerId peer;
+    Done done;
+    Piece piece = {};
+    std::list<Operation>::iterator place = {};
+    void* request = nullptr;
+    bool is_receive = false;
+    bool abandoned = false;
+    ucs_status_t status = UCS_INPROGRESS;
+  };
+
+  void hang_up(ucp_ep_h endpoint);
+  Operation& add(PeerId peer, Done done, Piece piece = {});
+  ucp_request_param_t parameters(Operation& operation) const;
+  void started(Operation& operation, ucs_status_ptr_t request);
+  void finish(Operation& operation, ucs_status_t status);
+  void report();
+  void discard_unexpected(ucp_tag_t tag, ucp_tag_t mask);
+  Job while_alive(Job job) const;
+  void wake();
+  void drive();
+  void note_activity();
+  bool is_awaited() const;
+  Duration growing_nap() const;
+  void nap(Duration longest);
+
+  const Session& session_;
+  const Library& ucx_ = session_.library();
+  EventLoop& loop_;
+  const std::shared_ptr<void> alive_ = std::make_shared<char>();
+  std::list<Operation> running_;  // before `mailbox_`, to own its bytes until that is gone
+  std::list<Operation> finished_;
+  const Mailbox mailbox_{session_};
+  std::unordered_map<PeerId, Connection> connections_;
+  std::deque<ucp_ep_h> half_open_;  // the oldest first
+  std::vector<void*> closing_;      // requests
+  std::optional<EventLoop::Watch> watch_;
+  bool watching_ = false;
+  bool woken_ = false;
+  TimePoint last_activity_ = Clock::now();
+  TimePoint nap_end_ = kNever;
+  int idle_rounds_ = 0;
+};
+
+}  // namespace gradwire::ucx

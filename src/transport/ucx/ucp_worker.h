@@ -1,0 +1,38 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "transport/ucx/ucp_context.h"
+
+namespace gradwire::ucx {
+
+/// What UCX calls a worker: an address, and the queues behind it. For its session's thread.
+class Mailbox {
+ public:
+  /// Throws Error, with what UCX had to say.
+  explicit Mailbox(const Session& session);
+  Mailbox(const Mailbox&) = delete;
+  Mailbox& operator=(const Mailbox&) = delete;
+  ~Mailbox();
+
+  ucp_worker_h handle() const { return handle_.get(); }
+  /// Readable when an armed mailbox has something to do.
+  int descriptor() const { return descriptor_; }
+  const std::string& address() const { return address_; }
+  /// Whether it has a transport that is not a network, such as shared memory.
+  bool has_local_transport() const { return has_local_transport_; }
+  /// What UCX warned of while making it.
+  const std::vector<std::string>& remarks() const { return remarks_; }
+
+ private:
+  const Library& ucx_;
+  std::unique_ptr<ucp_worker, void (*)(ucp_worker_h)> handle_{nullptr, ucx_.ucp_worker_destroy};
+  int descriptor_ = -1;
+  std::string address_;
+  bool has_local_transport_ = false;
+  std::vector<std::string> remarks_;
+};
+
+}  // namespace gradwire::ucx

@@ -1,0 +1,92 @@
+#ifdef GRADWIRE_UCX
+
+#include "transport/ucx/worker_pool.h"
+
+#include <exception>
+#include <fstream>
+#include <utility>
+
+#include "transport/ucx/reserved_fds.h"
+
+namespace gradwire::ucx {
+namespace {
+
+/// How long UCX may take to close its connections.
+constexpr Duration kTimeToClose = std::chrono::seconds(1);
+/// Bounds what peers that come and go during set-up can cost.
+constexpr size_t kMaxUnreached = 8;
+
+/// UCX tells machines apart by the same id. Those without one count as a single machine, which
+/// costs mailboxes but is safe.
+std::string this_machine() {
+  std::string id;
+  std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), id);
+  return id.empty() ? "unknown" : id;
+}
+
+}  // namespace
+
+Switchboard::Switchboard(const std::string& host, EventLoop& loop)
+    : loop_(loop),
+      session_(host),
+      machine_(common_.mailbox().has_local_transport() ? this_machine() : "") {}
+
+Switchboard::~Switchboard() {
+  const TimePoint deadline = Clock::now() + kTimeToClose;
+  common_.close(deadline);
+  while (!neighbours_.empty()) disconnect(neighbours_.begin()->first);
+  for (const auto& engine : closing_) engine->close(deadline);
+  while (!unreached_.empty()) drop_oldest_unreached();
+}
+
+std::vector<std::string> Switchboard::remarks() const {
+  std::vector<std::string> all = session_.remarks();
+  all.insert(all.end(), common_.mailbox().remarks().begin(), common_.mailbox().remarks().end());
+  return all;
+}
+
+void Switchboard::expect(PeerId peer, const std::string& machine,
+                         const Fabric::Addressed& addressed) {
+  if (!machine.empty() && machine == machine_ && !neighbours_.contains(peer)) {
+    try {
+      neighbours_.emplace(peer, std::make_unique<Engine>(session_, loop_));
+    } catch (const std::exception& error) {
+      return addressed("", refused_[peer] = error.what());
+    }
+  }
+  addressed(engine_for(peer).mailbox().address(), "");
+}
+
+void Switchboard::connect(PeerId peer, const std::string& address, const Fabric::Done& failed) {
+  const auto refusal = refused_.find(peer);
+  if (refusal != refused_.end()) return failed(refusal->second);
+  engine_for(peer).connect(peer, address, failed);
+}
+
+void Switchboard::disconnect(PeerId peer) {
+  refused_.erase(peer);
+  const bool reached = engine_for(peer).disconnect(peer);
+  const auto own = neighbours_.extract(peer);
+  if (!own) return;
+  if (reached) {
+    const auto place = closing_.insert(closing_.end(), std::move(own.mapped()));
+    loop_.at(Clock::now() + kTimeToClose, [this, place] { closing_.erase(place); });
+    return;
+  }
+  // Keeping it is safer than placeholders, which another thread can beat to a number.
+  unreached_.push_back(std::move(own.mapped()));
+  if (unreached_.size() > kMaxUnreached) drop_oldest_unreached();
+}
+
+void Switchboard::drop_oldest_unreached() {
+  close_and_leave_placeholders([this] { unreached_.pop_front(); });
+}
+
+Engine& Switchboard::engine_for(PeerId peer) {
+  const auto own = neighbours_.find(peer);
+  return own != neighbours_.end() ? *own->second : common_;
+}
+
+}  // namespace gradwire::ucx
+
+#endif
