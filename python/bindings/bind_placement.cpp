@@ -21,19 +21,19 @@ void bind_placement(py::module_& module) {
     return found;
   });
 
-  py::class_<MeetingPoint>(module, "MeetingPoint")
+  py::class_<RendezvousConfig>(module, "MeetingPoint")
       .def(py::init([](const std::string& init_method, std::optional<int> rank,
                        std::optional<int> world_size) {
-        return MeetingPoint::parse(init_method, rank, world_size);
+        return RendezvousConfig::parse(init_method, rank, world_size);
       }))
-      .def_readonly("rank", &MeetingPoint::rank)
-      .def_readonly("world_size", &MeetingPoint::world_size)
-      .def("describe", &MeetingPoint::describe)
-      .def("own_address", &OwnAddress::choose, py::call_guard<WithoutGil>());
-  py::class_<OwnAddress>(module, "OwnAddress")
-      .def_readonly("host", &OwnAddress::host)
-      .def_readonly("reason", &OwnAddress::reason)
-      .def_readonly("master", &OwnAddress::master);
+      .def_readonly("rank", &RendezvousConfig::rank)
+      .def_readonly("world_size", &RendezvousConfig::world_size)
+      .def("describe", &RendezvousConfig::describe)
+      .def("own_address", &ListenAddress::choose, py::call_guard<WithoutGil>());
+  py::class_<ListenAddress>(module, "OwnAddress")
+      .def_readonly("host", &ListenAddress::host)
+      .def_readonly("reason", &ListenAddress::reason)
+      .def_readonly("master", &ListenAddress::master);
 }
 
 }  // namespace gradwire::python

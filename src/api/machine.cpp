@@ -15,7 +15,7 @@
 namespace gradwire {
 namespace {
 
-SocketNetwork::Settings network_settings(const Options& options, const OwnAddress& address) {
+SocketNetwork::Settings network_settings(const Options& options, const ListenAddress& address) {
   SocketNetwork::Settings settings{address.host, options.transport == Transport::kAuto,
                                    options.encrypt};
   settings.handshake_timeout =
@@ -27,7 +27,7 @@ SocketNetwork::Settings network_settings(const Options& options, const OwnAddres
 
 class RealMachine final : public Machine, private Scheduler {
  public:
-  RealMachine(const Options& options, const OwnAddress& address, const Key& key, Host& host)
+  RealMachine(const Options& options, const ListenAddress& address, const Key& key, Host& host)
       : network_(network_settings(options, address), key),
         spinner_(network_, is_under_cpu_quota()),
         pool_(options.num_worker_threads, spinner_, host) {
@@ -42,10 +42,10 @@ class RealMachine final : public Machine, private Scheduler {
 
  private:
   void start_ucx(const Options& options, const std::string& address, Host& host) {
-    std::vector<std::string> remarks;
+    std::vector<std::string> warnings;
     try {
       std::unique_ptr<ucx::Fabric> fabric = ucx::Fabric::open(address);
-      remarks = fabric->remarks();
+      warnings = fabric->warnings();
       const auto warn = [this, &host](const std::string& message) {
         pool_.post(Lane::kPrompt, [&host, message] { host.warn(message); });
       };
@@ -54,7 +54,7 @@ class RealMachine final : public Machine, private Scheduler {
     } catch (const std::exception& error) {
       host.warn(concat("UCX cannot start, so tensors take the ordinary links: ", error.what()));
     }
-    for (const std::string& remark : remarks) host.warn("UCX says: " + remark);
+    for (const std::string& warning : warnings) host.warn("UCX says: " + warning);
   }
 
   TimePoint now() override { return Clock::now(); }
@@ -71,7 +71,7 @@ class RealMachine final : public Machine, private Scheduler {
 
 }  // namespace
 
-std::unique_ptr<Machine> make_real_machine(const Options& options, const OwnAddress& address,
+std::unique_ptr<Machine> make_real_machine(const Options& options, const ListenAddress& address,
                                            const Key& key, Host& host) {
   return std::make_unique<RealMachine>(options, address, key, host);
 }

@@ -10,7 +10,7 @@ namespace gradwire {
 
 class Key;
 struct Options;
-struct OwnAddress;
+struct ListenAddress;
 
 /// The threads, the clock and the network that one worker runs on. Tests pass a simulated one.
 class Machine {
@@ -30,7 +30,7 @@ class Machine {
 };
 
 /// Real threads and sockets, listening at `address`.
-std::unique_ptr<Machine> make_real_machine(const Options& options, const OwnAddress& address,
+std::unique_ptr<Machine> make_real_machine(const Options& options, const ListenAddress& address,
                                            const Key& key, Host& host);
 
 }  // namespace gradwire

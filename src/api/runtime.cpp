@@ -40,27 +40,27 @@ void check_callees(const DeviceMaps& maps, Peers& peers) {
 std::shared_ptr<Runtime> Runtime::join(const std::string& name, const Options& options,
                                        std::shared_ptr<Host> host) {
   check_options(options);
-  const auto point = MeetingPoint::parse(options.init_method, options.rank, options.world_size);
+  const auto point = RendezvousConfig::parse(options.init_method, options.rank, options.world_size);
   const std::string full_name = name_for_rank(name, point.rank);
   const Key key = Key::load();
-  const OwnAddress address = OwnAddress::choose(point);
+  const ListenAddress address = ListenAddress::choose(point);
   std::unique_ptr<Machine> machine = make_real_machine(options, address, key, *host);
   auto rendezvous = std::make_shared<Rendezvous>(point, key, options.join_timeout, *host);
-  Roster roster = rendezvous->join(full_name, machine->network().address());
-  if (address.needs_only_loopback(roster)) {
+  MemberList member_list = rendezvous->join(full_name, machine->network().address());
+  if (address.needs_only_loopback(member_list)) {
     machine->keep_to_loopback();
     rendezvous->keep_to_loopback();
   }
-  auto runtime = create(std::move(machine), std::move(host), std::move(roster), options);
+  auto runtime = create(std::move(machine), std::move(host), std::move(member_list), options);
   runtime->store_ = std::move(rendezvous);
   return runtime;
 }
 
 std::shared_ptr<Runtime> Runtime::create(std::unique_ptr<Machine> machine,
-                                         std::shared_ptr<Host> host, Roster roster,
+                                         std::shared_ptr<Host> host, MemberList member_list,
                                          const Options& options) {
   std::shared_ptr<Runtime> runtime(
-      new Runtime(std::move(machine), std::move(host), std::move(roster), options),
+      new Runtime(std::move(machine), std::move(host), std::move(member_list), options),
       [](Runtime* doomed) {
         if (!doomed->env_.process.inherited()) delete doomed;
       });
@@ -70,23 +70,24 @@ std::shared_ptr<Runtime> Runtime::create(std::unique_ptr<Machine> machine,
   return runtime;
 }
 
-Runtime::Runtime(std::unique_ptr<Machine> machine, std::shared_ptr<Host> host, Roster roster,
-                 const Options& options)
+Runtime::Runtime(std::unique_ptr<Machine> machine, std::shared_ptr<Host> host,
+                 MemberList member_list, const Options& options)
     : host_(std::move(host)),
       machine_(std::move(machine)),
       env_{machine_->scheduler(), *host_},
-      peers(env_, machine_->network(), std::move(roster), options.failure_timeout),
-      barriers(env_, peers, activity),
-      calls(env_, peers, courier, activity, options.rpc_timeout),
+      peers(env_, machine_->network(), std::move(member_list), options.failure_timeout),
+      barriers(env_, peers, work_tracker),
+      calls(env_, peers, courier, work_tracker, options.rpc_timeout),
       contexts(env_, peers),
-      references(env_, peers, courier, calls, activity),
+      references(env_, peers, courier, calls, work_tracker),
       stepper(env_, contexts),
-      backward_(std::make_unique<Backward>(env_, peers, courier, calls, contexts, activity)),
+      backward_(std::make_unique<Backward>(env_, peers, courier, calls, contexts, work_tracker)),
       observer_(std::make_unique<Observer>(
           env_, peers, StatusService::Sources{calls, references, contexts, *backward_, barriers})),
-      admission_(peers),
-      shutdown_(peers, activity),
-      departure_(env_, peers, activity, [this](PeerId peer) { return calls.has_calls_to(peer); }) {}
+      dynamic_join_(peers),
+      shutdown_(peers, work_tracker),
+      dynamic_leave_(env_, peers, work_tracker,
+                     [this](PeerId peer) { return calls.has_calls_to(peer); }) {}
 
 Runtime::~Runtime() = default;
 
@@ -98,7 +99,7 @@ void Runtime::start() {
   peers.start();
   try {
     if (!peers.is_dynamic()) return check_callees(calls.device_maps(), peers);
-    Eventual<bool>& entered = admission_.enter();
+    Eventual<bool>& entered = dynamic_join_.enter();
     env_.scheduler.wait(entered.done(), kNever);
     if (entered.failure()) entered.failure()->raise();
   } catch (...) {
@@ -110,7 +111,7 @@ void Runtime::start() {
 Event& Runtime::begin_shutdown() {
   env_.refuse_if_inherited();
   if (shutting_down_.exchange(true)) throw Error("this worker is shutting down already");
-  if (peers.is_dynamic()) return departure_.begin();
+  if (peers.is_dynamic()) return dynamic_leave_.begin();
   // Now, before any other worker can finish: one that joins a new job at once must not find this
   // store still there.
   close_store();
@@ -125,7 +126,7 @@ void Runtime::shut_down(Duration timeout) {
   Event& finished = begin_shutdown();
   try {
     if (!env_.scheduler.wait(finished, deadline_after(env_.scheduler.now(), timeout))) {
-      const PeerId awaited = peers.is_dynamic() ? departure_.awaited() : shutdown_.awaited();
+      const PeerId awaited = peers.is_dynamic() ? dynamic_leave_.awaited() : shutdown_.awaited();
       env_.host.raise(calls.timed_out(awaited, timeout, "its part of shutdown()"));
     }
     observer_->collector.end_all();

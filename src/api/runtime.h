@@ -39,7 +39,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   /// On any machine, with the workers known. Of `options`, only `rpc_timeout`,
   /// `failure_timeout` and the device maps count.
   static std::shared_ptr<Runtime> create(std::unique_ptr<Machine> machine,
-                                         std::shared_ptr<Host> host, Roster roster,
+                                         std::shared_ptr<Host> host, MemberList member_list,
                                          const Options& options);
 
   static std::shared_ptr<Runtime> of(const Reference& reference);
@@ -65,7 +65,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   Backward& backward() { return *backward_; }
   Observer& observer() { return *observer_; }
 
-  Activity activity;
+  WorkTracker work_tracker;
   Peers peers;
   Barriers barriers;
   Courier courier;
@@ -75,15 +75,15 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   Stepper stepper;
 
  private:
-  Runtime(std::unique_ptr<Machine> machine, std::shared_ptr<Host> host, Roster roster,
+  Runtime(std::unique_ptr<Machine> machine, std::shared_ptr<Host> host, MemberList member_list,
           const Options& options);
   void close_store();
 
   const std::unique_ptr<Backward> backward_;  // behind a pointer, since its headers are slow
   const std::unique_ptr<Observer> observer_;
-  Admission admission_;
+  DynamicJoin dynamic_join_;
   Shutdown shutdown_;
-  Departure departure_;
+  DynamicLeave dynamic_leave_;
   std::atomic<bool> shutting_down_ = false;
   std::atomic<bool> stopping_ = false;
 

@@ -80,7 +80,7 @@ auto raising(Host& host, Pass& pass, const Action& action) {
 /// callback, which does not run if the task fails; then the destructor stops the peers.
 class Backward::LinkedRun {
  public:
-  LinkedRun(Backward& backward, std::shared_ptr<Pass> pass, Activity::Token token)
+  LinkedRun(Backward& backward, std::shared_ptr<Pass> pass, WorkTracker::Token token)
       : backward_(backward.env_.share(&backward)),
         pass_(std::move(pass)),
         token_(std::move(token)) {
@@ -110,18 +110,18 @@ class Backward::LinkedRun {
  private:
   const std::shared_ptr<Backward> backward_;
   const std::shared_ptr<Pass> pass_;
-  const Activity::Token token_;
+  const WorkTracker::Token token_;
   const int task_ = torch::autograd::get_current_graph_task_id();
   bool ended_ = false;
 };
 
 Backward::Backward(const Environment& env, Peers& peers, Courier& courier, Calls& calls,
-                   Contexts& contexts, Activity& activity)
+                   Contexts& contexts, WorkTracker& work_tracker)
     : env_(env),
       peers_(peers),
       calls_(calls),
       contexts_(contexts),
-      activity_(activity),
+      work_tracker_(work_tracker),
       table_(env, peers, courier, calls.outbox(), contexts,
              [this](std::shared_ptr<Pass> pass, Frontier seeds) {
                const Scope scope{pass->plan.context, true};
@@ -145,7 +145,7 @@ void Backward::run(GlobalId context, const std::vector<at::Tensor>& roots,
   plan.into_context = true;
   const Part part = discover(edges, plan);
 
-  const Activity::Token token = activity_.begin();
+  const WorkTracker::Token token = work_tracker_.begin();
   const ScopeGuard scope({context, true});  // for calls that hooks and checkpoints make
   const std::shared_ptr<Pass> pass = start(std::move(plan), part);
   run_part(pass, part, edges, std::move(gradients));
@@ -181,7 +181,7 @@ std::shared_ptr<Pass> Backward::start_linked(Recv& first) {
         "gradwire: this backward pass is not repeatable, because torch's device threads run "
         "it. Start it inside its autograd context, and leave multithreading off there.");
   }
-  Activity::Token token = activity_.begin();
+  WorkTracker::Token token = work_tracker_.begin();
   env_.timeline.begin(mark_of_task(torch::autograd::get_current_graph_task_id()));
   std::shared_ptr<Pass> pass = start(std::move(plan), part);
   pass->linked = true;

@@ -17,7 +17,7 @@ namespace gradwire {
 class Backward final : private NodeActions {
  public:
   Backward(const Environment& env, Peers& peers, Courier& courier, Calls& calls, Contexts& contexts,
-           Activity& activity);
+           WorkTracker& work_tracker);
 
   /// For the time before the worker starts.
   void set_find_replicated(FindReplicated find) { find_replicated_ = std::move(find); }
@@ -51,7 +51,7 @@ class Backward final : private NodeActions {
   Peers& peers_;
   Calls& calls_;
   Contexts& contexts_;
-  Activity& activity_;
+  WorkTracker& work_tracker_;
   PassTable table_;
   Recorder recorder_;
   FindReplicated find_replicated_;

@@ -23,10 +23,10 @@ bool Contexts::Census::is_released(GlobalId id) const {
 }
 
 Contexts::Contexts(const Environment& env, Peers& peers) : env_(env), peers_(peers) {
-  peers.handle(Kind::kSubscribe, [this](PeerId from, Reader& in, Frame&) {
+  peers.handle(MessageType::kSubscribe, [this](PeerId from, Reader& in, Frame&) {
     note_outgoing(from, in.get<GlobalId>());
   });
-  peers.handle(Kind::kRelease, [this](PeerId from, Reader& in, Frame&) {
+  peers.handle(MessageType::kRelease, [this](PeerId from, Reader& in, Frame&) {
     on_census(from, {in.get<uint64_t>(), in.get<GlobalId>(), in.get_list<GlobalId>()});
   });
   peers.on_lost([this](PeerId lost) {
@@ -77,7 +77,7 @@ Writer Contexts::take_census() {
        each != entries_.end() && each->first < below; ++each) {
     live.push_back(each->first);
   }
-  Writer census = message(Kind::kRelease);
+  Writer census = message(MessageType::kRelease);
   census.put(++census_version_).put(below).put(live);
   return census;
 }
@@ -134,7 +134,7 @@ void Contexts::note_incoming(PeerId from, GlobalId id) {
     if (peers_.is_lost(creator) || entries_.contains(id)) return;
     entries_.emplace(id, Entry{std::make_shared<ContextState>()});
   }
-  if (from != creator) peers_.send(creator, message(Kind::kSubscribe).put(id));
+  if (from != creator) peers_.send(creator, message(MessageType::kSubscribe).put(id));
 }
 
 std::shared_ptr<ContextState> Contexts::find(GlobalId id) {

@@ -49,11 +49,13 @@ PassTable::PassTable(const Environment& env, Peers& peers, const Courier& courie
       outbox_(outbox),
       contexts_(contexts),
       serve_(std::move(serve)) {
-  peers.handle(Kind::kStartPass, [this](PeerId from, Reader& in, Frame&) { on_start(from, in); });
-  peers.handle(Kind::kGradient,
+  peers.handle(MessageType::kStartPass,
+               [this](PeerId from, Reader& in, Frame&) { on_start(from, in); });
+  peers.handle(MessageType::kGradient,
                [this](PeerId from, Reader& in, Frame& frame) { on_gradient(from, in, frame); });
-  peers.handle(Kind::kPassDone, [this](PeerId from, Reader& in, Frame&) { on_done(from, in); });
-  peers.handle(Kind::kAbortPass, [this](PeerId, Reader& in, Frame&) {
+  peers.handle(MessageType::kPassDone,
+               [this](PeerId from, Reader& in, Frame&) { on_done(from, in); });
+  peers.handle(MessageType::kAbortPass, [this](PeerId, Reader& in, Frame&) {
     if (const auto pass = find(in.get<GlobalId>())) {
       pass->fail({.message = "the backward pass failed on another worker"});
     }
@@ -92,7 +94,7 @@ std::shared_ptr<Pass> PassTable::start_as_root(Plan plan, const Part& part) {
   for (const auto& [peer, names] : seeds) {
     pass->expect(peer);
     contexts_.note_outgoing(peer, pass->plan.context);
-    Writer start = message(Kind::kStartPass);
+    Writer start = message(MessageType::kStartPass);
     pass->plan.write(start.put(pass->id));
     write_frontier(names, start);
     peers_.send(peer, start);
@@ -132,7 +134,7 @@ void PassTable::fail(Pass& pass, Failure failure) {
 void PassTable::abort_peers(Pass& pass) {
   const std::lock_guard starting(start_mutex_);
   for (const PeerId peer : pass.take_peers_to_abort()) {
-    peers_.send(peer, message(Kind::kAbortPass).put(pass.id));
+    peers_.send(peer, message(MessageType::kAbortPass).put(pass.id));
   }
 }
 
@@ -158,7 +160,7 @@ void PassTable::end_as_peer(Pass& pass) {
 }
 
 void PassTable::tell_root(GlobalId pass, const std::optional<Failure>& failure) {
-  Writer done = message(Kind::kPassDone);
+  Writer done = message(MessageType::kPassDone);
   done.put(pass).put(failure.has_value());
   if (failure) failure->write(done);
   peers_.send(creator_of(pass), done);
@@ -176,7 +178,7 @@ void PassTable::post_gradient(Pass& pass, const Recv& recv, const at::Tensor& gr
     refuse_if_batched(gradient);
     payload.tensors.push_back(recorded || !gradient.requires_grad() ? gradient : gradient.detach());
   }
-  Writer head = message(Kind::kGradient);
+  Writer head = message(MessageType::kGradient);
   head.put(pass.id).put(send.id).put(pass.gradients_posted++);
   const PeerId to = creator_of(send.id);
   const Scope scope{recorded ? send.context : 0, recorded};

@@ -17,7 +17,7 @@ struct Environment {
   Host& host;
   /// Owns all the layers, and the two above.
   std::weak_ptr<void> owner = {};
-  ProcessMark process = {};
+  ForkDetector process = {};
   mutable Timeline timeline = {};
   mutable Log log = {scheduler, host};
 

@@ -13,9 +13,9 @@ const int kWatchingForks = pthread_atfork(nullptr, nullptr, [] { ++generation; }
 
 }  // namespace
 
-ProcessMark::ProcessMark() : generation_(generation) {}
+ForkDetector::ForkDetector() : generation_(generation) {}
 
-bool ProcessMark::inherited() const {
+bool ForkDetector::inherited() const {
   return generation.load(std::memory_order_relaxed) != generation_;
 }
 

@@ -7,9 +7,9 @@ namespace gradwire {
 /// Detects whether the process is a forked child of the one that made this object. A forked child
 /// inherits a worker's memory but none of its threads, so it must leave that worker's locks and
 /// links alone.
-class ProcessMark {
+class ForkDetector {
  public:
-  ProcessMark();
+  ForkDetector();
 
   /// Whether this is a child that was forked after the mark was made.
   bool inherited() const;

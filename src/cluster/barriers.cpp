@@ -28,14 +28,15 @@ Failure blame(Failure timeout, const Member& absent) {
 
 }  // namespace
 
-Barriers::Barriers(const Environment& env, Peers& peers, Activity& activity)
-    : env_(env), peers_(peers), activity_(activity) {
-  peers.handle(Kind::kBarrier, [this](PeerId from, Reader& in, Frame&) { on_message(from, in); });
+Barriers::Barriers(const Environment& env, Peers& peers, WorkTracker& work_tracker)
+    : env_(env), peers_(peers), work_tracker_(work_tracker) {
+  peers.handle(MessageType::kBarrier,
+               [this](PeerId from, Reader& in, Frame&) { on_message(from, in); });
   peers.on_lost([this](PeerId lost) { on_lost(lost); });
 }
 
 Writer Barriers::head(Step step, uint64_t ticket) {
-  Writer out = message(Kind::kBarrier);
+  Writer out = message(MessageType::kBarrier);
   out.put(step).put(ticket);
   return out;
 }
@@ -79,7 +80,7 @@ void Barriers::tell_leader(Step step, const Meeting& meeting, uint64_t ticket,
 
 uint64_t Barriers::meet(Meeting meeting, Duration timeout, bool has_more) {
   normalise(meeting);
-  const Activity::Token token = activity_.begin();
+  const WorkTracker::Token token = work_tracker_.begin();
   const auto waiter = std::make_shared<Waiter>();
   waiter->leader = meeting.members.front();
   std::unique_lock lock(mutex_);

@@ -30,7 +30,7 @@ class Barriers {
     auto operator<=>(const Meeting&) const = default;
   };
 
-  Barriers(const Environment& env, Peers& peers, Activity& activity);
+  Barriers(const Environment& env, Peers& peers, WorkTracker& work_tracker);
 
   /// Waits for the other members. Raises through the Host if one is lost or gives up, or at the
   /// timeout (zero for never). A round that fails does so for all, also for those that come later.
@@ -110,7 +110,7 @@ class Barriers {
 
   const Environment& env_;
   Peers& peers_;
-  Activity& activity_;
+  WorkTracker& work_tracker_;
 
   std::mutex mutex_;          // guards everything below
   uint64_t next_ticket_ = 1;  // also numbers new topics

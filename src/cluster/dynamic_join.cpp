@@ -4,17 +4,18 @@
 
 namespace gradwire {
 
-Admission::Admission(Peers& peers) : peers_(peers) {
+DynamicJoin::DynamicJoin(Peers& peers) : peers_(peers) {
   if (!peers.is_dynamic()) return;
   // Only earlier members are asked, so waiting for one's own admission first cannot deadlock.
-  peers.handle(Kind::kJoin, [this](PeerId from, Reader&, Frame&) {
-    entered_.when_done([this, from] { welcome(from); });
+  peers.handle(MessageType::kJoin, [this](PeerId from, Reader&, Frame&) {
+    entered_.when_done([this, from] { acknowledge(from); });
   });
-  peers.handle(Kind::kWelcome, [this](PeerId from, Reader&, Frame&) { answered(from, true); });
+  peers.handle(MessageType::kJoinAck,
+               [this](PeerId from, Reader&, Frame&) { answered(from, true); });
   peers.on_lost([this](PeerId lost) { answered(lost, false); });
 }
 
-Eventual<bool>& Admission::enter() {
+Eventual<bool>& DynamicJoin::enter() {
   std::vector<PeerId> rivals;
   std::vector<PeerId> others;
   for (PeerId id = 0; id < peers_.self().id; ++id) (is_rival(id) ? rivals : others).push_back(id);
@@ -26,12 +27,12 @@ Eventual<bool>& Admission::enter() {
   return entered_;
 }
 
-bool Admission::is_rival(PeerId member) {
+bool DynamicJoin::is_rival(PeerId member) {
   const Member& other = peers_.member(member);
   return other.name == peers_.self().name || other.rank == peers_.self().rank;
 }
 
-void Admission::ask(const std::vector<PeerId>& members) {
+void DynamicJoin::ask(const std::vector<PeerId>& members) {
   const PeerId self = peers_.self().id;
   {
     const std::lock_guard lock(mutex_);
@@ -39,13 +40,13 @@ void Admission::ask(const std::vector<PeerId>& members) {
     awaited_.insert(self);  // holds the step open until all have been asked
   }
   for (const PeerId id : members) {
-    peers_.send(id, message(Kind::kJoin));
+    peers_.send(id, message(MessageType::kJoin));
     if (peers_.is_lost(id)) answered(id, false);
   }
   answered(self, false);
 }
 
-void Admission::answered(PeerId member, bool alive) {
+void DynamicJoin::answered(PeerId member, bool alive) {
   if (alive && is_rival(member)) {
     const Member& rival = peers_.member(member);
     const bool by_name = rival.name == peers_.self().name;
@@ -68,11 +69,11 @@ void Admission::answered(PeerId member, bool alive) {
   }
 }
 
-void Admission::welcome(PeerId newcomer) {
+void DynamicJoin::acknowledge(PeerId newcomer) {
   if (entered_.failure()) return;  // this worker is about to stop, which is answer enough
   if (!is_rival(newcomer)) peers_.admit(newcomer);
-  if (!peers_.takes_calls(peers_.self().id)) peers_.send(newcomer, message(Kind::kLeave));
-  peers_.send(newcomer, message(Kind::kWelcome));
+  if (!peers_.takes_calls(peers_.self().id)) peers_.send(newcomer, message(MessageType::kLeave));
+  peers_.send(newcomer, message(MessageType::kJoinAck));
 }
 
 }  // namespace gradwire

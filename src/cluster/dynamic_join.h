@@ -11,9 +11,9 @@ namespace gradwire {
 
 /// Enters a dynamic group: makes sure that no live member has this worker's name or rank, then
 /// introduces it to every earlier member, who from then on finds it under that name.
-class Admission {
+class DynamicJoin {
  public:
-  explicit Admission(Peers& peers);
+  explicit DynamicJoin(Peers& peers);
 
   /// Ends when every earlier member has answered or is lost. Call it once, in a dynamic group.
   Eventual<bool>& enter();
@@ -21,7 +21,7 @@ class Admission {
  private:
   void ask(const std::vector<PeerId>& members);
   void answered(PeerId member, bool alive);
-  void welcome(PeerId newcomer);
+  void acknowledge(PeerId newcomer);
   bool is_rival(PeerId member);
 
   Peers& peers_;

@@ -11,10 +11,10 @@ namespace gradwire {
 
 /// The graceful exit of one worker from a dynamic group. It finishes its own work, asks the others
 /// to make no more calls to it, and serves those that they have made.
-class Departure {
+class DynamicLeave {
  public:
-  Departure(const Environment& env, Peers& peers, Activity& activity,
-            std::function<bool(PeerId)> has_calls_to);
+  DynamicLeave(const Environment& env, Peers& peers, WorkTracker& work_tracker,
+               std::function<bool(PeerId)> has_calls_to);
 
   /// Set when this worker may stop. Call it once.
   Event& begin();
@@ -29,7 +29,7 @@ class Departure {
 
   const Environment& env_;
   Peers& peers_;
-  Activity& activity_;
+  WorkTracker& work_tracker_;
   const std::function<bool(PeerId)> has_calls_to_;
   Event finished_;
 

@@ -11,7 +11,7 @@
 namespace gradwire {
 
 /// Counts the frames to and from each peer. Thread-safe, and takes no lock.
-class Traffic {
+class LinkStats {
  public:
   struct Flow {
     void add(size_t size) {
@@ -28,10 +28,10 @@ class Traffic {
     alignas(64) Flow received;
   };
 
-  Traffic() = default;
-  Traffic(const Traffic&) = delete;
-  Traffic& operator=(const Traffic&) = delete;
-  ~Traffic() {
+  LinkStats() = default;
+  LinkStats(const LinkStats&) = delete;
+  LinkStats& operator=(const LinkStats&) = delete;
+  ~LinkStats() {
     for (const auto& page : pages_) delete page.load();
   }
 

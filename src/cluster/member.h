@@ -28,7 +28,7 @@ struct Member {
 };
 
 /// Who is in the job, as a worker knows it on joining.
-struct Roster {
+struct MemberList {
   PeerId self = 0;
   /// Indexed by id. In a dynamic group: everyone who ever joined, up to this worker.
   std::vector<Member> members;

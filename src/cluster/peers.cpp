@@ -18,29 +18,33 @@ Duration tick_interval(Duration failure_timeout) {
 }
 
 bool may_name_others(std::string_view head) {
-  return static_cast<Kind>(head.front()) > Kind::kMembers;
+  return static_cast<MessageType>(head.front()) > MessageType::kMembers;
 }
 
 }  // namespace
 
-Peers::Peers(const Environment& env, Network& network, Roster roster, Duration failure_timeout)
+Peers::Peers(const Environment& env, Network& network, MemberList member_list,
+             Duration failure_timeout)
     : env_(env),
       network_(network),
-      self_(roster.members.at(roster.self)),
-      dynamic_(roster.dynamic),
+      self_(member_list.members.at(member_list.self)),
+      dynamic_(member_list.dynamic),
       failure_timeout_(failure_timeout) {
-  for (Member& member : roster.members) {
+  for (Member& member : member_list.members) {
     const Member& added = add(std::move(member)).member;
     if (!dynamic_ || added.id == self_.id) index(added);
   }
-  handle(Kind::kPing, [this](PeerId from, Reader&, Frame&) { send(from, message(Kind::kPong)); });
-  handle(Kind::kPong, [](PeerId, Reader&, Frame&) {});
-  handle(Kind::kGoodbye, [this](PeerId from, Reader&, Frame&) { end(from, "it has shut down"); });
-  if (dynamic_) handle(Kind::kMembers, [this](PeerId, Reader& in, Frame&) { on_members(in); });
+  handle(MessageType::kPing,
+         [this](PeerId from, Reader&, Frame&) { send(from, message(MessageType::kPong)); });
+  handle(MessageType::kPong, [](PeerId, Reader&, Frame&) {});
+  handle(MessageType::kClose,
+         [this](PeerId from, Reader&, Frame&) { end(from, "it has shut down"); });
+  if (dynamic_)
+    handle(MessageType::kMembers, [this](PeerId, Reader& in, Frame&) { on_members(in); });
 }
 
-void Peers::handle(Kind kind, Handler handler) {
-  handlers_[static_cast<size_t>(kind)] = std::move(handler);
+void Peers::handle(MessageType type, Handler handler) {
+  handlers_[static_cast<size_t>(type)] = std::move(handler);
 }
 
 void Peers::on_lost(std::function<void(PeerId)> routine) {
@@ -55,7 +59,7 @@ void Peers::start() {
 }
 
 void Peers::stop() {
-  network_.prepare_to_stop();  // before the goodbyes, at which peers hang up
+  network_.prepare_to_stop();  // before the Close messages, at which peers hang up
   stopping_ = true;
   std::vector<PeerId> linked;
   {
@@ -63,7 +67,7 @@ void Peers::stop() {
     if (stopped_) return;
     linked = linked_;
   }
-  for (const PeerId id : linked) send(id, message(Kind::kGoodbye));
+  for (const PeerId id : linked) send(id, message(MessageType::kClose));
   network_.stop();
 
   std::vector<PeerId> ended;
@@ -134,7 +138,7 @@ Peers::Peer& Peers::add(Member member) {
 /// A message may name a newcomer that has yet to reach its receiver, so it follows the records of
 /// all who joined after that. Needs `mutex_`, or another thread's message could overtake them.
 void Peers::introduce(Peer& target) {
-  Writer head = message(Kind::kMembers);
+  Writer head = message(MessageType::kMembers);
   const size_t empty = head.view().size();
   for (; target.introduced < known_.size(); ++target.introduced) {
     const Member& member = *known_[target.introduced];
@@ -178,11 +182,11 @@ bool Peers::is_lost(PeerId id) {
   return stopped_ || (found != peers_.end() && found->second.lost);
 }
 
-Failure Peers::loss(PeerId id, std::string_view activity) {
+Failure Peers::loss(PeerId id, std::string_view operation) {
   Lock lock(mutex_);
   const Peer& lost = peer(id, lock);
   return {Failure::Kind::kLost,
-          concat("Lost worker '", lost.member.name, "' during ", activity, ": ",
+          concat("Lost worker '", lost.member.name, "' during ", operation, ": ",
                  lost.end_reason.value_or("it has left the job")),
           lost.member.name};
 }
@@ -205,7 +209,7 @@ void Peers::send(PeerId to, FrameView frame) {
   if (to == self_.id) {
     if (!is_lost(to)) on_frame(to, copy(frame));
   } else if (const std::shared_ptr<Link> link = link_to(to, may_name_others(frame.head))) {
-    traffic_.with(to).sent.add(size);
+    stats_.with(to).sent.add(size);
     link->send(frame);
   }
 }
@@ -250,7 +254,7 @@ std::vector<Peers::LinkState> Peers::links() {
   std::vector<LinkState> links;
   const std::lock_guard lock(mutex_);
   for (const auto& [id, each] : peers_) {
-    const Traffic::Flows& traffic = traffic_.with(id);
+    const LinkStats::Flows& traffic = stats_.with(id);
     const bool used = traffic.sent.messages > 0 || traffic.received.messages > 0;
     if (id == self_.id || (each.links.empty() && !used)) continue;
     links.push_back({&each.member,
@@ -290,10 +294,10 @@ std::string Peers::why_refused(PeerId id) {
 
 void Peers::on_frame(PeerId from, Frame frame) {
   const size_t size = size_of(frame);
-  traffic_.with(from).received.add(size);
+  stats_.with(from).received.add(size);
   const Span span(env_.timeline, {Mark::Kind::kReceive, from, 0, frame.head, size});
   Reader in(frame.head);
-  const Handler& handler = handlers_[static_cast<size_t>(in.get_enum(kLastKind))];
+  const Handler& handler = handlers_[static_cast<size_t>(in.get_enum(kLastMessageType))];
   if (!handler) throw ProtocolError("a kind that this worker does not serve");
   handler(from, in, frame);
 }
@@ -313,7 +317,7 @@ void Peers::on_closed(PeerId id, const Link& link, const std::string& reason) {
     const std::lock_guard lock(mutex_);
     Peer& ending = peers_.at(id);
     std::erase_if(ending.links, [&](const auto& each) { return each.get() == &link; });
-    // One that hangs up at this worker's goodbye lives, and no routine may tell others otherwise.
+    // One that hangs up at this worker's Close lives, and no routine may tell others otherwise.
     // `stop` runs them once nothing can be sent.
     if (!ending.links.empty() || stopping_ || std::exchange(ending.lost, true)) return;
     std::erase(linked_, id);
@@ -334,16 +338,17 @@ void Peers::tick() {
       Peer& each = peers_.at(id);
       uint64_t heard = 0;
       for (const auto& link : each.links) heard += link->bytes_received();
-      each.silent_ticks =
-          std::exchange(each.bytes_heard, heard) == heard ? each.silent_ticks + 1 : 0;
-      const uint64_t sent = traffic_.with(id).sent.messages;
-      each.mute_ticks = std::exchange(each.messages_sent, sent) == sent ? each.mute_ticks + 1 : 0;
-      if ((each.silent_ticks + 1) * interval >= failure_timeout_) {
+      each.ticks_since_receive =
+          std::exchange(each.bytes_heard, heard) == heard ? each.ticks_since_receive + 1 : 0;
+      const uint64_t sent = stats_.with(id).sent.messages;
+      each.ticks_since_send =
+          std::exchange(each.messages_sent, sent) == sent ? each.ticks_since_send + 1 : 0;
+      if ((each.ticks_since_receive + 1) * interval >= failure_timeout_) {
         dead.push_back(id);
-      } else if (each.silent_ticks > 0) {
-        signs_of_life.emplace_back(id, message(Kind::kPing));
-      } else if (each.mute_ticks >= kMostMuteTicks) {
-        signs_of_life.emplace_back(id, message(Kind::kPong));
+      } else if (each.ticks_since_receive > 0) {
+        signs_of_life.emplace_back(id, message(MessageType::kPing));
+      } else if (each.ticks_since_send >= kMostMuteTicks) {
+        signs_of_life.emplace_back(id, message(MessageType::kPong));
       }
     }
   }

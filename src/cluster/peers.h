@@ -30,10 +30,10 @@ class Peers final : private Network::Listener {
   /// `in` stands after the kind and points into `frame`. The rules of Network::Listener apply.
   using Handler = std::function<void(PeerId from, Reader& in, Frame& frame)>;
 
-  Peers(const Environment& env, Network& network, Roster roster, Duration failure_timeout);
+  Peers(const Environment& env, Network& network, MemberList member_list, Duration failure_timeout);
 
   /// These three are for the time before `start`.
-  void handle(Kind kind, Handler handler);
+  void handle(MessageType type, Handler handler);
   void on_lost(std::function<void(PeerId)> routine);
   /// Runs after `admit`, under the rules of Network::Listener.
   void on_admitted(std::function<void(PeerId)> routine) { on_admitted_ = std::move(routine); }
@@ -71,8 +71,8 @@ class Peers final : private Network::Listener {
   /// True from the start of `stop`. From then on nobody is lost until all links have closed, and
   /// then everybody is.
   bool is_stopping() const { return stopping_; }
-  /// Why `activity` cannot go on with a peer that is lost or leaving.
-  Failure loss(PeerId id, std::string_view activity);
+  /// Why `operation` cannot go on with a peer that is lost or leaving.
+  Failure loss(PeerId id, std::string_view operation);
 
   /// In a dynamic group: makes a member findable, or notes that it takes no more calls.
   void admit(PeerId id);
@@ -86,7 +86,7 @@ class Peers final : private Network::Listener {
     const Member* peer;
     /// As Link::kind, or "closed".
     std::string kind;
-    const Traffic::Flows* traffic;
+    const LinkStats::Flows* traffic;
   };
   /// One for each peer that this worker has, or once had, a link to. By id.
   std::vector<LinkState> links();
@@ -102,10 +102,10 @@ class Peers final : private Network::Listener {
     bool lost = false;
     bool leaving = false;
     uint64_t bytes_heard = 0;
-    int silent_ticks = 0;
+    int ticks_since_receive = 0;
     /// The same for the other direction.
     uint64_t messages_sent = 0;
-    int mute_ticks = 0;
+    int ticks_since_send = 0;
     /// How many of `known_` it need not be told of.
     size_t introduced = 0;
   };
@@ -130,10 +130,10 @@ class Peers final : private Network::Listener {
   const Member self_;
   const bool dynamic_;
   const Duration failure_timeout_;
-  std::array<Handler, static_cast<size_t>(kLastKind) + 1> handlers_;
+  std::array<Handler, static_cast<size_t>(kLastMessageType) + 1> handlers_;
   std::vector<std::function<void(PeerId)>> lost_routines_;
   std::function<void(PeerId)> on_admitted_;
-  Traffic traffic_;
+  LinkStats stats_;
   std::atomic<bool> stopping_ = false;
 
   std::mutex mutex_;                        // guards everything below, but for Peer::member

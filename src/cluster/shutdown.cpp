@@ -2,32 +2,33 @@
 
 namespace gradwire {
 
-Shutdown::Shutdown(Peers& peers, Activity& activity) : peers_(peers), activity_(activity) {
+Shutdown::Shutdown(Peers& peers, WorkTracker& work_tracker)
+    : peers_(peers), work_tracker_(work_tracker) {
   if (peers.is_dynamic()) return;
-  peers.handle(Kind::kProbe,
+  peers.handle(MessageType::kProbe,
                [this](PeerId from, Reader&, Frame&) { update([&] { probed_by_.insert(from); }); });
-  peers.handle(Kind::kReport, [this](PeerId from, Reader& in, Frame&) {
+  peers.handle(MessageType::kReport, [this](PeerId from, Reader& in, Frame&) {
     const auto mark = in.get<uint64_t>();
     update([&] {
       if (unreported_.erase(from) != 0) marks_[from] = mark;
     });
   });
-  peers.handle(Kind::kStop, [this](PeerId from, Reader&, Frame&) {
-    peers_.send(from, message(Kind::kReport).put(uint64_t{0}));
+  peers.handle(MessageType::kStop, [this](PeerId from, Reader&, Frame&) {
+    peers_.send(from, message(MessageType::kReport).put(uint64_t{0}));
     finished_.set();
   });
   peers.on_lost([this](PeerId lost) { update([&] { unreported_.erase(lost); }); });
 }
 
 Event& Shutdown::begin() {
-  activity_.watch([this] { update([] {}); });
+  work_tracker_.watch([this] { update([] {}); });
   update([&] { begun_ = true; });
   return finished_;
 }
 
 PeerId Shutdown::awaited() {
   const std::lock_guard lock(mutex_);
-  if (!activity_.idle_mark()) return peers_.self().id;
+  if (!work_tracker_.idle_mark()) return peers_.self().id;
   return unreported_.empty() ? coordinator_ : *unreported_.begin();
 }
 
@@ -51,9 +52,9 @@ void Shutdown::update(const Change& change) {
 /// Only this worker's own coordinator gets an answer. A worker that the coordinator has given up
 /// on takes itself for the next one, and must not stop those that are still needed.
 void Shutdown::answer_probes(Peers::Deferred& deferred) {
-  const std::optional<uint64_t> mark = activity_.idle_mark();
+  const std::optional<uint64_t> mark = work_tracker_.idle_mark();
   if (!mark || probed_by_.erase(coordinator_) == 0) return;
-  deferred.emplace_back(coordinator_, message(Kind::kReport).put(*mark));
+  deferred.emplace_back(coordinator_, message(MessageType::kReport).put(*mark));
 }
 
 /// Ends the round if it is complete. True if it was the last, in which everyone confirms the Stop.
@@ -67,7 +68,8 @@ bool Shutdown::coordinate(Peers::Deferred& deferred) {
   for (const Member* member : peers_.members()) {
     const bool is_self = member->id == peers_.self().id;
     if (peers_.is_lost(member->id) || (stopping_ && is_self)) continue;
-    deferred.emplace_back(member->id, message(stopping_ ? Kind::kStop : Kind::kProbe));
+    deferred.emplace_back(member->id,
+                          message(stopping_ ? MessageType::kStop : MessageType::kProbe));
     unreported_.insert(member->id);
   }
   return stopping_ && unreported_.empty();

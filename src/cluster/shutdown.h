@@ -13,11 +13,11 @@ namespace gradwire {
 /// The graceful end of a fixed group.
 ///
 /// The lowest live rank probes everyone in rounds. A worker answers once it has begun to shut down
-/// and is idle, with its Activity mark. A call keeps its caller busy until the reply is in, so two
-/// equal rounds in a row mean that no work is left anywhere, in a queue or on a link.
+/// and is idle, with its WorkTracker mark. A call keeps its caller busy until the reply is in, so
+/// two equal rounds in a row mean that no work is left anywhere, in a queue or on a link.
 class Shutdown {
  public:
-  Shutdown(Peers& peers, Activity& activity);
+  Shutdown(Peers& peers, WorkTracker& work_tracker);
 
   /// Set when this worker may stop. Call it once.
   Event& begin();
@@ -33,7 +33,7 @@ class Shutdown {
   bool coordinate(Peers::Deferred& deferred);
 
   Peers& peers_;
-  Activity& activity_;
+  WorkTracker& work_tracker_;
   Event finished_;
 
   std::mutex mutex_;  // guards everything below

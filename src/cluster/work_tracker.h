@@ -11,16 +11,17 @@ namespace gradwire {
 
 /// Counts the work that a graceful shutdown waits for: calls from their start to their reply,
 /// handlers, callbacks and backward passes. Thread-safe.
-class Activity {
+class WorkTracker {
  public:
   struct End {
-    void operator()(Activity* activity) const {
-      if ((--activity->state_ & kBusyMask) == 0 && activity->watched_) activity->on_idle_();
+    void operator()(WorkTracker* work_tracker) const {
+      if ((--work_tracker->state_ & kBusyMask) == 0 && work_tracker->watched_)
+        work_tracker->on_idle_();
     }
   };
   /// Work goes on while this lives. Drop it with no lock held, and only after taking the tokens of
   /// the work that follows from it.
-  using Token = std::unique_ptr<Activity, End>;
+  using Token = std::unique_ptr<WorkTracker, End>;
 
   Token begin() {
     state_ += kBusyMask + 2;  // one more begun, and one more busy

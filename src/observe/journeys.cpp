@@ -38,20 +38,21 @@ void Journeys::note(PeerId worker, const Mark& mark, Duration time) {
       const MessageName name = MessageName::from_prefix(mark.text);
       Journey& journey = at(mark.peer, worker, name);
       journey.arrived = time;
-      if (name.kind != Kind::kRequest && name.kind != Kind::kStartPass) journey.landed = time;
+      if (name.kind != MessageType::kRequest && name.kind != MessageType::kStartPass)
+        journey.landed = time;
       break;
     }
     case Mark::Kind::kRun: {
-      Journey& journey = at(mark.peer, worker, {Kind::kRequest, mark.id});
+      Journey& journey = at(mark.peer, worker, {MessageType::kRequest, mark.id});
       journey.landed = time;
       journey.function = mark.text;
       break;
     }
     case Mark::Kind::kBackward:
-      if (mark.id != 0) at(mark.peer, worker, {Kind::kStartPass, mark.id}).landed = time;
+      if (mark.id != 0) at(mark.peer, worker, {MessageType::kStartPass, mark.id}).landed = time;
       break;
     case Mark::Kind::kCall:
-      at(worker, mark.peer, {Kind::kRequest, mark.id}).function = mark.text;
+      at(worker, mark.peer, {MessageType::kRequest, mark.id}).function = mark.text;
       break;
     default:
       break;

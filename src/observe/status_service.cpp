@@ -38,13 +38,14 @@ StatusReport::Entry entry_of(const CallState& call, const Member& caller, const 
 
 StatusService::StatusService(const Environment& env, Peers& peers, const Sources& sources)
     : env_(env), peers_(peers), sources_(sources) {
-  peers.handle(Kind::kAskStatus, [this](PeerId from, Reader& in, Frame&) {
-    Writer answer = message(Kind::kStatus);
+  peers.handle(MessageType::kQueryStatus, [this](PeerId from, Reader& in, Frame&) {
+    Writer answer = message(MessageType::kStatus);
     answer.put(in.get<uint64_t>());
     report().write(answer);
     peers_.send(from, answer);
   });
-  peers.handle(Kind::kStatus, [this](PeerId from, Reader& in, Frame&) { on_report(from, in); });
+  peers.handle(MessageType::kStatus,
+               [this](PeerId from, Reader& in, Frame&) { on_report(from, in); });
   peers.on_lost([this](PeerId lost) { on_lost(lost); });
 }
 
@@ -61,7 +62,7 @@ Status StatusService::gather(Duration timeout) {
 
   try {
     for (const Member* member : members) {
-      peers_.send(member->id, message(Kind::kAskStatus).put(number));
+      peers_.send(member->id, message(MessageType::kQueryStatus).put(number));
       if (peers_.is_lost(member->id)) on_lost(member->id);
     }
     env_.scheduler.wait(inquiry->complete, deadline);

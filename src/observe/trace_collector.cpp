@@ -17,7 +17,8 @@ constexpr int kWarmUpPolls = 8;
 }  // namespace
 
 TraceCollector::TraceCollector(const Environment& env, Peers& peers) : env_(env), peers_(peers) {
-  peers.handle(Kind::kTraceEvents, [this](PeerId from, Reader& in, Frame&) { on_batch(from, in); });
+  peers.handle(MessageType::kTraceEvents,
+               [this](PeerId from, Reader& in, Frame&) { on_batch(from, in); });
   peers.on_lost([this](PeerId lost) { on_lost(lost); });
 }
 

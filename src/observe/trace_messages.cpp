@@ -18,15 +18,15 @@ TimePoint get_time(Reader& in) {
 
 std::string_view MessageName::prefix_of(std::string_view head) {
   if (head.empty()) return {};
-  size_t size = sizeof(Kind) + sizeof(uint64_t);
-  switch (static_cast<Kind>(head[0])) {
-    case Kind::kGradient:
+  size_t size = sizeof(MessageType) + sizeof(uint64_t);
+  switch (static_cast<MessageType>(head[0])) {
+    case MessageType::kGradient:
       size += sizeof(uint64_t);
       break;
-    case Kind::kRequest:
-    case Kind::kReply:
-    case Kind::kFailure:
-    case Kind::kStartPass:
+    case MessageType::kRequest:
+    case MessageType::kReply:
+    case MessageType::kFailure:
+    case MessageType::kStartPass:
       break;
     default:
       return {};
@@ -36,7 +36,7 @@ std::string_view MessageName::prefix_of(std::string_view head) {
 
 MessageName MessageName::from_prefix(std::string_view prefix) {
   Reader in(prefix);
-  return {in.get_enum(kLastKind), in.get<uint64_t>(), in.at_end() ? 0 : in.get<uint64_t>()};
+  return {in.get_enum(kLastMessageType), in.get<uint64_t>(), in.at_end() ? 0 : in.get<uint64_t>()};
 }
 
 void TraceEvent::write(Writer& out) const {
@@ -63,7 +63,7 @@ TraceEvent TraceEvent::read(Reader& in) {
 }
 
 Writer TracePoll::encode() const {
-  Writer out = message(Kind::kPollTrace);
+  Writer out = message(MessageType::kPollTrace);
   out.put(trace).put(step).put(budget);
   return out;
 }
@@ -73,7 +73,7 @@ TracePoll TracePoll::read(Reader& in) {
 }
 
 Writer TraceBatch::encode() const {
-  Writer out = message(Kind::kTraceEvents);
+  Writer out = message(MessageType::kTraceEvents);
   put_time(now, out.put(trace).put(is_last));
   out.put(dropped).put(events);
   return out;

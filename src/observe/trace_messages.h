@@ -14,7 +14,7 @@ namespace gradwire {
 
 /// Tells a frame from all others between the same two workers.
 struct MessageName {
-  Kind kind = Kind::kRequest;
+  MessageType kind = MessageType::kRequest;
   /// The call's number, or the pass.
   uint64_t id = 0;
   /// The Send that a gradient is for.

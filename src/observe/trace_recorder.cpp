@@ -14,7 +14,7 @@ constexpr size_t kLongestText = 512;
 }  // namespace
 
 TraceRecorder::TraceRecorder(const Environment& env, Peers& peers) : env_(env), peers_(peers) {
-  peers.handle(Kind::kPollTrace,
+  peers.handle(MessageType::kPollTrace,
                [this](PeerId from, Reader& in, Frame&) { on_poll(from, TracePoll::read(in)); });
   peers.on_lost([this](PeerId lost) {
     const std::lock_guard lock(mutex_);

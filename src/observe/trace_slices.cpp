@@ -112,7 +112,8 @@ class WorkerSlices {
         slice.category = "backward";
         slice.name = "backward";
         slice.details.add("root", name_of(mark.peer));
-        slice.arrow_in = journeys_.find(mark.peer, self_, {Kind::kStartPass, mark.id}).arrow();
+        slice.arrow_in =
+            journeys_.find(mark.peer, self_, {MessageType::kStartPass, mark.id}).arrow();
         break;
       default:
         slice.category = "optimizer";
@@ -136,7 +137,7 @@ class WorkerSlices {
       slice.arrow_out = journey.arrow();
       return;
     }
-    if (name.kind != Kind::kRequest && name.kind != Kind::kStartPass) {
+    if (name.kind != MessageType::kRequest && name.kind != MessageType::kStartPass) {
       slice.arrow_in = journey.arrow();
     }
     if (journey.sent && mark.bytes >= kSmallestTransfer) {
@@ -144,7 +145,7 @@ class WorkerSlices {
                             std::min(*journey.sent, slice.begin), slice.begin,
                             Details().add("of", subject).add("bytes", mark.bytes)});
     }
-    if (name.kind == Kind::kRequest) write_queueing(from, journey, slice.begin);
+    if (name.kind == MessageType::kRequest) write_queueing(from, journey, slice.begin);
   }
 
   void write_queueing(PeerId caller, const Journey& request, Duration arrival) {
@@ -162,10 +163,11 @@ class WorkerSlices {
     slice.category = "function";
     slice.name = mark.text;
     slice.details.add("caller", name_of(mark.peer));
-    slice.arrow_in = journeys_.find(mark.peer, self_, {Kind::kRequest, mark.id}).arrow();
+    slice.arrow_in = journeys_.find(mark.peer, self_, {MessageType::kRequest, mark.id}).arrow();
     std::optional<Duration> answered =
-        journeys_.find(self_, mark.peer, {Kind::kReply, mark.id}).sent;
-    if (!answered) answered = journeys_.find(self_, mark.peer, {Kind::kFailure, mark.id}).sent;
+        journeys_.find(self_, mark.peer, {MessageType::kReply, mark.id}).sent;
+    if (!answered)
+      answered = journeys_.find(self_, mark.peer, {MessageType::kFailure, mark.id}).sent;
     if (answered && *answered > slice.end) {
       json_.beside_threads(
           {"deferred", join("deferred", mark.text), slice.end, *answered, slice.details});
@@ -189,13 +191,13 @@ class WorkerSlices {
 
   std::string subject_of(PeerId from, PeerId to, MessageName name) const {
     switch (name.kind) {
-      case Kind::kRequest:
+      case MessageType::kRequest:
         return std::string(function_of(from, to, name.id));
-      case Kind::kReply:
+      case MessageType::kReply:
         return join("result of", function_of(to, from, name.id));
-      case Kind::kFailure:
+      case MessageType::kFailure:
         return join("error of", function_of(to, from, name.id));
-      case Kind::kStartPass:
+      case MessageType::kStartPass:
         return "start of backward";
       default:
         return "gradient";
@@ -203,7 +205,8 @@ class WorkerSlices {
   }
 
   std::string_view function_of(PeerId caller, PeerId callee, uint64_t call) const {
-    const std::string_view name = journeys_.find(caller, callee, {Kind::kRequest, call}).function;
+    const std::string_view name =
+        journeys_.find(caller, callee, {MessageType::kRequest, call}).function;
     return name.empty() ? "an earlier call" : name;
   }
 

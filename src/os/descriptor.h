@@ -44,7 +44,7 @@ class Descriptor {
   explicit Descriptor(int number) : number_(number) {}
 
   int number_ = -1;
-  ProcessMark process_;
+  ForkDetector process_;
 };
 
 }  // namespace gradwire

@@ -61,8 +61,8 @@ Mapping::Mapping(size_t size, int flags, int descriptor) : size_(size) {
 Mapping Mapping::shared(const Descriptor& memory) {
   const struct stat status = status_of_sealed(memory);
   Mapping mapping(static_cast<size_t>(status.st_size), MAP_SHARED | MAP_POPULATE, memory.get());
-  if constexpr (single_address::kNeeded) {
-    mapping.data_ = single_address::Table::get().adopt(status.st_ino, mapping.data_, mapping.size_);
+  if constexpr (tsan_mappings::kNeeded) {
+    mapping.data_ = tsan_mappings::Table::get().adopt(status.st_ino, mapping.data_, mapping.size_);
   }
   mapping.dropped_on_fork_ = true;
   madvise(mapping.data_, mapping.size_, MADV_DONTFORK);
@@ -81,8 +81,8 @@ void Mapping::keep_on_fork() {
 }
 
 Mapping::~Mapping() {
-  if constexpr (single_address::kNeeded) {
-    if (data_ != nullptr && single_address::Table::get().leave(data_)) return;
+  if constexpr (tsan_mappings::kNeeded) {
+    if (data_ != nullptr && tsan_mappings::Table::get().leave(data_)) return;
   }
   const bool dropped = dropped_on_fork_ && process_.inherited();
   if (data_ != nullptr && !dropped) munmap(data_, size_);

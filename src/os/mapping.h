@@ -46,7 +46,7 @@ class Mapping {
   char* data_ = nullptr;
   size_t size_ = 0;
   bool dropped_on_fork_ = false;
-  ProcessMark process_;
+  ForkDetector process_;
 };
 
 }  // namespace gradwire

@@ -31,7 +31,7 @@ class CacheQuota {
 
   size_t bytes_ = 0;
   size_t mappings_ = 0;
-  ProcessMark process_;
+  ForkDetector process_;
 };
 
 /// Registers a cache with `release_idle_memory` while it lives. Make it the cache's last member.
@@ -47,7 +47,7 @@ class CacheRegistration {
 
  private:
   const std::function<void()> release_;
-  const ProcessMark process_;
+  const ForkDetector process_;
 };
 
 /// Empties every cache of this process. The caller must hold no cache's lock.

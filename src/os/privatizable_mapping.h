@@ -39,7 +39,7 @@ class PrivatizableMapping {
   char* seed_ = nullptr;
   size_t seed_bytes_;
   size_t private_bytes_ = 0;
-  const ProcessMark process_;
+  const ForkDetector process_;
 };
 
 }  // namespace gradwire

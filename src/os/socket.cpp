@@ -110,8 +110,8 @@ Descriptor open_probe(int family) {
 }
 
 /// A message with room for descriptors.
-struct Parcel {
-  Parcel(const char* data, size_t size) : part{const_cast<char*>(data), size} {
+struct ControlMessage {
+  ControlMessage(const char* data, size_t size) : part{const_cast<char*>(data), size} {
     header.msg_iov = &part;
     header.msg_iovlen = 1;
     header.msg_control = control.data();
@@ -235,7 +235,7 @@ void tune_tcp(int socket) {
   set_option(socket, IPPROTO_TCP, TCP_NOTSENT_LOWAT, 1 << 20);
 }
 
-void outlast_outages(const Descriptor& socket, std::chrono::nanoseconds longest) {
+void set_retransmit_limits(const Descriptor& socket, std::chrono::nanoseconds longest) {
   using std::chrono::milliseconds;
   if (longest == milliseconds::zero()) return;
   // TCP doubles the pause between its tries, and so may sleep through as long again as the outage
@@ -263,31 +263,31 @@ bool has_unacknowledged_bytes(int tcp_socket) {
   return ioctl(tcp_socket, SIOCOUTQ, &count) == 0 && count > 0;
 }
 
-void hang_up(int socket) {
+void shutdown_socket(int socket) {
   shutdown(socket, SHUT_RDWR);
 }
 
 bool send_descriptors(int socket, std::string_view bytes, std::span<const int> descriptors) {
-  Parcel parcel(bytes.data(), bytes.size());
-  cmsghdr* control = CMSG_FIRSTHDR(&parcel.header);
+  ControlMessage message(bytes.data(), bytes.size());
+  cmsghdr* control = CMSG_FIRSTHDR(&message.header);
   control->cmsg_level = SOL_SOCKET;
   control->cmsg_type = SCM_RIGHTS;
   control->cmsg_len = CMSG_LEN(descriptors.size_bytes());
   std::copy_n(reinterpret_cast<const unsigned char*>(descriptors.data()), descriptors.size_bytes(),
               CMSG_DATA(control));
-  parcel.header.msg_controllen = descriptors.empty() ? 0 : CMSG_SPACE(descriptors.size_bytes());
-  if (sendmsg(socket, &parcel.header, MSG_NOSIGNAL) >= 0) return true;
+  message.header.msg_controllen = descriptors.empty() ? 0 : CMSG_SPACE(descriptors.size_bytes());
+  if (sendmsg(socket, &message.header, MSG_NOSIGNAL) >= 0) return true;
   if (errno == EAGAIN || errno == ETOOMANYREFS) return false;
   throw_errno("cannot send");
 }
 
 std::optional<std::vector<Descriptor>> receive_descriptors(int socket, std::span<char> bytes) {
-  Parcel parcel(bytes.data(), bytes.size());
+  ControlMessage message(bytes.data(), bytes.size());
   ssize_t received = 0;
   std::vector<Descriptor> descriptors = Descriptor::open_many([&] {
     std::vector<int> numbers;
-    received = recvmsg(socket, &parcel.header, MSG_CMSG_CLOEXEC);
-    const cmsghdr* control = received > 0 ? CMSG_FIRSTHDR(&parcel.header) : nullptr;
+    received = recvmsg(socket, &message.header, MSG_CMSG_CLOEXEC);
+    const cmsghdr* control = received > 0 ? CMSG_FIRSTHDR(&message.header) : nullptr;
     if (control != nullptr && control->cmsg_type == SCM_RIGHTS) {
       numbers.resize((control->cmsg_len - CMSG_LEN(0)) / sizeof(int));
       std::copy_n(CMSG_DATA(control), numbers.size() * sizeof(int),

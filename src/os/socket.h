@@ -51,7 +51,7 @@ void probe_tcp(const std::string& numeric_host, uint16_t port, std::chrono::mill
 void tune_tcp(int socket);
 /// Keeps TCP trying, and often, through an outage of up to `longest`. Zero changes nothing.
 /// Accepted sockets inherit it from their listener.
-void outlast_outages(const Descriptor& socket, std::chrono::nanoseconds longest);
+void set_retransmit_limits(const Descriptor& socket, std::chrono::nanoseconds longest);
 bool is_same_user(int local_socket);
 
 /// Whether the other end has closed or reset the connection, whatever is still to be read.
@@ -60,7 +60,7 @@ bool has_peer_closed(int socket);
 bool has_unacknowledged_bytes(int tcp_socket);
 
 /// Ends the connection for the peer, whoever else still holds the descriptor.
-void hang_up(int socket);
+void shutdown_socket(int socket);
 
 /// Sends a few bytes in one piece, with descriptors. False if there is no room now.
 bool send_descriptors(int socket, std::string_view bytes, std::span<const int> descriptors);

@@ -10,7 +10,7 @@
 /// ThreadSanitizer knows memory by its address. Were the two ends of a link in one process to map a
 /// ring or a block twice, it would see neither the order that their atomics give nor a race on
 /// their bytes. So in its builds, and only there, they share one mapping.
-namespace gradwire::single_address {
+namespace gradwire::tsan_mappings {
 
 #if defined(__SANITIZE_THREAD__)
 inline constexpr bool kNeeded = true;
@@ -56,4 +56,4 @@ class Table {
   std::map<ino_t, Entry> entries_;  // guarded by `mutex_`
 };
 
-}  // namespace gradwire::single_address
+}  // namespace gradwire::tsan_mappings

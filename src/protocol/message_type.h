@@ -7,19 +7,19 @@
 namespace gradwire {
 
 /// The first byte of every frame. docs/protocol.md gives the fields and the ordering rules.
-enum class Kind : uint8_t {
+enum class MessageType : uint8_t {
   // cluster
   kPing,
   kPong,
-  kGoodbye,
+  kClose,
   kJoin,
-  kWelcome,
+  kJoinAck,
   kLeave,
-  kFarewell,
+  kLeaveAck,
   kProbe,
   kReport,
   kStop,
-  kMembers,  // only the kinds after this one may name a third worker
+  kMembers,  // only the types after this one may name a third worker
   kBarrier,
   // rpc
   kRequest,
@@ -27,9 +27,9 @@ enum class Kind : uint8_t {
   kFailure,
   kCredit,
   // rref
-  kShares,
-  kSharesNoted,
-  kAskCreator,
+  kRefCounts,
+  kRefCountsAck,
+  kQueryCreator,
   kValueGone,
   // autograd
   kSubscribe,
@@ -39,18 +39,18 @@ enum class Kind : uint8_t {
   kPassDone,
   kAbortPass,
   // observe
-  kAskStatus,
+  kQueryStatus,
   kStatus,
   kPollTrace,
   kTraceEvents,
 };
 
-inline constexpr Kind kLastKind = Kind::kTraceEvents;
+inline constexpr MessageType kLastMessageType = MessageType::kTraceEvents;
 
 /// Begins the head of a frame.
-inline Writer message(Kind kind) {
+inline Writer message(MessageType type) {
   Writer out;
-  out.put(kind);
+  out.put(type);
   return out;
 }
 

@@ -9,19 +9,19 @@
 
 namespace gradwire {
 
-Calls::Calls(const Environment& env, Peers& peers, const Courier& courier, Activity& activity,
-             Duration default_timeout)
+Calls::Calls(const Environment& env, Peers& peers, const Courier& courier,
+             WorkTracker& work_tracker, Duration default_timeout)
     : env_(env),
       peers_(peers),
       courier_(courier),
-      activity_(activity),
+      work_tracker_(work_tracker),
       flow_(env, peers, courier),
-      outbox_(env, courier, activity),
+      outbox_(env, courier, work_tracker),
       default_timeout_(default_timeout) {
   serve(Request::Service::kCall, [this](const auto& invocation) { run_function(invocation); });
-  peers.handle(Kind::kRequest,
+  peers.handle(MessageType::kRequest,
                [this](PeerId from, Reader& in, Frame& frame) { on_request(from, in, frame); });
-  peers.handle(Kind::kReply, [this](PeerId from, Reader& in, Frame& frame) {
+  peers.handle(MessageType::kReply, [this](PeerId from, Reader& in, Frame& frame) {
     const auto number = in.get<uint64_t>();
     Parcel reply = courier_.receive(from, in, frame);
     settle(from, number, [&](Call& call) {
@@ -29,7 +29,7 @@ Calls::Calls(const Environment& env, Peers& peers, const Courier& courier, Activ
       call.succeed(std::move(reply));
     });
   });
-  peers.handle(Kind::kFailure, [this](PeerId from, Reader& in, Frame&) {
+  peers.handle(MessageType::kFailure, [this](PeerId from, Reader& in, Frame&) {
     const auto number = in.get<uint64_t>();
     Failure failure = Failure::read(in);
     settle(from, number, [&](Call& call) { fail(call, std::move(failure)); });
@@ -105,7 +105,7 @@ DeviceMap Calls::devices_for(PeerId callee) {
 }
 
 Outgoing Calls::pack(const Call& call, const Payload& arguments) {
-  Writer head = message(Kind::kRequest);
+  Writer head = message(MessageType::kRequest);
   call.request.write(head.put(call.number));
   try {
     return courier_.pack(std::move(head), call.callee, call.scope, arguments, call.request.devices);
@@ -150,7 +150,8 @@ bool Calls::enrol(const std::shared_ptr<Call>& call, Job& settled) {
                        " calls in flight, which is the limit. Wait for some of them first"));
   }
   const auto entry = deadlines_.emplace_hint(deadlines_.end(), deadline, call->number);
-  pending_.emplace(call->number, Pending{call, entry, std::move(settled), activity_.begin(), now});
+  pending_.emplace(call->number,
+                   Pending{call, entry, std::move(settled), work_tracker_.begin(), now});
   arm_timer();
   return true;
 }
@@ -253,7 +254,7 @@ void Calls::on_request(PeerId from, Reader& in, Frame& frame) {
   Request request = Request::read(in);
   auto invocation = std::make_shared<Invocation>(
       env_, peers_, courier_, outbox_, from, number, std::move(request),
-      courier_.receive(from, in, frame), activity_.begin());
+      courier_.receive(from, in, frame), work_tracker_.begin());
   serving_.add(*invocation, env_.scheduler.now());
   env_.scheduler.post(Lane::kHandler, [this, size, invocation = std::move(invocation)] {
     flow_.started(invocation->caller(), size);
@@ -288,12 +289,12 @@ void Calls::on_lost(PeerId lost) {
 }
 
 void Calls::post(Scope scope, Job job) {
-  env_.scheduler.post(
-      Lane::kPrompt,
-      [scope, job = std::move(job), token = std::make_shared<Activity::Token>(activity_.begin())] {
-        const ScopeGuard guard(scope);
-        job();
-      });
+  env_.scheduler.post(Lane::kPrompt,
+                      [scope, job = std::move(job),
+                       token = std::make_shared<WorkTracker::Token>(work_tracker_.begin())] {
+                        const ScopeGuard guard(scope);
+                        job();
+                      });
 }
 
 bool Calls::has_calls_to(PeerId callee) {

@@ -39,7 +39,7 @@ class Calls {
  public:
   using Service = std::function<void(const std::shared_ptr<Invocation>&)>;
 
-  Calls(const Environment& env, Peers& peers, const Courier& courier, Activity& activity,
+  Calls(const Environment& env, Peers& peers, const Courier& courier, WorkTracker& work_tracker,
         Duration default_timeout);
 
   /// These two are for the time before the worker starts. A service runs on a pool thread, under
@@ -91,7 +91,7 @@ class Calls {
     std::shared_ptr<Call> call;
     Deadlines::iterator deadline;
     Job settled;
-    Activity::Token token;
+    WorkTracker::Token token;
     TimePoint since;
   };
 
@@ -112,7 +112,7 @@ class Calls {
   const Environment& env_;
   Peers& peers_;
   const Courier& courier_;
-  Activity& activity_;
+  WorkTracker& work_tracker_;
   FlowControl flow_;
   Outbox outbox_;
   DeviceMaps device_maps_;

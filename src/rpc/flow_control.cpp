@@ -22,7 +22,7 @@ size_t lane_of(size_t size) {
 
 FlowControl::FlowControl(const Environment& env, Peers& peers, const Courier& courier)
     : env_(env), peers_(peers), courier_(courier) {
-  peers.handle(Kind::kCredit, [this](PeerId from, Reader& in, Frame&) {
+  peers.handle(MessageType::kCredit, [this](PeerId from, Reader& in, Frame&) {
     const size_t lane = in.get<bool>() ? 1 : 0;
     credit(from, lane, in.get<uint64_t>());
   });
@@ -101,7 +101,7 @@ void FlowControl::started(PeerId from, size_t size) {
   if (owed < kWindowBytes[lane] / 4) return;
   const uint64_t amount = std::exchange(owed, 0);
   lock.unlock();
-  peers_.send(from, message(Kind::kCredit).put(lane == 1).put(amount));
+  peers_.send(from, message(MessageType::kCredit).put(lane == 1).put(amount));
 }
 
 void FlowControl::credit(PeerId from, size_t lane, size_t amount) {

@@ -19,7 +19,7 @@ Failure unsent_result(const Peers& peers, std::string_view what, const std::stri
 }
 
 void send_failure(Peers& peers, PeerId caller, uint64_t call, const Failure& failure) {
-  Writer head = message(Kind::kFailure);
+  Writer head = message(MessageType::kFailure);
   failure.write(head.put(call));
   peers.send(caller, head);
 }
@@ -38,7 +38,7 @@ void send_or_withdraw(Peers& peers, const Courier& courier, PeerId caller, const
 
 Invocation::Invocation(const Environment& env, Peers& peers, const Courier& courier, Outbox& outbox,
                        PeerId caller, uint64_t call, Request request, Parcel parcel,
-                       Activity::Token token)
+                       WorkTracker::Token token)
     : env_(env.share(&env)),
       peers_(peers),
       courier_(courier),
@@ -52,7 +52,7 @@ Invocation::Invocation(const Environment& env, Peers& peers, const Courier& cour
 
 Invocation::~Invocation() {
   if (env_->process.inherited()) {
-    [[maybe_unused]] const Activity* parents = token_.release();
+    [[maybe_unused]] const WorkTracker* parents = token_.release();
     return;
   }
   place.leave();
@@ -88,7 +88,7 @@ void Invocation::reply(const Payload& result) {
     courier_.withdraw(caller_, outgoing.head, outgoing.payload_offset);
     return;
   }
-  const Activity::Token token = std::move(token_);
+  const WorkTracker::Token token = std::move(token_);
   if (outgoing.is_on_device()) return send_from_device(std::move(outgoing));
   try {
     send_or_withdraw(peers_, courier_, caller_, outgoing);
@@ -98,7 +98,7 @@ void Invocation::reply(const Payload& result) {
 }
 
 Outgoing Invocation::pack(const Payload& result) const {
-  Writer head = message(Kind::kReply);
+  Writer head = message(MessageType::kReply);
   head.put(call_);
   DeviceMap devices = request_.devices.inverse();
   if (caller_ == peers_.self().id) devices.keep_others();
@@ -126,7 +126,7 @@ void Invocation::fail_here(Failure description) {
 
 void Invocation::fail(const Failure& failure) {
   if (ended_.exchange(true)) return;
-  const Activity::Token token = std::move(token_);
+  const WorkTracker::Token token = std::move(token_);
   if (slot_) slot_->fail(failure);
   send_failure(peers_, caller_, call_, failure);
 }

@@ -40,7 +40,8 @@ using Slot = Eventual<std::shared_ptr<Object>>;
 class Invocation {
  public:
   Invocation(const Environment& env, Peers& peers, const Courier& courier, Outbox& outbox,
-             PeerId caller, uint64_t call, Request request, Parcel parcel, Activity::Token token);
+             PeerId caller, uint64_t call, Request request, Parcel parcel,
+             WorkTracker::Token token);
   Invocation(const Invocation&) = delete;
   Invocation& operator=(const Invocation&) = delete;
   ~Invocation();
@@ -85,7 +86,7 @@ class Invocation {
   Parcel parcel_;
   std::atomic<bool> ended_ = false;
   std::shared_ptr<Slot> slot_;
-  Activity::Token token_;  // passes to the thread that sets `ended_`
+  WorkTracker::Token token_;  // passes to the thread that sets `ended_`
 };
 
 /// Runs the functions of one language.

@@ -31,7 +31,7 @@ struct Outbox::Letter {
   Outgoing outgoing;
   Deliver deliver;
   Fail fail;
-  Activity::Token token;
+  WorkTracker::Token token;
   std::vector<StreamEvent> computed = {};
   std::vector<Blob> host_copies = {};
   size_t copied_bytes = 0;
@@ -39,7 +39,7 @@ struct Outbox::Letter {
 
 void Outbox::send(PeerId to, Outgoing outgoing, Deliver deliver, Fail fail) {
   const auto letter = std::make_shared<Letter>(
-      Letter{to, std::move(outgoing), std::move(deliver), std::move(fail), activity_.begin()});
+      Letter{to, std::move(outgoing), std::move(deliver), std::move(fail), work_tracker_.begin()});
   bool copied = false;
   try {
     const std::vector<c10::Stream> producers = producers_of(letter->outgoing.blobs);

@@ -24,8 +24,8 @@ class Outbox {
   using Deliver = std::function<void(const Outgoing&)>;
   using Fail = std::function<void(const std::string& reason)>;
 
-  Outbox(const Environment& env, const Courier& courier, Activity& activity)
-      : env_(env), courier_(courier), activity_(activity) {}
+  Outbox(const Environment& env, const Courier& courier, WorkTracker& work_tracker)
+      : env_(env), courier_(courier), work_tracker_(work_tracker) {}
 
   /// For the thread that packed `outgoing`, whose tensors may change as soon as this returns.
   /// Calls `deliver`, now or on a pool thread. If that throws, or the device has failed, calls
@@ -45,7 +45,7 @@ class Outbox {
 
   const Environment& env_;
   const Courier& courier_;
-  Activity& activity_;
+  WorkTracker& work_tracker_;
 
   std::mutex mutex_;  // guards everything below
   /// A line is here while a pool thread drains it.

@@ -18,7 +18,7 @@ Failure absence(const std::string& owner, bool surely_unsent) {
 }  // namespace
 
 OwnedValues::OwnedValues(const Environment& env, Peers& peers) : env_(env), peers_(peers) {
-  peers.handle(Kind::kValueGone, [this](PeerId, Reader& in, Frame&) {
+  peers.handle(MessageType::kValueGone, [this](PeerId, Reader& in, Frame&) {
     const auto id = in.get<GlobalId>();
     fail_unless_begun(id, absence(peers_.self().name, in.get<bool>()));
   });
@@ -53,7 +53,7 @@ void OwnedValues::add_share(GlobalId id, PeerId holder) {
     ++entries_[id].shares[holder];
   }
   const PeerId creator = creator_of(id);
-  peers_.send(creator, message(Kind::kAskCreator).put(id));
+  peers_.send(creator, message(MessageType::kQueryCreator).put(id));
   if (peers_.is_lost(creator)) fail_unless_begun(id, peers_.loss(creator, kCreating));
 }
 

@@ -23,11 +23,11 @@ bool Reference::is_owner() const {
 }
 
 References::References(const Environment& env, Peers& peers, Courier& courier, Calls& calls,
-                       Activity& activity)
+                       WorkTracker& work_tracker)
     : env_(env),
       peers_(peers),
       calls_(calls),
-      activity_(activity),
+      work_tracker_(work_tracker),
       values_(env, peers),
       mail_(env, peers, values_,
             [this](PeerId receiver, uint64_t transfer) { end_transfer(receiver, transfer); }) {
@@ -39,7 +39,7 @@ References::References(const Environment& env, Peers& peers, Courier& courier, C
   });
   calls.serve(Request::Service::kFetch,
               [this](const auto& invocation) { serve_fetch(invocation); });
-  peers.handle(Kind::kAskCreator, [this](PeerId from, Reader& in, Frame&) {
+  peers.handle(MessageType::kQueryCreator, [this](PeerId from, Reader& in, Frame&) {
     on_ask_creator(from, in.get<GlobalId>());
   });
   peers.on_lost([this](PeerId lost) {
@@ -97,7 +97,7 @@ void References::end_creation(GlobalId id) {
   lock.unlock();
   // The owner ignores this if the request did arrive.
   if (entry && entry.mapped().awaited) {
-    peers_.send(entry.mapped().handle->owner(), message(Kind::kValueGone).put(id).put(true));
+    peers_.send(entry.mapped().handle->owner(), message(MessageType::kValueGone).put(id).put(true));
   }
 }
 
@@ -113,7 +113,7 @@ void References::on_ask_creator(PeerId owner, GlobalId id) {
   // Had the request arrived, that share would have kept the value.
   const bool unsent = handle && handle->has_creators_share_;
   lock.unlock();
-  peers_.send(owner, message(Kind::kValueGone).put(id).put(unsent));
+  peers_.send(owner, message(MessageType::kValueGone).put(id).put(unsent));
 }
 
 std::shared_ptr<Call> References::use(const std::shared_ptr<Reference>& reference, Request request,
@@ -223,7 +223,7 @@ void References::attach(PeerId to, Scope /*scope*/, const Payload& payload, Writ
     section.put(reference->id()).put(reference->owner());
     if (reference->creation()) reference->creation()->unheard.hear();  // the receiver will see it
   }
-  Transfer pending{payload.references, activity_.begin()};
+  Transfer pending{payload.references, work_tracker_.begin()};
   const std::lock_guard lock(mutex_);
   if (!peers_.is_lost(to)) transfers_[to].emplace(transfer, std::move(pending));
 }

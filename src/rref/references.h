@@ -49,7 +49,7 @@ class Reference {
 class References final : private Attachment {
  public:
   References(const Environment& env, Peers& peers, Courier& courier, Calls& calls,
-             Activity& activity);
+             WorkTracker& work_tracker);
 
   std::shared_ptr<Reference> make(std::shared_ptr<Object> value);
 
@@ -91,7 +91,7 @@ class References final : private Attachment {
   /// worker that left now could take a value's last share with it.
   struct Transfer {
     std::vector<std::shared_ptr<Reference>> handles;
-    Activity::Token token;
+    WorkTracker::Token token;
   };
   struct Creation {
     std::shared_ptr<Reference> handle;
@@ -115,7 +115,7 @@ class References final : private Attachment {
   const Environment& env_;
   Peers& peers_;
   Calls& calls_;
-  Activity& activity_;
+  WorkTracker& work_tracker_;
   OwnedValues values_;
   ShareMail mail_;
   std::atomic<uint64_t> next_number_ = 1;

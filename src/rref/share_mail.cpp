@@ -11,8 +11,10 @@ constexpr size_t kLargestBatch = 1024;
 ShareMail::ShareMail(const Environment& env, Peers& peers, OwnedValues& values,
                      std::function<void(PeerId, uint64_t)> delivered)
     : env_(env), peers_(peers), values_(values), delivered_(std::move(delivered)) {
-  peers.handle(Kind::kShares, [this](PeerId from, Reader& in, Frame&) { on_shares(from, in); });
-  peers.handle(Kind::kSharesNoted, [this](PeerId from, Reader&, Frame&) { on_noted(from); });
+  peers.handle(MessageType::kRefCounts,
+               [this](PeerId from, Reader& in, Frame&) { on_shares(from, in); });
+  peers.handle(MessageType::kRefCountsAck,
+               [this](PeerId from, Reader&, Frame&) { on_noted(from); });
   peers.on_lost([this](PeerId lost) {
     std::unique_lock lock(mutex_);
     const auto mailbox = mailboxes_.extract(lost);
@@ -58,7 +60,7 @@ void ShareMail::send(PeerId to, Mailbox& mailbox) {
   mailbox.timer_set = false;
   if (mailbox.added.empty() && mailbox.dropped.empty() && mailbox.acknowledged.empty()) return;
   if (!mailbox.added.empty()) ++mailbox.batches_sent;
-  peers_.send(to, message(Kind::kShares)
+  peers_.send(to, message(MessageType::kRefCounts)
                       .put(std::exchange(mailbox.added, {}))
                       .put(std::exchange(mailbox.dropped, {}))
                       .put(std::exchange(mailbox.acknowledged, {})));
@@ -68,7 +70,7 @@ void ShareMail::send(PeerId to, Mailbox& mailbox) {
 void ShareMail::on_shares(PeerId from, Reader& in) {
   const auto added = in.get_list<GlobalId>();
   for (const GlobalId id : added) values_.add_share(id, from);
-  if (!added.empty()) peers_.send(from, message(Kind::kSharesNoted));
+  if (!added.empty()) peers_.send(from, message(MessageType::kRefCountsAck));
   for (const GlobalId id : in.get_list<GlobalId>()) values_.drop_share(id, from);
   for (const uint64_t transfer : in.get_list<uint64_t>()) delivered_(from, transfer);
 }

@@ -9,12 +9,12 @@ constexpr size_t kSmallestPooled = 128 * limits::kKiB;
 
 }  // namespace
 
-struct PagePool::Loan {
-  Loan(std::shared_ptr<PagePool> pool, Pages pages)
+struct PagePool::Lease {
+  Lease(std::shared_ptr<PagePool> pool, Pages pages)
       : pool(std::move(pool)), pages(std::move(pages)) {}
-  Loan(const Loan&) = delete;
-  Loan& operator=(const Loan&) = delete;
-  ~Loan() { pool->give_back(std::move(pages)); }
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+  ~Lease() { pool->give_back(std::move(pages)); }
 
   std::shared_ptr<PagePool> pool;
   Pages pages;
@@ -22,9 +22,9 @@ struct PagePool::Loan {
 
 Blob PagePool::allocate(size_t size) {
   if (size < kSmallestPooled) return Blob::allocate(size);
-  auto loan = std::make_unique<Loan>(shared_from_this(), take(size_class(size)));
-  char* data = loan->pages.memory.data();
-  return {data, size, Blob::own(std::move(loan))};
+  auto lease = std::make_unique<Lease>(shared_from_this(), take(size_class(size)));
+  char* data = lease->pages.memory.data();
+  return {data, size, Blob::own(std::move(lease))};
 }
 
 PagePool::Pages PagePool::take(size_t capacity) {

@@ -28,7 +28,7 @@ class PagePool : public std::enable_shared_from_this<PagePool> {
   void close();
 
  private:
-  struct Loan;
+  struct Lease;
   struct Pages {
     Mapping memory;
     /// Pages without one are not kept when they fall idle.
@@ -40,7 +40,7 @@ class PagePool : public std::enable_shared_from_this<PagePool> {
   void give_back(Pages pages);
   void release_idle();
 
-  const ProcessMark process_;
+  const ForkDetector process_;
   std::mutex mutex_;  // guards the next three
   std::vector<Pages> idle_;
   size_t idle_bytes_ = 0;

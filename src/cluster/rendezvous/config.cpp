@@ -39,26 +39,27 @@ std::string without_brackets(std::string_view host) {
   return std::string(bracketed ? host.substr(1, host.size() - 2) : host);
 }
 
-void find_master(MeetingPoint& point, const Variables& variables) {
+void find_master(RendezvousConfig& config, const Variables& variables) {
   // A program that starts workers of its own, inside one task, is not the launcher's job.
   const bool launched =
-      point.launcher.rank && point.world_size && point.world_size == point.launcher.world_size;
+      config.launcher.rank && config.world_size && config.world_size == config.launcher.world_size;
   const std::optional<std::string> host = variables("MASTER_ADDR");
-  if (host || launched) point.host = without_brackets(host.value_or(point.launcher.master));
-  if (point.host.empty()) throw_missing("MASTER_ADDR", launched ? point.launcher : Launcher());
+  if (host || launched) config.host = without_brackets(host.value_or(config.launcher.master));
+  if (config.host.empty()) throw_missing("MASTER_ADDR", launched ? config.launcher : Launcher());
   if (const std::optional<std::string> port = variables("MASTER_PORT")) {
-    point.port = parse_port(*port, "MASTER_PORT");
+    config.port = parse_port(*port, "MASTER_PORT");
     return;
   }
   if (!launched) throw_missing("MASTER_PORT", {});
-  point.port = point.launcher.port;
-  point.job = point.launcher.job + "/";
+  config.port = config.launcher.port;
+  config.job = config.launcher.job + "/";
 }
 
 }  // namespace
 
-MeetingPoint MeetingPoint::parse(const std::string& init_method, std::optional<int> rank,
-                                 std::optional<int> world_size, const Variables& variables) {
+RendezvousConfig RendezvousConfig::parse(const std::string& init_method, std::optional<int> rank,
+                                         std::optional<int> world_size,
+                                         const Variables& variables) {
   const std::string_view url = std::string_view(init_method).substr(0, init_method.find('?'));
   const std::string_view query =
       std::string_view(init_method).substr(std::min(init_method.size(), url.size() + 1));
@@ -86,49 +87,49 @@ MeetingPoint MeetingPoint::parse(const std::string& init_method, std::optional<i
     throw Error(concat("the rank must be 0 to ", world_size.value_or(most) - 1, ", not ", *rank));
   }
 
-  MeetingPoint point;
-  point.rank = *rank;
-  point.world_size = world_size;
-  point.launcher = std::move(launcher);
+  RendezvousConfig config;
+  config.rank = *rank;
+  config.world_size = world_size;
+  config.launcher = std::move(launcher);
   const size_t port_start = url.rfind(':') + 1;
   if (url == "env://") {
-    find_master(point, variables);
+    find_master(config, variables);
   } else if (url.starts_with("tcp://") && port_start > 7) {
-    point.host = without_brackets(url.substr(6, port_start - 7));
+    config.host = without_brackets(url.substr(6, port_start - 7));
     const std::string_view port = url.substr(port_start);
-    point.port = parse_port(port.substr(0, port.find('/')), "the port in the init_method");
+    config.port = parse_port(port.substr(0, port.find('/')), "the port in the init_method");
   } else if (url.starts_with("file://") && url.size() > 7) {
-    point.path = url.substr(7);
+    config.path = url.substr(7);
   } else {
     throw Error(concat("the init_method must be env://, tcp://HOST:PORT or file://PATH, but is '",
                        init_method, "'"));
   }
-  return point;
+  return config;
 }
 
-bool MeetingPoint::is_on_one_node() const {
+bool RendezvousConfig::is_on_one_node() const {
   return launcher.one_node && world_size && world_size == launcher.world_size;
 }
 
-bool MeetingPoint::is_loopback() const {
+bool RendezvousConfig::is_loopback() const {
   if (!path.empty() || (launcher.several_nodes && world_size >= launcher.world_size)) return false;
   if (host == "localhost") return true;
   if (is_numeric(host)) return gradwire::is_loopback(host);
   return is_on_one_node() && gradwire::is_loopback(master_address());
 }
 
-bool MeetingPoint::may_restart() const {
+bool RendezvousConfig::may_restart() const {
   return launcher.restarts && world_size &&
          *world_size <= launcher.world_size.value_or(*world_size);
 }
 
-std::string MeetingPoint::master_address() const {
+std::string RendezvousConfig::master_address() const {
   return std::ranges::min(resolve_host(host), {}, [](const std::string& each) {
     return std::pair(!source_address_towards(each), is_ipv6(each));
   });
 }
 
-std::string MeetingPoint::describe() const {
+std::string RendezvousConfig::describe() const {
   return path.empty() ? concat(host, " port ", port) : "the file " + path;
 }
 

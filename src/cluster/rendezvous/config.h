@@ -10,7 +10,7 @@
 namespace gradwire {
 
 /// Where the workers of a job find each other: an `init_method`, with the environment applied.
-struct MeetingPoint {
+struct RendezvousConfig {
   /// Either a file...
   std::string path;
   /// ...or a TCP store, which rank 0 starts unless one is there.
@@ -28,9 +28,9 @@ struct MeetingPoint {
   /// Takes `env://`, `tcp://HOST:PORT` or `file://PATH`. The rank and the world size come from the
   /// arguments, else from `?rank=R&world_size=N`, else from RANK and WORLD_SIZE, else from the
   /// launcher, which may also stand in for MASTER_ADDR and MASTER_PORT.
-  static MeetingPoint parse(const std::string& init_method, std::optional<int> rank,
-                            std::optional<int> world_size,
-                            const Variables& variables = environment);
+  static RendezvousConfig parse(const std::string& init_method, std::optional<int> rank,
+                                std::optional<int> world_size,
+                                const Variables& variables = environment);
 
   /// Whether the group is the launcher's processes, and those are all on this host.
   bool is_on_one_node() const;

@@ -30,7 +30,7 @@ std::string named_by(const char* variable, const std::string& name, const std::s
                      "' with an address. This host has: ", known.empty() ? "none" : known));
 }
 
-OwnAddress without_master() {
+ListenAddress without_master() {
   std::vector<Interface> candidates = list_interfaces();
   std::erase_if(candidates, [](const Interface& each) {
     return !each.leads_out || each.address.starts_with("fe80:");
@@ -45,34 +45,34 @@ OwnAddress without_master() {
 
 }  // namespace
 
-std::string OwnAddress::one_host() const {
+std::string ListenAddress::one_host() const {
   if (!host.empty()) return host;
   return is_loopback(master) ? without_master().host : master;
 }
 
-bool OwnAddress::needs_only_loopback(const Roster& roster) const {
+bool ListenAddress::needs_only_loopback(const MemberList& member_list) const {
   const auto is_on_masters_host = [](const Member& member) {
     return SocketNetwork::Address::decode(member.address).host.empty();
   };
-  return host.empty() && is_loopback(master) && !roster.dynamic &&
-         std::ranges::all_of(roster.members, is_on_masters_host);
+  return host.empty() && is_loopback(master) && !member_list.dynamic &&
+         std::ranges::all_of(member_list.members, is_on_masters_host);
 }
 
-OwnAddress OwnAddress::choose(const MeetingPoint& point) {
-  const std::string master = point.path.empty() ? point.master_address() : "";
-  if (point.is_loopback()) return {master, "the master address is loopback", master};
+ListenAddress ListenAddress::choose(const RendezvousConfig& config) {
+  const std::string master = config.path.empty() ? config.master_address() : "";
+  if (config.is_loopback()) return {master, "the master address is loopback", master};
   for (const char* variable : {"GRADWIRE_INTERFACE", "TP_SOCKET_IFNAME"}) {
     if (const auto name = environment(variable)) {
       return {named_by(variable, *name, master), concat(variable, " is ", *name), master};
     }
   }
-  if (point.is_on_one_node()) return {"127.0.0.1", "the whole job is on this host", master};
+  if (config.is_on_one_node()) return {"127.0.0.1", "the whole job is on this host", master};
   if (master.empty()) return without_master();
 
   const std::optional<std::string> source = source_address_towards(master);
-  if (!source) throw Error(concat("this host has no route to the master at ", point.describe()));
+  if (!source) throw Error(concat("this host has no route to the master at ", config.describe()));
   // A name may mean one address on its own host, often loopback, and another everywhere else.
-  if (!is_loopback(*source) && (*source != master || is_numeric(point.host))) {
+  if (!is_loopback(*source) && (*source != master || is_numeric(config.host))) {
     return {*source, "this host reaches the master from there", master};
   }
   return {"", "this is the master's host, which each worker dials as it dials the master", master};

@@ -8,7 +8,7 @@
 namespace gradwire {
 
 /// Where a worker listens, and so what it tells the others.
-struct OwnAddress {
+struct ListenAddress {
   /// Numeric. Empty on the master's host, if only the others know how they reach it: the worker
   /// then listens on every interface, and each peer dials its own `master`.
   std::string host;
@@ -17,14 +17,14 @@ struct OwnAddress {
   /// The numeric address at which this host reaches the master. Empty with a file.
   std::string master;
 
-  static OwnAddress choose(const MeetingPoint& point);
+  static ListenAddress choose(const RendezvousConfig& config);
 
   /// `host`, or the best guess at it, for what cannot listen on every interface.
   std::string one_host() const;
 
   /// Whether this worker listens on every interface in vain: all who will ever dial it have turned
   /// out to be on this host, where the master address is loopback.
-  bool needs_only_loopback(const Roster& roster) const;
+  bool needs_only_loopback(const MemberList& member_list) const;
 };
 
 }  // namespace gradwire

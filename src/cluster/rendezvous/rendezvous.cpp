@@ -28,15 +28,15 @@ Group read_group(Store& store, const std::string& log, const Key& key, const Joi
 
 }  // namespace
 
-Rendezvous::Rendezvous(MeetingPoint point, Key key, Duration timeout, Host& host,
+Rendezvous::Rendezvous(RendezvousConfig config, Key key, Duration timeout, Host& host,
                        OpenStore open_store)
-    : point_(std::move(point)),
+    : config_(std::move(config)),
       key_(std::move(key)),
       timeout_(timeout),
       deadline_(deadline_after(Clock::now(), timeout)),
       host_(host),
       open_store_(std::move(open_store)),
-      store_(open_store_(point_, deadline_, [this] { pause(); })) {}
+      store_(open_store_(config_, deadline_, [this] { pause(); })) {}
 
 Rendezvous::~Rendezvous() {
   try {
@@ -45,8 +45,8 @@ Rendezvous::~Rendezvous() {
   }
 }
 
-Roster Rendezvous::join(const std::string& name, const std::string& address) {
-  JoinRecord own{{.rank = point_.rank, .name = name, .address = address}, point_.world_size};
+MemberList Rendezvous::join(const std::string& name, const std::string& address) {
+  JoinRecord own{{.rank = config_.rank, .name = name, .address = address}, config_.world_size};
   const auto give_up = [&](const std::string& reason) {
     own.gave_up = reason;
     try {
@@ -55,23 +55,23 @@ Roster Rendezvous::join(const std::string& name, const std::string& address) {
     }
   };
 
-  Roster roster;
+  MemberList member_list;
   try {
-    roster.members = enter(own).members();
+    member_list.members = enter(own).members();
   } catch (const Error& error) {
     if (dynamic_cast<const StoreGone*>(&error) == nullptr) give_up(error.what());
     if (store_->hosted_here()) std::this_thread::sleep_for(kLinger);
     throw Error(
-        concat("worker '", name, "' cannot join at ", point_.describe(), ": ", error.what(),
-               point_.path.empty() ? "" : " (If an earlier job left that file, delete it.)"));
+        concat("worker '", name, "' cannot join at ", config_.describe(), ": ", error.what(),
+               config_.path.empty() ? "" : " (If an earlier job left that file, delete it.)"));
   } catch (...) {
     give_up("it was interrupted");
     throw;
   }
-  roster.self = std::ranges::find(roster.members, address, &Member::address)->id;
-  roster.dynamic = !point_.world_size;
-  if (roster.dynamic) roster.members.resize(roster.self + 1);
-  return roster;
+  member_list.self = std::ranges::find(member_list.members, address, &Member::address)->id;
+  member_list.dynamic = !config_.world_size;
+  if (member_list.dynamic) member_list.members.resize(member_list.self + 1);
+  return member_list;
 }
 
 /// A store that goes away before rank 0 has joined in it was that of an earlier job, or of a start
@@ -81,26 +81,26 @@ Group Rendezvous::enter(const JoinRecord& own) {
     try {
       for (;;) {
         in_log_ = false;
-        if (point_.may_restart()) choose_attempt();
+        if (config_.may_restart()) choose_round();
         append(own);
         in_log_ = true;
         if (std::optional<Group> group = await_group(own)) return std::move(*group);
       }
     } catch (const StoreGone&) {
-      const bool final = point_.rank == 0 || met_rank_zero_ || !point_.path.empty();
+      const bool final = config_.rank == 0 || met_rank_zero_ || !config_.path.empty();
       if (final || Clock::now() >= deadline_) throw;
     }
     pause();
-    store_ = open_store_(point_, deadline_, [this] { pause(); });
+    store_ = open_store_(config_, deadline_, [this] { pause(); });
   }
 }
 
-void Rendezvous::choose_attempt() {
-  if (point_.rank == 0) {
-    attempt_ = Attempt::open(*store_);
+void Rendezvous::choose_round() {
+  if (config_.rank == 0) {
+    round_ = RendezvousRound::open(*store_);
     return;
   }
-  attempt_ = Attempt::await_live(*store_, [this] {
+  round_ = RendezvousRound::await_live(*store_, [this] {
     if (Clock::now() >= deadline_) {
       throw Error(concat("rank 0 never came within ", to_milliseconds(timeout_), " ms"));
     }
@@ -113,7 +113,7 @@ void Rendezvous::append(const JoinRecord& record) {
   store_->add(key_of(kTally), record.gave_up || record.member.rank == 0 ? kMaxPeers : 1);
 }
 
-/// Nothing if rank 0 has begun another attempt.
+/// Nothing if rank 0 has begun another round.
 std::optional<Group> Rendezvous::await_group(const JoinRecord& own) {
   for (;;) {
     // Before the log, so that whatever happens in between is seen in the next round.
@@ -126,7 +126,7 @@ std::optional<Group> Rendezvous::await_group(const JoinRecord& own) {
     if (const auto conflict = group.size_conflict()) throw Error(*conflict);
     if (group.gave_up) throw Error(*group.gave_up);
     if (!group.complete() && Clock::now() < deadline_) {
-      if (superseded && point_.rank == 0) throw Error("the rank 0 is not unique");
+      if (superseded && config_.rank == 0) throw Error("the rank 0 is not unique");
       if (superseded) return std::nullopt;
       await_tally(tally + *own.world_size - std::ssize(group.records));
       continue;
@@ -141,17 +141,17 @@ std::optional<Group> Rendezvous::await_group(const JoinRecord& own) {
 void Rendezvous::await_tally(int64_t wanted) {
   for (int polls = 0; polls < kPollsPerReading && Clock::now() < deadline_; ++polls) {
     pause();
-    if (attempt_ && point_.rank == 0) Attempt::show_life(*store_);
+    if (round_ && config_.rank == 0) RendezvousRound::send_heartbeat(*store_);
     if (read_counter(*store_, key_of(kTally)) >= wanted || is_superseded()) return;
   }
 }
 
 bool Rendezvous::is_superseded() {
-  return attempt_ && !attempt_->is_latest(*store_);
+  return round_ && !round_->is_latest(*store_);
 }
 
 std::string Rendezvous::key_of(std::string_view name) const {
-  return concat(point_.job, attempt_ ? attempt_->number : 0, "/", name);
+  return concat(config_.job, round_ ? round_->number : 0, "/", name);
 }
 
 std::string Rendezvous::explain_timeout(const Group& group) const {
@@ -159,7 +159,7 @@ std::string Rendezvous::explain_timeout(const Group& group) const {
       concat(group.missing_ranks(), " never came within ", to_milliseconds(timeout_), " ms");
   if (group.start > 0) {
     reason += concat(". An earlier group was formed there; if that is this job, the rank ",
-                     point_.rank, " is not unique");
+                     config_.rank, " is not unique");
   }
   return reason;
 }
@@ -167,7 +167,7 @@ std::string Rendezvous::explain_timeout(const Group& group) const {
 /// The host must not take the store away, by exiting, from workers that have yet to read it.
 /// They may have died, so it waits only briefly here, where it cannot answer those that live.
 void Rendezvous::note_read(const Group& group) {
-  if (!point_.path.empty()) return;
+  if (!config_.path.empty()) return;
   const Readers readers{key_of(concat("readers/", group.start)), std::ssize(group.records),
                         Clock::now() + kReadingTime};
   store_->add(readers.key, 1);
@@ -184,7 +184,7 @@ bool Rendezvous::await(const Readers& readers, TimePoint deadline) const {
 
 /// Longer in a large job, so that the store gets about 1,000 polls a second from all together.
 void Rendezvous::pause() const {
-  std::this_thread::sleep_for(std::min<Duration>(5ms + 1ms * point_.world_size.value_or(0), 1s));
+  std::this_thread::sleep_for(std::min<Duration>(5ms + 1ms * config_.world_size.value_or(0), 1s));
   host_.check_interrupt();
 }
 

@@ -18,14 +18,14 @@ class Rendezvous {
   using OpenStore = std::function<decltype(Store::open)>;
 
   /// Opens the store. `timeout` covers that and `join`.
-  Rendezvous(MeetingPoint point, Key key, Duration timeout, Host& host,
+  Rendezvous(RendezvousConfig config, Key key, Duration timeout, Host& host,
              OpenStore open_store = Store::open);
   Rendezvous(const Rendezvous&) = delete;
   Rendezvous& operator=(const Rendezvous&) = delete;
   ~Rendezvous();
 
   /// In a fixed group, waits for every rank. Throws an Error that says what is wrong.
-  Roster join(const std::string& name, const std::string& address);
+  MemberList join(const std::string& name, const std::string& address);
 
   /// Closes the store to other hosts, if it is this worker's.
   void keep_to_loopback() { store_->keep_to_loopback(); }
@@ -39,7 +39,7 @@ class Rendezvous {
   };
 
   Group enter(const JoinRecord& own);
-  void choose_attempt();
+  void choose_round();
   void append(const JoinRecord& record);
   std::optional<Group> await_group(const JoinRecord& own);
   void await_tally(int64_t wanted);
@@ -50,7 +50,7 @@ class Rendezvous {
   bool await(const Readers& readers, TimePoint deadline) const;
   void pause() const;
 
-  const MeetingPoint point_;
+  const RendezvousConfig config_;
   const Key key_;
   const Duration timeout_;
   const TimePoint deadline_;
@@ -58,7 +58,7 @@ class Rendezvous {
   const OpenStore open_store_;
   std::shared_ptr<Store> store_;
   /// Only for a fixed group under torchrun.
-  std::optional<Attempt> attempt_;
+  std::optional<RendezvousRound> round_;
   bool in_log_ = false;
   bool met_rank_zero_ = false;
   std::optional<Readers> late_;

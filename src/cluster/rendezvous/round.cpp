@@ -6,9 +6,9 @@
 namespace gradwire {
 namespace {
 
-/// The attempt's number, above a count of rank 0's signs of life.
-const char* const kPulse = "pulse";
-constexpr int64_t kOneAttempt = int64_t{1} << 36;
+/// The round's number, above a count of rank 0's signs of life.
+const char* const kHeartbeat = "pulse";
+constexpr int64_t kOneRound = int64_t{1} << 36;
 
 }  // namespace
 
@@ -20,26 +20,26 @@ int64_t read_counter(Store& store, const std::string& key) {
   return std::clamp(value, int64_t{0}, INT64_MAX / 2);
 }
 
-Attempt Attempt::open(Store& store) {
-  return {store.add(kPulse, kOneAttempt) / kOneAttempt};
+RendezvousRound RendezvousRound::open(Store& store) {
+  return {store.add(kHeartbeat, kOneRound) / kOneRound};
 }
 
-void Attempt::show_life(Store& store) {
-  store.add(kPulse, 1);
+void RendezvousRound::send_heartbeat(Store& store) {
+  store.add(kHeartbeat, 1);
 }
 
-Attempt Attempt::await_live(Store& store, const std::function<void()>& pause) {
-  const int64_t first = store.add(kPulse, 0);
+RendezvousRound RendezvousRound::await_live(Store& store, const std::function<void()>& pause) {
+  const int64_t first = store.add(kHeartbeat, 0);
   for (;;) {
     pause();
-    if (const int64_t pulse = read_counter(store, kPulse); pulse != first) {
-      return {pulse / kOneAttempt};
+    if (const int64_t heartbeat = read_counter(store, kHeartbeat); heartbeat != first) {
+      return {heartbeat / kOneRound};
     }
   }
 }
 
-bool Attempt::is_latest(Store& store) const {
-  return read_counter(store, kPulse) / kOneAttempt == number;
+bool RendezvousRound::is_latest(Store& store) const {
+  return read_counter(store, kHeartbeat) / kOneRound == number;
 }
 
 }  // namespace gradwire

@@ -15,15 +15,15 @@ int64_t read_counter(Store& store, const std::string& key);
 ///
 /// torchrun's restart count cannot tell the tries apart: each node counts only its own failures.
 /// So rank 0 numbers them, and the others trust a number once they have seen its rank 0 alive.
-struct Attempt {
+struct RendezvousRound {
   int64_t number = 0;
 
-  /// For rank 0, which must then call `show_life` while it waits for the others.
-  static Attempt open(Store& store);
-  static void show_life(Store& store);
+  /// For rank 0, which must then call `send_heartbeat` while it waits for the others.
+  static RendezvousRound open(Store& store);
+  static void send_heartbeat(Store& store);
 
   /// For the others. `pause` throws to end the wait.
-  static Attempt await_live(Store& store, const std::function<void()>& pause);
+  static RendezvousRound await_live(Store& store, const std::function<void()>& pause);
 
   bool is_latest(Store& store) const;
 };

@@ -86,29 +86,29 @@ class TorchStore final : public Store {
   const Duration timeout_;
 };
 
-bool launcher_hosts_store(const MeetingPoint& point) {
+bool launcher_hosts_store(const RendezvousConfig& config) {
   return environment("TORCHELASTIC_USE_AGENT_STORE") == "True" &&
-         environment("MASTER_PORT") == std::to_string(point.port);
+         environment("MASTER_PORT") == std::to_string(config.port);
 }
 
-std::string loopback_hint(const MeetingPoint& point) {
-  if (point.is_loopback() || !is_loopback(point.master_address())) return "";
-  return concat(" Here it means this very host, ", point.master_address(),
+std::string loopback_hint(const RendezvousConfig& config) {
+  if (config.is_loopback() || !is_loopback(config.master_address())) return "";
+  return concat(" Here it means this very host, ", config.master_address(),
                 ". If rank 0 runs on another, give that host's numeric address.");
 }
 
 /// TCPStore would do this itself, but noisily, and deaf to Ctrl-C.
-void await_server(const MeetingPoint& point, TimePoint deadline,
+void await_server(const RendezvousConfig& config, TimePoint deadline,
                   const std::function<void()>& pause) {
   for (;; pause()) {
     try {
-      probe_tcp(point.master_address(), point.port, 1s);
+      probe_tcp(config.master_address(), config.port, 1s);
       return;
     } catch (const IoError& error) {
       if (Clock::now() < deadline) continue;
-      throw Error(concat("rank 0's store at ", point.describe(), " cannot be reached (",
+      throw Error(concat("rank 0's store at ", config.describe(), " cannot be reached (",
                          error.what(), "). Is rank 0 running, and is that its address?",
-                         loopback_hint(point)));
+                         loopback_hint(config)));
     }
   }
 }
@@ -122,26 +122,26 @@ void block_sigpipe_on_this_thread() {
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 }
 
-std::shared_ptr<Store> open_tcp(const MeetingPoint& point, TimePoint deadline,
+std::shared_ptr<Store> open_tcp(const RendezvousConfig& config, TimePoint deadline,
                                 const std::function<void()>& pause) {
   c10d::TCPStoreOptions options;
-  options.port = point.port;
+  options.port = config.port;
   options.waitWorkers = false;
   options.multiTenant = true;  // so that init_process_group can use the same port
-  if (point.rank == 0 && !launcher_hosts_store(point)) {
+  if (config.rank == 0 && !launcher_hosts_store(config)) {
     // Left to itself, TCPStore listens on every interface.
-    const std::string host = point.is_loopback() ? point.master_address() : "";
-    if (Descriptor listener = listen_tcp(host, point.port)) {
+    const std::string host = config.is_loopback() ? config.master_address() : "";
+    if (Descriptor listener = listen_tcp(host, config.port)) {
       options.isServer = true;
       options.masterListenFd = listener.release();
     }
   }
-  if (!options.isServer) await_server(point, deadline, pause);
+  if (!options.isServer) await_server(config, deadline, pause);
   const Duration timeout = std::clamp(deadline - Clock::now(), kShortestTimeout, kOperationTimeout);
   options.timeout = std::chrono::ceil<std::chrono::milliseconds>(timeout);
   std::optional<StorePointer> store;
   try {
-    store = within(timeout, [host = point.master_address(), options]() -> StorePointer {
+    store = within(timeout, [host = config.master_address(), options]() -> StorePointer {
       block_sigpipe_on_this_thread();
       return c10::make_intrusive<c10d::TCPStore>(host, options);
     });
@@ -149,10 +149,10 @@ std::shared_ptr<Store> open_tcp(const MeetingPoint& point, TimePoint deadline,
     if (options.isServer) throw;
   }
   if (!store) {
-    throw Error(concat("what listens at ", point.describe(), " does not answer as a store. ",
+    throw Error(concat("what listens at ", config.describe(), " does not answer as a store. ",
                        "Has another program taken the port, or is rank 0 stopped?"));
   }
-  return std::make_shared<TorchStore>(std::move(*store), options.masterListenFd, point.describe(),
+  return std::make_shared<TorchStore>(std::move(*store), options.masterListenFd, config.describe(),
                                       timeout);
 }
 
@@ -165,15 +165,15 @@ void check_can_write(const std::string& path) {
 
 }  // namespace
 
-std::shared_ptr<Store> Store::open(const MeetingPoint& point, TimePoint deadline,
+std::shared_ptr<Store> Store::open(const RendezvousConfig& config, TimePoint deadline,
                                    const std::function<void()>& pause) {
   try {
-    if (point.path.empty()) return open_tcp(point, deadline, pause);
-    check_can_write(point.path);
-    return std::make_shared<TorchStore>(c10::make_intrusive<c10d::FileStore>(point.path, -1),
-                                        std::nullopt, point.describe(), kOperationTimeout);
+    if (config.path.empty()) return open_tcp(config, deadline, pause);
+    check_can_write(config.path);
+    return std::make_shared<TorchStore>(c10::make_intrusive<c10d::FileStore>(config.path, -1),
+                                        std::nullopt, config.describe(), kOperationTimeout);
   } catch (const c10::Error& error) {
-    throw Error(concat("cannot open the store at ", point.describe(), ": ",
+    throw Error(concat("cannot open the store at ", config.describe(), ": ",
                        error.what_without_backtrace()));
   }
 }

@@ -33,7 +33,7 @@ class Store {
   virtual void keep_to_loopback() {}
 
   /// Starts the store or connects to it. Calls `pause` between attempts, until `deadline`.
-  static std::shared_ptr<Store> open(const MeetingPoint& point, TimePoint deadline,
+  static std::shared_ptr<Store> open(const RendezvousConfig& config, TimePoint deadline,
                                      const std::function<void()>& pause);
 };
 

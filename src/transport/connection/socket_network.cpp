@@ -23,7 +23,7 @@ std::string local_name(const std::string& token) {
 SocketNetwork::SocketNetwork(Settings settings, const Key& key)
     : settings_(std::move(settings)), tls_(key), tcp_listener_(listen_tcp(settings_.host, 0)) {
   address_ = {settings_.host, port_of(tcp_listener_), random_bytes(16)};
-  outlast_outages(tcp_listener_, settings_.longest_outage);
+  set_retransmit_limits(tcp_listener_, settings_.longest_outage);
   if (!settings_.shared_memory) return;
   try {
     doorbell_.emplace();
@@ -149,7 +149,7 @@ void SocketNetwork::dial(const std::shared_ptr<StreamLink>& link, const Address&
     Descriptor socket = medium == Medium::kLocal ? connect_local(local_name(address.token))
                                                  : connect_tcp(host, address.port);
     if (medium == Medium::kTcp && settings_.longest_outage > Duration::zero()) {
-      outlast_outages(socket, settings_.longest_outage);
+      set_retransmit_limits(socket, settings_.longest_outage);
       loop_.at(Clock::now() + settings_.longest_outage / 2,
                [this, unreached, weak = std::weak_ptr(link)] {
                  const auto entry = links_.find(weak.lock().get());

@@ -16,7 +16,7 @@
 namespace gradwire {
 namespace {
 
-enum class Use : uint32_t { kFree, kLent, kAbandoned };
+enum class Use : uint32_t { kFree, kInUse, kAbandoned };
 
 constexpr size_t kHeaderBytes = 128;
 
@@ -142,14 +142,14 @@ class ReceivedBlock {
 namespace {
 
 /// Owns a received blob, and so keeps the sender from reusing its block.
-class Loan {
+class BlockLease {
  public:
-  explicit Loan(std::shared_ptr<ReceivedBlock> block) : block_(std::move(block)) {
+  explicit BlockLease(std::shared_ptr<ReceivedBlock> block) : block_(std::move(block)) {
     block_->begin_lease();
   }
-  Loan(const Loan&) = delete;
-  Loan& operator=(const Loan&) = delete;
-  ~Loan() { block_->end_lease(); }
+  BlockLease(const BlockLease&) = delete;
+  BlockLease& operator=(const BlockLease&) = delete;
+  ~BlockLease() { block_->end_lease(); }
 
  private:
   const std::shared_ptr<ReceivedBlock> block_;
@@ -157,19 +157,19 @@ class Loan {
 
 }  // namespace
 
-uint64_t BlockLender::lend(std::string_view bytes, BlobSource* source) {
+uint64_t ShmBlockWriter::write_block(std::string_view bytes, BlobSource* source) {
   const size_t size = kHeaderBytes + size_class(bytes.size());
-  Lease lease = reuse(size);
-  if (lease.id == 0) lease = create(size);
-  if (lease.id != 0) copy_blob(bytes, source, lease.memory + kHeaderBytes);
-  return lease.id;
+  Target target = reuse(size);
+  if (target.id == 0) target = create(size);
+  if (target.id != 0) copy_blob(bytes, source, target.memory + kHeaderBytes);
+  return target.id;
 }
 
-BlockLender::Lease BlockLender::reuse(size_t size) {
+ShmBlockWriter::Target ShmBlockWriter::reuse(size_t size) {
   const std::lock_guard lock(mutex_);
   for (Block& block : blocks_) {
     if (block.memory.size() == size && use_of(block.memory).load() == Use::kFree) {
-      use_of(block.memory).store(Use::kLent);
+      use_of(block.memory).store(Use::kInUse);
       block.stale = false;
       return {block.id, block.memory.data()};
     }
@@ -177,7 +177,7 @@ BlockLender::Lease BlockLender::reuse(size_t size) {
   return {};
 }
 
-BlockLender::Lease BlockLender::create(size_t size) {
+ShmBlockWriter::Target ShmBlockWriter::create(size_t size) {
   size_t idle_bytes = 0;
   retire([&](const Block& block) {
     idle_bytes += block.memory.size();
@@ -193,18 +193,19 @@ BlockLender::Lease BlockLender::create(size_t size) {
   try {
     const Descriptor descriptor = create_shared_memory(size);
     Mapping memory = Mapping::shared(descriptor);
-    use_of(memory).store(Use::kLent);
+    use_of(memory).store(Use::kInUse);
     const std::lock_guard lock(mutex_);
-    const Lease lease{next_id_++, memory.data()};
-    if (!announce(socket_, static_cast<int64_t>(lease.id), std::array{descriptor.get()})) return {};
-    blocks_.push_back({lease.id, std::move(*quota), std::move(memory)});
-    return lease;
+    const Target target{next_id_++, memory.data()};
+    if (!announce(socket_, static_cast<int64_t>(target.id), std::array{descriptor.get()}))
+      return {};
+    blocks_.push_back({target.id, std::move(*quota), std::move(memory)});
+    return target;
   } catch (const IoError&) {
     return {};  // out of memory or descriptors: the ring still works
   }
 }
 
-Blob BlockLender::take_back(uint64_t id, size_t size) {
+Blob ShmBlockWriter::reclaim_block(uint64_t id, size_t size) {
   const std::lock_guard lock(mutex_);
   const auto found = std::ranges::find(blocks_, id, &Block::id);
   if (found == blocks_.end() || size == 0) throw ProtocolError("a request for an unknown block");
@@ -216,19 +217,19 @@ Blob BlockLender::take_back(uint64_t id, size_t size) {
   return {bytes, size, Blob::own(std::move(block))};
 }
 
-void BlockLender::trim() {
+void ShmBlockWriter::trim() {
   retire([](Block& block) { return std::exchange(block.stale, true); });
   const std::lock_guard lock(mutex_);
   refused_size_ = 0;
 }
 
-void BlockLender::retire_idle() {
+void ShmBlockWriter::retire_idle() {
   retire([](const Block&) { return true; });
 }
 
 /// Retires abandoned blocks, and the free ones that `choose` picks.
 template <class Choose>
-void BlockLender::retire(const Choose& choose) {
+void ShmBlockWriter::retire(const Choose& choose) {
   std::vector<Block> retired;  // unmapped after the lock is released
   const std::lock_guard lock(mutex_);
   retired.reserve(blocks_.size());
@@ -242,7 +243,7 @@ void BlockLender::retire(const Choose& choose) {
   std::erase_if(blocks_, [](const Block& block) { return block.memory.data() == nullptr; });
 }
 
-std::optional<Blob> BlockBorrower::borrow(uint64_t id, size_t size) {
+std::optional<Blob> ShmBlockReader::read_block(uint64_t id, size_t size) {
   const std::lock_guard lock(mutex_);
   // A block is announced before its first use, so the announcement is in the socket by now.
   while (!blocks_.contains(id)) {
@@ -254,21 +255,21 @@ std::optional<Blob> BlockBorrower::borrow(uint64_t id, size_t size) {
     return std::nullopt;
   }
   check_fits(size, *block);
-  return Blob(block->data() + kHeaderBytes, size, Blob::own(std::make_unique<Loan>(block)));
+  return Blob(block->data() + kHeaderBytes, size, Blob::own(std::make_unique<BlockLease>(block)));
 }
 
-void BlockBorrower::unmap_idle() {
+void ShmBlockReader::unmap_idle() {
   const std::lock_guard lock(mutex_);
   for (auto& [id, block] : blocks_) block.reset();  // a lease keeps its own block
 }
 
-void BlockBorrower::read_announcements() {
+void ShmBlockReader::read_announcements() {
   const std::lock_guard lock(mutex_);
   while (read_announcement()) {
   }
 }
 
-bool BlockBorrower::read_announcement() {
+bool ShmBlockReader::read_announcement() {
   std::array<char, sizeof(int64_t)> bytes{};
   const auto descriptors = receive_descriptors(socket_, bytes);
   if (!descriptors) return false;

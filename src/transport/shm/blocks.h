@@ -22,16 +22,16 @@
 namespace gradwire {
 
 /// The sender's pool of shared blocks for one link. Thread-safe.
-class BlockLender {
+class ShmBlockWriter {
  public:
-  explicit BlockLender(int socket) : socket_(socket) {}
+  explicit ShmBlockWriter(int socket) : socket_(socket) {}
 
   /// The id of a block that now holds `bytes`, or 0 if none is to be had.
-  uint64_t lend(std::string_view bytes, BlobSource* source = nullptr);
+  uint64_t write_block(std::string_view bytes, BlobSource* source = nullptr);
 
   /// Removes a block that the receiver has not mapped, and returns its first `size` bytes.
   /// Throws ProtocolError if it is not lent.
-  Blob take_back(uint64_t id, size_t size);
+  Blob reclaim_block(uint64_t id, size_t size);
 
   /// Retires the blocks that have been idle since the call before.
   void trim();
@@ -43,13 +43,13 @@ class BlockLender {
     Mapping memory;
     bool stale = false;
   };
-  struct Lease {
+  struct Target {
     uint64_t id = 0;
     char* memory = nullptr;
   };
 
-  Lease reuse(size_t size);
-  Lease create(size_t size);
+  Target reuse(size_t size);
+  Target create(size_t size);
   template <class Choose>
   void retire(const Choose& choose);
   void retire_idle();
@@ -67,14 +67,14 @@ class BlockLender {
 class ReceivedBlock;
 
 /// The receiver's mappings of the shared blocks of one link. Thread-safe.
-class BlockBorrower {
+class ShmBlockReader {
  public:
-  explicit BlockBorrower(int socket) : socket_(socket) {}
+  explicit ShmBlockReader(int socket) : socket_(socket) {}
 
   /// The first `size` bytes of a block, in place. If the process forks while it holds them, they
   /// become private memory of parent and child. Nothing if the block is not mapped here, for want
   /// of a descriptor, a mapping or address space; the sender must then take it back.
-  std::optional<Blob> borrow(uint64_t id, size_t size);
+  std::optional<Blob> read_block(uint64_t id, size_t size);
 
   /// Maps and unmaps as announced. Throws IoError once the socket has closed.
   void read_announcements();

@@ -19,8 +19,8 @@ class ShmStream final : public Stream {
         peer_doorbell_(std::move(peer_doorbell)),
         outgoing_(std::move(outgoing)),
         incoming_(std::move(incoming)),
-        lender_(socket_.get()),
-        borrower_(socket_.get()) {}
+        block_writer_(socket_.get()),
+        block_reader_(socket_.get()) {}
 
   size_t read(std::span<char> into) override {
     const bool ended = ended_.load();  // first, so that the peer's last bytes are read
@@ -41,7 +41,7 @@ class ShmStream final : public Stream {
   void notice_readable() override {
     if (ended_) return;
     try {
-      borrower_.read_announcements();
+      block_reader_.read_announcements();
     } catch (const IoError& error) {
       end_reason_ = error.what();
       ended_ = true;
@@ -51,14 +51,16 @@ class ShmStream final : public Stream {
   std::string_view kind() const override { return "shm"; }
   int socket() const override { return socket_.get(); }
   bool rings_doorbell() const override { return true; }
-  uint64_t lend(std::string_view bytes, BlobSource* source) override {
-    return lender_.lend(bytes, source);
+  uint64_t write_block(std::string_view bytes, BlobSource* source) override {
+    return block_writer_.write_block(bytes, source);
   }
-  std::optional<Blob> borrow(uint64_t block, size_t size) override {
-    return borrower_.borrow(block, size);
+  std::optional<Blob> read_block(uint64_t block, size_t size) override {
+    return block_reader_.read_block(block, size);
   }
-  Blob take_back(uint64_t block, size_t size) override { return lender_.take_back(block, size); }
-  void trim() override { lender_.trim(); }
+  Blob reclaim_block(uint64_t block, size_t size) override {
+    return block_writer_.reclaim_block(block, size);
+  }
+  void trim() override { block_writer_.trim(); }
 
  private:
   const Descriptor socket_;
@@ -66,8 +68,8 @@ class ShmStream final : public Stream {
   Doorbell peer_doorbell_;
   Ring outgoing_;  // the writer's alone
   Ring incoming_;  // the reader's alone
-  BlockLender lender_;
-  BlockBorrower borrower_;
+  ShmBlockWriter block_writer_;
+  ShmBlockReader block_reader_;
   std::string end_reason_;  // written once, before `ended_`
   std::atomic<bool> ended_ = false;
 };

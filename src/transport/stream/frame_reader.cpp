@@ -82,7 +82,7 @@ void FrameReader::make_blobs(Stream& stream) {
     if (entry.place == BlobEntry::kInline || entry.place == BlobEntry::kChunked) {
       frame_.blobs.push_back(allocate_for_message([&] { return pages_.allocate(entry.size); }));
     } else {
-      frame_.blobs.push_back(stream.borrow(entry.place, entry.size).value_or(Blob()));
+      frame_.blobs.push_back(stream.read_block(entry.place, entry.size).value_or(Blob()));
     }
   }
   next_entry_ = 0;

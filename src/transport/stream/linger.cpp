@@ -14,7 +14,7 @@ struct ClosingStream {
       : stream(std::move(stream)), writer(std::move(writer)) {}
   ClosingStream(const ClosingStream&) = delete;
   ClosingStream& operator=(const ClosingStream&) = delete;
-  ~ClosingStream() { hang_up(stream->socket()); }
+  ~ClosingStream() { shutdown_socket(stream->socket()); }
 
   /// Whether there is nothing more to wait for.
   bool drain() {

@@ -32,7 +32,7 @@ struct BlobEntry {
   static constexpr uint64_t kChunked = UINT64_MAX;
 
   uint64_t size;
-  uint64_t place;  // one of the above, or a block from Stream::lend
+  uint64_t place;  // one of the above, or a block from Stream::write_block
 };
 
 template <class Record>

@@ -10,7 +10,7 @@ namespace {
 
 using Progress = FrameWriter::Progress;
 
-constexpr size_t kSmallestLent = 32 * limits::kKiB;
+constexpr size_t kSmallestShared = 32 * limits::kKiB;
 constexpr size_t kSmallestChunked = 128 * limits::kKiB;
 
 // How much one thread does for one link before it turns to its own work or to other links.
@@ -71,9 +71,9 @@ std::vector<uint64_t> StreamLink::place_blobs(FrameView frame) {
   std::vector<uint64_t> places(frame.blobs.size(), BlobEntry::kInline);
   for (size_t i = 0; i < places.size(); ++i) {
     const std::string_view blob = frame.blobs[i];
-    if (blob.size() < kSmallestLent) continue;
-    const std::shared_ptr<Stream> lender = stream();
-    const uint64_t block = lender ? lender->lend(blob, frame.source(i)) : 0;
+    if (blob.size() < kSmallestShared) continue;
+    const std::shared_ptr<Stream> current = stream();
+    const uint64_t block = current ? current->write_block(blob, frame.source(i)) : 0;
     if (block != 0) {
       places[i] = block;
     } else if (blob.size() >= kSmallestChunked) {
@@ -235,7 +235,7 @@ void StreamLink::read_some(uint64_t stop_at) {
 /// the peer could not.
 void StreamLink::resend(Stream& stream, const FrameReader::Resend& due) {
   const bool answer = due.kind == RecordHeader::Kind::kResend;
-  Blob block = answer ? stream.take_back(due.entry.place, due.entry.size) : Blob();
+  Blob block = answer ? stream.reclaim_block(due.entry.place, due.entry.size) : Blob();
   const std::vector<std::string_view> blobs(answer ? 1 : 0, block.view());
   const std::vector<uint64_t> places(blobs.size(), BlobEntry::kChunked);
   {

@@ -53,7 +53,7 @@ void Channel::on_frame(Frame frame) {
   if (!frame.head.starts_with(kMark)) {
     // A dialer that has UCX begins with its Hello.
     if (!up_ && !has_greeted()) fail(kPeerHasNone, false);
-    station_.listener->on_frame(peer_, std::move(frame));
+    context_.listener->on_frame(peer_, std::move(frame));
     return;
   }
   if (ended_) return;
@@ -69,13 +69,14 @@ void Channel::on_frame(Frame frame) {
     fail(decline->reason, false);
   } else if (auto* announce = std::get_if<Announce>(&message)) {
     on_announce(std::move(*announce));
-  } else if (const auto* rest = std::get_if<Rest>(&message)) {
-    frame.head.erase(0, kRestBytes);
-    whole = advance(rest->transfer, [&](Arrival& arrival) { arrival.note_rest(std::move(frame)); });
+  } else if (const auto* remainder = std::get_if<FrameRemainder>(&message)) {
+    frame.head.erase(0, kRemainderBytes);
+    whole = advance(remainder->transfer,
+                    [&](IncomingTransfer& incoming) { incoming.note_remainder(std::move(frame)); });
   } else {
-    whole = advance(std::get<Sent>(message).transfer, &Arrival::note_sent);
+    whole = advance(std::get<Sent>(message).transfer, &IncomingTransfer::note_sent);
   }
-  if (whole) station_.listener->on_frame(peer_, std::move(*whole));
+  if (whole) context_.listener->on_frame(peer_, std::move(*whole));
 }
 
 bool Channel::has_greeted() {
@@ -85,7 +86,7 @@ bool Channel::has_greeted() {
 
 void Channel::greet(const Lock& lock) {
   if (failure_ || std::exchange(greeted_, true)) return;
-  tell(Hello{station_.fabric.machine()}, lock);
+  tell(Hello{context_.fabric.machine()}, lock);
 }
 
 void Channel::on_hello(const Hello& theirs) {
@@ -97,20 +98,20 @@ void Channel::on_hello(const Hello& theirs) {
   };
 
   Lock lock(mutex_);
-  if (station_.stopping) {  // read under the lock, so that `await_set_up` misses no beginning
+  if (context_.stopping) {  // read under the lock, so that `await_set_up` misses no beginning
     lock.unlock();
     return fail("one of the two is shutting down");
   }
   if (failure_) return;
   if (std::exchange(expecting_, true)) throw ProtocolError("a second hello about UCX");
   greet(lock);
-  station_.fabric.expect(peer_, theirs.machine, offer);
+  context_.fabric.expect(peer_, theirs.machine, offer);
 }
 
 void Channel::on_offer(const Offer& theirs) {
-  const auto outgoing = std::make_shared<Blob>(station_.network.allocate(kProbeBytes));
+  const auto outgoing = std::make_shared<Blob>(context_.network.allocate(kProbeBytes));
   std::fill_n(outgoing->data(), kProbeBytes, '\0');
-  const auto incoming = std::make_shared<Arrival>(Announce{0, {{0, kProbeBytes}}});
+  const auto incoming = std::make_shared<IncomingTransfer>(Announce{0, {{0, kProbeBytes}}});
   const auto self = shared_from_this();
   const auto arrived = [self, incoming] {
     incoming->note_piece();
@@ -124,10 +125,10 @@ void Channel::on_offer(const Offer& theirs) {
     throw ProtocolError("an unexpected offer of UCX");
   const Fabric::Piece landing =
       incoming->prepare([&](const Part& part) { return allocate(part); })[0];
-  Fabric& fabric = station_.fabric;
+  Fabric& fabric = context_.fabric;
   fabric.connect(peer_, theirs.address, [self](const std::string& error) { self->fail(error); });
   fabric.receive(peer_, landing, track(arrived, lock));
-  fabric.send(station_.self, peer_, {0, {outgoing->data(), kProbeBytes}},
+  fabric.send(context_.self, peer_, {0, {outgoing->data(), kProbeBytes}},
               track([outgoing] {}, lock));
 }
 
@@ -146,16 +147,16 @@ void Channel::note_proof(bool Channel::*proof) {
 
 /// With no frame under way the links go on alone. Otherwise that frame is lost, and so is the peer.
 void Channel::fail(const std::string& reason, bool tell_peer) {
-  decltype(arrivals_) abandoned;  // freed after the lock is released
+  decltype(incoming_) abandoned;  // freed after the lock is released
   const Lock lock(mutex_);
   if (failure_) return;
   failure_ = reason;
   up_ = false;
   set_up_over_.set();
-  abandoned.swap(arrivals_);
-  if (expecting_) station_.fabric.disconnect(peer_);
+  abandoned.swap(incoming_);
+  if (expecting_) context_.fabric.disconnect(peer_);
   if (tell_peer) tell(Decline{reason}, lock);
-  if (departures_ > 0 || !abandoned.empty())
+  if (outgoing_count_ > 0 || !abandoned.empty())
     close_links("a transfer by UCX failed: " + reason, lock);
 }
 
@@ -181,10 +182,10 @@ Fabric::Done Channel::track(std::function<void()> succeeded, const Lock& /*lock*
   };
 }
 
-void Channel::tick(int64_t patience) {
+void Channel::tick(int64_t timeout) {
   Lock lock(mutex_);
   stalled_ticks_ = operations_ > 0 ? stalled_ticks_ + 1 : 0;
-  const bool stalled = patience > 0 && stalled_ticks_ > patience;
+  const bool stalled = timeout > 0 && stalled_ticks_ > timeout;
   lock.unlock();
   if (stalled) fail("nothing moved for the failure timeout");
   warn_if_missed();
@@ -196,7 +197,7 @@ void Channel::warn_if_missed() {
   if (!failure_ || !std::exchange(missed_, false) || ended_) return;
   const std::string cause = *failure_;
   lock.unlock();
-  station_.note_fallback(cause, concat("large tensors for worker ", peer_,
+  context_.note_fallback(cause, concat("large tensors for worker ", peer_,
                                        " take the ordinary link instead of UCX: ", cause));
 }
 

@@ -16,7 +16,7 @@
 namespace gradwire::ucx {
 
 /// What the channels of one worker share.
-struct Station {
+struct ChannelContext {
   Network& network;
   Fabric& fabric;
   /// Null in a worker that has no devices.
@@ -33,7 +33,7 @@ struct Station {
 /// each way; until then, and after a failure, frames take the link. Thread-safe.
 class Channel : public std::enable_shared_from_this<Channel> {
  public:
-  Channel(const Station& station, PeerId peer) : station_(station), peer_(peer) {}
+  Channel(const ChannelContext& context, PeerId peer) : context_(context), peer_(peer) {}
 
   void add_link(std::shared_ptr<Link> link);
   /// Whether any remain.
@@ -50,8 +50,8 @@ class Channel : public std::enable_shared_from_this<Channel> {
   void send(const std::shared_ptr<Link>& link, FrameView frame);
   void on_frame(Frame frame);
 
-  /// Gives up when nothing has moved for more than `patience` ticks, unless that is zero.
-  void tick(int64_t patience);
+  /// Gives up when nothing has moved for more than `timeout` ticks, unless that is zero.
+  void tick(int64_t timeout);
 
   bool is_up() const { return up_; }
   uint64_t bytes_received() const { return bytes_received_; }
@@ -77,12 +77,13 @@ class Channel : public std::enable_shared_from_this<Channel> {
   void send_parts(const std::shared_ptr<Link>& link, FrameView frame, const Announce& announce);
   bool reaches(DeviceId device) const;
   void on_announce(Announce announce);
-  void receive(const std::shared_ptr<Arrival>& arrival);
+  void receive(const std::shared_ptr<IncomingTransfer>& incoming);
   Blob allocate(const Part& part) const;
-  std::optional<Frame> advance(uint64_t transfer, const std::function<void(Arrival&)>& note);
+  std::optional<Frame> advance(uint64_t transfer,
+                               const std::function<void(IncomingTransfer&)>& note);
   void on_piece(uint64_t transfer, size_t size);
 
-  const Station& station_;
+  const ChannelContext& context_;
   const PeerId peer_;
   std::atomic<bool> up_ = false;
   std::atomic<uint64_t> bytes_received_ = 0;
@@ -101,8 +102,8 @@ class Channel : public std::enable_shared_from_this<Channel> {
   std::optional<std::string> failure_;
   bool missed_ = false;  // a large blob has taken the link, and the user has not been told
   uint64_t next_number_ = 1;
-  size_t departures_ = 0;
-  std::unordered_map<uint64_t, std::shared_ptr<Arrival>> arrivals_;
+  size_t outgoing_count_ = 0;
+  std::unordered_map<uint64_t, std::shared_ptr<IncomingTransfer>> incoming_;
   size_t operations_ = 0;  // that the fabric has not finished
   int64_t stalled_ticks_ = 0;
 };

@@ -10,7 +10,7 @@ namespace {
 
 constexpr size_t kSmallestPart = 128 * limits::kKiB;
 
-void send_rest(Link& link, FrameView frame, const Announce& announce) {
+void send_remainder(Link& link, FrameView frame, const Announce& announce) {
   std::vector<std::string_view> blobs;
   std::vector<BlobSource*> sources;
   auto part = announce.parts.begin();
@@ -22,7 +22,7 @@ void send_rest(Link& link, FrameView frame, const Announce& announce) {
     blobs.push_back(frame.blobs[index]);
     if (!frame.sources.empty()) sources.push_back(frame.sources[index]);
   }
-  link.send({encode(Rest{announce.transfer, frame.head}), blobs, sources});
+  link.send({encode(FrameRemainder{announce.transfer, frame.head}), blobs, sources});
 }
 
 }  // namespace
@@ -32,7 +32,7 @@ void Channel::send(const std::shared_ptr<Link>& link, FrameView frame) {
   if (announce.parts.empty() || !admit(announce)) return link->send(frame);
   try {
     link->send({encode(announce)});
-    send_rest(*link, frame, announce);
+    send_remainder(*link, frame, announce);
     send_parts(link, frame, announce);
   } catch (const std::exception& error) {
     link->close(concat("a message to it could not be queued: ", error.what()));
@@ -43,7 +43,7 @@ void Channel::send(const std::shared_ptr<Link>& link, FrameView frame) {
 /// link hands over host memory with one copy, where UCX would make two.
 Announce Channel::plan(const Link& link, FrameView frame) const {
   Announce announce;
-  if (frame.head.size() > limits::kHeadBytes - kRestBytes) return announce;
+  if (frame.head.size() > limits::kHeadBytes - kRemainderBytes) return announce;
   for (uint32_t index = 0; index < frame.blobs.size(); ++index) {
     if (frame.blobs[index].size() < kSmallestPart) continue;
     const BlobSource* source = frame.source(index);
@@ -60,7 +60,7 @@ bool Channel::admit(Announce& announce) {
   Lock lock(mutex_);
   if (up_) {
     announce.transfer = std::exchange(next_number_, next_number_ + announce.pieces());
-    ++departures_;
+    ++outgoing_count_;
     return true;
   }
   missed_ = true;
@@ -77,22 +77,22 @@ void Channel::send_parts(const std::shared_ptr<Link>& link, FrameView frame,
       if (--*unsent > 0) return;
       link->send({encode(Sent{transfer})});
       const Lock lock(mutex_);
-      --departures_;
+      --outgoing_count_;
     };
     const Lock lock(mutex_);
-    station_.fabric.send(station_.self, peer_, piece, track(std::move(left), lock));
+    context_.fabric.send(context_.self, peer_, piece, track(std::move(left), lock));
   };
-  Dispatch dispatch(station_.network, announce.transfer, post);
+  OutgoingTransfer outgoing(context_.network, announce.transfer, post);
   for (const Part& part : announce.parts) {
     BlobSource* source = frame.source(part.index);
-    if (source != nullptr && reaches(source->device()) && dispatch.snapshot(*source)) continue;
-    dispatch.copy(frame.blobs[part.index], source);
+    if (source != nullptr && reaches(source->device()) && outgoing.snapshot(*source)) continue;
+    outgoing.copy(frame.blobs[part.index], source);
   }
 }
 
 bool Channel::reaches(DeviceId device) const {
-  if (station_.fabric.reaches(device)) return true;
-  station_.note_fallback("device",
+  if (context_.fabric.reaches(device)) return true;
+  context_.note_fallback("device",
                          "tensors on a device pass through host memory, since this UCX cannot "
                          "reach theirs: that takes UCX 1.19 or later built with CUDA, or one built "
                          "with ROCm");
@@ -100,25 +100,25 @@ bool Channel::reaches(DeviceId device) const {
 }
 
 void Channel::on_announce(Announce announce) {
-  const auto arrival = std::make_shared<Arrival>(std::move(announce));
+  const auto incoming = std::make_shared<IncomingTransfer>(std::move(announce));
   const Lock lock(mutex_);
   if (failure_) return close_links("a transfer by UCX failed: " + *failure_, lock);
-  if (!connected_ || !arrivals_.try_emplace(arrival->transfer(), arrival).second) {
+  if (!connected_ || !incoming_.try_emplace(incoming->transfer(), incoming).second) {
     throw ProtocolError("an unexpected transfer");
   }
   // Not on this thread, since a device may take its time to find memory.
-  station_.fabric.loop().post([self = shared_from_this(), arrival] { self->receive(arrival); });
+  context_.fabric.loop().post([self = shared_from_this(), incoming] { self->receive(incoming); });
 }
 
-void Channel::receive(const std::shared_ptr<Arrival>& arrival) {
+void Channel::receive(const std::shared_ptr<IncomingTransfer>& incoming) {
   try {
-    const auto pieces = arrival->prepare([&](const Part& part) { return allocate(part); });
+    const auto pieces = incoming->prepare([&](const Part& part) { return allocate(part); });
     const Lock lock(mutex_);
     for (const Fabric::Piece& piece : pieces) {
-      const auto arrived = [this, arrival, size = piece.bytes.size()] {
-        on_piece(arrival->transfer(), size);
+      const auto arrived = [this, incoming, size = piece.bytes.size()] {
+        on_piece(incoming->transfer(), size);
       };
-      station_.fabric.receive(peer_, piece, track(arrived, lock));
+      context_.fabric.receive(peer_, piece, track(arrived, lock));
     }
   } catch (const std::exception& error) {
     fail(error.what());
@@ -126,35 +126,35 @@ void Channel::receive(const std::shared_ptr<Arrival>& arrival) {
 }
 
 Blob Channel::allocate(const Part& part) const {
-  if (part.destination != kHostMemory && station_.allocate_on_device != nullptr &&
+  if (part.destination != kHostMemory && context_.allocate_on_device != nullptr &&
       reaches(part.destination)) {
     try {
-      return station_.allocate_on_device(part.destination, part.size);
+      return context_.allocate_on_device(part.destination, part.size);
     } catch (const std::exception&) {
       // Ignore it: whoever opens the message tries again, and gets the error.
     }
   }
-  return station_.network.allocate(part.size);
+  return context_.network.allocate(part.size);
 }
 
 /// The frame, if `note` completes it.
 std::optional<Frame> Channel::advance(uint64_t transfer,
-                                      const std::function<void(Arrival&)>& note) {
+                                      const std::function<void(IncomingTransfer&)>& note) {
   const Lock lock(mutex_);
   if (failure_) return std::nullopt;
-  const auto found = arrivals_.find(transfer);
-  if (found == arrivals_.end()) throw ProtocolError("a transfer that was not announced");
+  const auto found = incoming_.find(transfer);
+  if (found == incoming_.end()) throw ProtocolError("a transfer that was not announced");
   note(*found->second);
   if (!found->second->is_complete()) return std::nullopt;
-  return arrivals_.extract(found).mapped()->take_frame();
+  return incoming_.extract(found).mapped()->take_frame();
 }
 
 void Channel::on_piece(uint64_t transfer, size_t size) {
   bytes_received_ += size;
-  std::optional<Frame> whole = advance(transfer, &Arrival::note_piece);
+  std::optional<Frame> whole = advance(transfer, &IncomingTransfer::note_piece);
   if (!whole) return;
   const Lock delivering(delivery_mutex_);
-  if (!ended_) station_.listener->on_frame(peer_, std::move(*whole));
+  if (!ended_) context_.listener->on_frame(peer_, std::move(*whole));
 }
 
 }  // namespace gradwire::ucx

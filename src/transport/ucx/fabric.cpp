@@ -24,10 +24,10 @@ class ThreadedFabric final : public Fabric {
   explicit ThreadedFabric(const std::string& host) {
     const auto start = std::make_shared<std::packaged_task<void()>>([&] {
       pthread_setname_np(pthread_self(), "gradwire-ucx");
-      switchboard_.emplace(host, loop_);
-      remarks_ = switchboard_->remarks();
-      machine_ = switchboard_->machine();
-      reaches_gpus_ = switchboard_->session().gpu_memory().has_value();
+      workers_.emplace(host, loop_);
+      warnings_ = workers_->warnings();
+      machine_ = workers_->machine();
+      reaches_gpus_ = workers_->context().gpu_memory().has_value();
     });
     std::future<void> started = start->get_future();
     loop_.post([start] { (*start)(); });
@@ -35,7 +35,7 @@ class ThreadedFabric final : public Fabric {
   }
   ~ThreadedFabric() override { stop(); }
 
-  std::vector<std::string> remarks() const override { return remarks_; }
+  std::vector<std::string> warnings() const override { return warnings_; }
   std::string machine() const override { return machine_; }
   bool reaches(DeviceId device) const override {
     return device == kHostMemory || (reaches_gpus_ && device >> 8U == kGpuType);
@@ -44,41 +44,41 @@ class ThreadedFabric final : public Fabric {
 
   void expect(PeerId peer, std::string machine, Addressed addressed) override {
     loop_.post([this, peer, machine = std::move(machine), addressed = std::move(addressed)] {
-      switchboard_->expect(peer, machine, addressed);
+      workers_->expect(peer, machine, addressed);
     });
   }
 
   void connect(PeerId peer, std::string address, Done failed) override {
     loop_.post([this, peer, address = std::move(address), failed = std::move(failed)] {
-      switchboard_->connect(peer, address, failed);
+      workers_->connect(peer, address, failed);
     });
   }
 
   void send(PeerId self, PeerId to, Piece piece, Done done) override {
     loop_.post([this, self, to, piece, done = std::move(done)] {
-      switchboard_->engine_for(to).send(self, to, piece, done);
+      workers_->engine_for(to).send(self, to, piece, done);
     });
   }
 
   void receive(PeerId from, Piece piece, Done done) override {
     loop_.post([this, from, piece, done = std::move(done)] {
-      switchboard_->engine_for(from).receive(from, piece, done);
+      workers_->engine_for(from).receive(from, piece, done);
     });
   }
 
   void disconnect(PeerId peer) override {
-    loop_.post([this, peer] { switchboard_->disconnect(peer); });
+    loop_.post([this, peer] { workers_->disconnect(peer); });
   }
 
   void stop() override {
-    loop_.stop([this] { switchboard_.reset(); });
+    loop_.stop([this] { workers_.reset(); });
   }
 
  private:
-  std::vector<std::string> remarks_;
+  std::vector<std::string> warnings_;
   std::string machine_;
   bool reaches_gpus_ = false;
-  std::optional<Switchboard> switchboard_;  // the loop's thread's
+  std::optional<WorkerPool> workers_;  // the loop's thread's
   EventLoop loop_;
 };
 

@@ -42,7 +42,7 @@ class Fabric {
   virtual ~Fabric() = default;
 
   /// What UCX warned of when it started.
-  virtual std::vector<std::string> remarks() const = 0;
+  virtual std::vector<std::string> warnings() const = 0;
   /// The same for two fabrics that might talk through shared memory. Empty if this one cannot.
   virtual std::string machine() const = 0;
   /// Whether pieces may lie on `device`.

@@ -21,15 +21,16 @@ void retire(Blob blob) {
 
 }  // namespace
 
-Arrival::Arrival(Announce announce)
+IncomingTransfer::IncomingTransfer(Announce announce)
     : announce_(std::move(announce)), missing_pieces_(announce_.pieces()) {}
 
-Arrival::~Arrival() {
+IncomingTransfer::~IncomingTransfer() {
   if (missing_pieces_ == 0) return;
   for (Blob& blob : blobs_) retire(std::move(blob));
 }
 
-std::vector<Fabric::Piece> Arrival::prepare(const std::function<Blob(const Part&)>& allocate) {
+std::vector<Fabric::Piece> IncomingTransfer::prepare(
+    const std::function<Blob(const Part&)>& allocate) {
   std::vector<Blob> blobs;
   std::vector<Fabric::Piece> pieces;
   for (const Part& part : announce_.parts) {
@@ -44,21 +45,21 @@ std::vector<Fabric::Piece> Arrival::prepare(const std::function<Blob(const Part&
   return pieces;
 }
 
-void Arrival::note_rest(Frame rest) {
-  const size_t count = rest.blobs.size() + announce_.parts.size();
-  if (rest_ || announce_.parts.back().index >= count || count > limits::kBlobs) {
+void IncomingTransfer::note_remainder(Frame remainder) {
+  const size_t count = remainder.blobs.size() + announce_.parts.size();
+  if (remainder_ || announce_.parts.back().index >= count || count > limits::kBlobs) {
     throw ProtocolError("a frame that does not fit its announcement");
   }
-  rest_ = std::move(rest);
+  remainder_ = std::move(remainder);
 }
 
-Frame Arrival::take_frame() {
-  Frame frame{std::move(rest_->head), {}};
-  const size_t count = rest_->blobs.size() + blobs_.size();
+Frame IncomingTransfer::take_frame() {
+  Frame frame{std::move(remainder_->head), {}};
+  const size_t count = remainder_->blobs.size() + blobs_.size();
   frame.blobs.reserve(count);
   for (size_t index = 0, part = 0; index < count; ++index) {
     const bool is_part = part < blobs_.size() && announce_.parts[part].index == index;
-    frame.blobs.push_back(std::move(is_part ? blobs_[part] : rest_->blobs[index - part]));
+    frame.blobs.push_back(std::move(is_part ? blobs_[part] : remainder_->blobs[index - part]));
     if (is_part) ++part;
   }
   return frame;

@@ -10,35 +10,35 @@
 namespace gradwire::ucx {
 
 /// A frame that is coming in: its parts by UCX, and its rest by the link. Not thread-safe.
-class Arrival {
+class IncomingTransfer {
  public:
-  explicit Arrival(Announce announce);
-  Arrival(const Arrival&) = delete;
-  Arrival& operator=(const Arrival&) = delete;
+  explicit IncomingTransfer(Announce announce);
+  IncomingTransfer(const IncomingTransfer&) = delete;
+  IncomingTransfer& operator=(const IncomingTransfer&) = delete;
   /// Memory that the sender may still write to is never used again.
-  ~Arrival();
+  ~IncomingTransfer();
 
   uint64_t transfer() const { return announce_.transfer; }
 
   /// Gets memory for each part, and returns what is to be received there. Another thread may call
-  /// `note_rest`, `note_sent` and `is_complete` meanwhile.
+  /// `note_remainder`, `note_sent` and `is_complete` meanwhile.
   std::vector<Fabric::Piece> prepare(const std::function<Blob(const Part&)>& allocate);
 
   void note_piece() { --missing_pieces_; }
   /// Throws ProtocolError.
-  void note_rest(Frame rest);
+  void note_remainder(Frame remainder);
   void note_sent() { sent_ = true; }
 
   /// Pieces alone are not enough: a sender that has given up reuses its memory, which UCX may
   /// read all the same.
-  bool is_complete() const { return missing_pieces_ == 0 && rest_ && sent_; }
+  bool is_complete() const { return missing_pieces_ == 0 && remainder_ && sent_; }
   Frame take_frame();
 
  private:
   const Announce announce_;
   std::vector<Blob> blobs_;
   uint64_t missing_pieces_;
-  std::optional<Frame> rest_;
+  std::optional<Frame> remainder_;
   bool sent_ = false;
 };
 

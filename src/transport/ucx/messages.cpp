@@ -6,7 +6,7 @@ namespace gradwire::ucx {
 namespace {
 
 /// In the order of Message's alternatives.
-enum class Kind : uint8_t { kHello, kOffer, kReady, kDecline, kAnnounce, kRest, kSent };
+enum class Kind : uint8_t { kHello, kOffer, kReady, kDecline, kAnnounce, kRemainder, kSent };
 
 void write(Writer& out, const Hello& hello) {
   out.put(hello.machine);
@@ -27,8 +27,8 @@ void write(Writer& out, const Announce& announce) {
   for (const Part& part : announce.parts) out.put(part.index).put(part.size).put(part.destination);
 }
 
-void write(Writer& out, const Rest& rest) {
-  out.put(rest.transfer);
+void write(Writer& out, const FrameRemainder& remainder) {
+  out.put(remainder.transfer);
 }
 
 void write(Writer& out, const Sent& sent) {
@@ -75,7 +75,7 @@ std::string encode(const Message& message) {
   out.put(kMark).put(static_cast<Kind>(message.index()));
   std::visit([&](const auto& fields) { write(out, fields); }, message);
   std::string head = out.take();
-  if (const auto* rest = std::get_if<Rest>(&message)) head += rest->head;
+  if (const auto* remainder = std::get_if<FrameRemainder>(&message)) head += remainder->head;
   return head;
 }
 
@@ -93,8 +93,8 @@ Message decode(std::string_view head) {
       return Decline{std::string(in.get_text())};
     case Kind::kAnnounce:
       return read_announce(in);
-    case Kind::kRest:
-      return Rest{in.get<uint64_t>(), in.rest()};
+    case Kind::kRemainder:
+      return FrameRemainder{in.get<uint64_t>(), in.rest()};
     case Kind::kSent:
       break;
   }

@@ -47,7 +47,7 @@ struct Announce {
 };
 
 /// The frame itself, less its parts.
-struct Rest {
+struct FrameRemainder {
   uint64_t transfer = 0;
   std::string_view head;
 };
@@ -57,15 +57,15 @@ struct Sent {
   uint64_t transfer = 0;
 };
 
-using Message = std::variant<Hello, Offer, Ready, Decline, Announce, Rest, Sent>;
+using Message = std::variant<Hello, Offer, Ready, Decline, Announce, FrameRemainder, Sent>;
 
 /// The first byte of these heads, and of no other.
 inline constexpr char kMark = '\xff';
-/// What a Rest adds to a head.
-inline constexpr size_t kRestBytes = 2 + sizeof(uint64_t);
+/// What a FrameRemainder adds to a head.
+inline constexpr size_t kRemainderBytes = 2 + sizeof(uint64_t);
 
 std::string encode(const Message& message);
-/// Throws ProtocolError. A Rest points into `head`.
+/// Throws ProtocolError. A FrameRemainder points into `head`.
 Message decode(std::string_view head);
 
 }  // namespace gradwire::ucx

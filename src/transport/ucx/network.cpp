@@ -40,8 +40,8 @@ UcxNetwork::UcxNetwork(Network& inner, std::unique_ptr<Fabric> fabric, Settings 
     : inner_(inner),
       settings_(std::move(settings)),
       fabric_(std::move(fabric)),
-      station_(new Station{inner, *fabric_, settings_.allocate_on_device}) {
-  station_->note_fallback = [this](const std::string& cause, const std::string& message) {
+      context_(new ChannelContext{inner, *fabric_, settings_.allocate_on_device}) {
+  context_->note_fallback = [this](const std::string& cause, const std::string& message) {
     note_fallback(cause, message);
   };
 }
@@ -55,8 +55,8 @@ std::string UcxNetwork::address() const {
 }
 
 void UcxNetwork::start(PeerId self, std::string greeting, Network::Listener& listener) {
-  station_->self = self;
-  station_->listener = &listener;
+  context_->self = self;
+  context_->listener = &listener;
   inner_.start(self, std::move(greeting), *this);
   tick();
 }
@@ -70,7 +70,7 @@ std::shared_ptr<Link> UcxNetwork::connect(PeerId peer, const std::string& addres
 
 /// UCX 1.13 can abort a process whose TCP connection is closed, from either end, before it is up.
 void UcxNetwork::prepare_to_stop() {
-  if (station_->stopping.exchange(true)) return;
+  if (context_->stopping.exchange(true)) return;
   const TimePoint deadline = Clock::now() + settings_.time_to_stop;
   for (const auto& channel : channels()) channel->await_set_up(deadline);
 }
@@ -92,13 +92,13 @@ bool UcxNetwork::on_accept(PeerId peer, std::string_view greeting, std::shared_p
   std::unique_lock lock(mutex_);
   const std::shared_ptr<UcxLink> wrapped = wrap(peer, link);
   lock.unlock();
-  if (station_->listener->on_accept(peer, greeting, wrapped)) return true;
+  if (context_->listener->on_accept(peer, greeting, wrapped)) return true;
   forget(peer, *link);
   return false;
 }
 
 std::string UcxNetwork::why_refused(PeerId peer) {
-  return station_->listener->why_refused(peer);
+  return context_->listener->why_refused(peer);
 }
 
 void UcxNetwork::on_frame(PeerId peer, Frame frame) {
@@ -111,14 +111,14 @@ void UcxNetwork::on_frame(PeerId peer, Frame frame) {
 void UcxNetwork::on_closed(PeerId peer, const Link& link, const std::string& reason) {
   const std::shared_ptr<UcxLink> closed = forget(peer, link);
   closed->channel().end();
-  station_->listener->on_closed(peer, *closed, reason);
+  context_->listener->on_closed(peer, *closed, reason);
 }
 
 /// Needs `mutex_`.
 std::shared_ptr<UcxNetwork::UcxLink> UcxNetwork::wrap(PeerId peer,
                                                       const std::shared_ptr<Link>& link) {
   std::shared_ptr<Channel>& channel = channels_[peer];
-  if (!channel) channel = std::make_shared<Channel>(*station_, peer);
+  if (!channel) channel = std::make_shared<Channel>(*context_, peer);
   channel->add_link(link);
   return links_[link.get()] = std::make_shared<UcxLink>(link, channel);
 }
@@ -147,13 +147,13 @@ void UcxNetwork::note_fallback(const std::string& cause, const std::string& mess
 
 /// Counts in ticks, so that a worker that was itself stopped for a while blames nobody.
 void UcxNetwork::tick() {
-  const bool limited = settings_.patience > Duration::zero();
+  const bool limited = settings_.timeout > Duration::zero();
   const Duration longest = std::chrono::seconds(1);
   const Duration interval =
-      limited ? std::clamp<Duration>(settings_.patience / 8, std::chrono::milliseconds(1), longest)
+      limited ? std::clamp<Duration>(settings_.timeout / 8, std::chrono::milliseconds(1), longest)
               : longest;
   for (const auto& channel : channels())
-    channel->tick(limited ? settings_.patience / interval + 1 : 0);
+    channel->tick(limited ? settings_.timeout / interval + 1 : 0);
   fabric_->loop().at(Clock::now() + interval, [this] { tick(); });
 }
 

@@ -14,7 +14,7 @@
 namespace gradwire::ucx {
 
 class Channel;
-struct Station;
+struct ChannelContext;
 
 /// Another network, with the large blobs of its frames moved by UCX wherever the peer has that too.
 /// All else, and all talk about UCX, stays on that network's links. No head may begin with kMark.
@@ -22,7 +22,7 @@ class UcxNetwork final : public Network, private Network::Listener {
  public:
   struct Settings {
     /// How long UCX may move nothing while there is something to move. Zero means for ever.
-    Duration patience = std::chrono::seconds(30);
+    Duration timeout = std::chrono::seconds(30);
     /// Must not block, and may be called on any thread.
     std::function<void(const std::string&)> warn;
     AllocateOnDevice allocate_on_device = nullptr;
@@ -58,7 +58,7 @@ class UcxNetwork final : public Network, private Network::Listener {
   Network& inner_;
   const Settings settings_;
   const std::unique_ptr<Fabric> fabric_;
-  const std::unique_ptr<Station> station_;
+  const std::unique_ptr<ChannelContext> context_;
 
   std::mutex mutex_;  // guards everything below
   std::unordered_map<PeerId, std::shared_ptr<Channel>> channels_;

@@ -6,7 +6,7 @@
 
 namespace gradwire::ucx {
 
-void Dispatch::copy(std::string_view blob, BlobSource* source) {
+void OutgoingTransfer::copy(std::string_view blob, BlobSource* source) {
   size_t unposted = blob.size();
   std::shared_ptr<Blob> piece;
   size_t filled = 0;
@@ -30,7 +30,7 @@ void Dispatch::copy(std::string_view blob, BlobSource* source) {
   }
 }
 
-bool Dispatch::snapshot(BlobSource& source) {
+bool OutgoingTransfer::snapshot(BlobSource& source) {
   std::shared_ptr<Blob> copy;
   try {
     copy = std::make_shared<Blob>(source.snapshot());

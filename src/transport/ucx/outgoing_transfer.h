@@ -11,12 +11,12 @@ namespace gradwire::ucx {
 
 /// Cuts the parts of an outgoing frame into pieces. UCX reads them when the peer asks, long after
 /// Link::send has returned, so each is a copy.
-class Dispatch {
+class OutgoingTransfer {
  public:
   /// `owner` keeps the piece's bytes.
   using Post = std::function<void(Fabric::Piece piece, std::shared_ptr<Blob> owner)>;
 
-  Dispatch(Network& memory, uint64_t first_number, Post post)
+  OutgoingTransfer(Network& memory, uint64_t first_number, Post post)
       : memory_(memory), number_(first_number), post_(std::move(post)) {}
 
   /// Through host memory. These throw what the source and the allocator throw.

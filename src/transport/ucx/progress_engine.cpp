@@ -32,30 +32,30 @@ ucp_tag_t tag_of(PeerId sender, uint64_t number) {
 
 }  // namespace
 
-Engine::Engine(const Session& session, EventLoop& loop)
-    : session_(session), loop_(loop), watch_(std::in_place, loop, mailbox_.descriptor()) {
+ProgressEngine::ProgressEngine(const UcpContext& context, EventLoop& loop)
+    : context_(context), loop_(loop), watch_(std::in_place, loop, worker_.descriptor()) {
   wake();
 }
 
-Engine::~Engine() {
+ProgressEngine::~ProgressEngine() {
   close(Clock::now());
-  for (ucp_ep_h endpoint : half_open_) hang_up(endpoint);  // UCX is not driven after this
+  for (ucp_ep_h endpoint : half_open_) close_endpoint(endpoint);  // UCX is not driven after this
   report();
   for (const Operation& operation : running_) ucx_.ucp_request_free(operation.request);
 }
 
-void Engine::close(TimePoint deadline) {
+void ProgressEngine::close(TimePoint deadline) {
   watch_.reset();
   while (!connections_.empty()) disconnect(connections_.begin()->first);
   for (bool busy = true; busy;) {
-    busy = ucx_.ucp_worker_progress(mailbox_.handle()) != 0;
+    busy = ucx_.ucp_worker_progress(worker_.handle()) != 0;
     discard_unexpected(0, 0);
     report();
     busy = (busy || !closing_.empty()) && Clock::now() < deadline;
   }
 }
 
-void Engine::connect(PeerId peer, const std::string& address, const Done& failed) {
+void ProgressEngine::connect(PeerId peer, const std::string& address, const Done& failed) {
   ucp_ep_params_t endpoint{};
   endpoint.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                         UCP_EP_PARAM_FIELD_ERR_HANDLER;
@@ -63,7 +63,7 @@ void Engine::connect(PeerId peer, const std::string& address, const Done& failed
   endpoint.err_mode = UCP_ERR_HANDLING_MODE_PEER;  // else a peer's death aborts this process
   endpoint.err_handler.arg = this;
   endpoint.err_handler.cb = [](void* self, ucp_ep_h broken, ucs_status_t status) {
-    auto& engine = *static_cast<Engine*>(self);
+    auto& engine = *static_cast<ProgressEngine*>(self);
     for (auto& [id, connection] : engine.connections_) {
       if (connection.endpoint != broken || !connection.failed) continue;
       engine.finish(engine.add(id, std::exchange(connection.failed, nullptr)), status);
@@ -72,7 +72,7 @@ void Engine::connect(PeerId peer, const std::string& address, const Done& failed
   try {
     ucp_ep_h made = nullptr;
     const LogCapture log(ucx_);
-    log.check(ucx_.ucp_ep_create(mailbox_.handle(), &endpoint, &made));
+    log.check(ucx_.ucp_ep_create(worker_.handle(), &endpoint, &made));
     connections_[peer] = {made, failed};
   } catch (const Error& error) {
     failed(error.what());
@@ -80,7 +80,7 @@ void Engine::connect(PeerId peer, const std::string& address, const Done& failed
   wake();
 }
 
-void Engine::send(PeerId self, PeerId to, Piece piece, const Done& done) {
+void ProgressEngine::send(PeerId self, PeerId to, Piece piece, const Done& done) {
   Operation& operation = add(to, done, piece);
   const auto found = connections_.find(to);
   if (found == connections_.end()) return started(operation, UCS_STATUS_PTR(UCS_ERR_NOT_CONNECTED));
@@ -94,7 +94,7 @@ void Engine::send(PeerId self, PeerId to, Piece piece, const Done& done) {
                                 tag_of(self, piece.number), &request));
 }
 
-void Engine::receive(PeerId from, Piece piece, const Done& done) {
+void ProgressEngine::receive(PeerId from, Piece piece, const Done& done) {
   Operation& operation = add(from, done, piece);
   if (!connections_.contains(from))
     return started(operation, UCS_STATUS_PTR(UCS_ERR_NOT_CONNECTED));
@@ -107,12 +107,11 @@ void Engine::receive(PeerId from, Piece piece, const Done& done) {
     const bool is_short = status == UCS_OK && info->length != ended.piece.bytes.size();
     ended.engine->finish(ended, is_short ? UCS_ERR_MESSAGE_TRUNCATED : status);
   };
-  started(operation,
-          ucx_.ucp_tag_recv_nbx(mailbox_.handle(), piece.bytes.data(), piece.bytes.size(),
-                                tag_of(from, piece.number), kWholeTag, &request));
+  started(operation, ucx_.ucp_tag_recv_nbx(worker_.handle(), piece.bytes.data(), piece.bytes.size(),
+                                           tag_of(from, piece.number), kWholeTag, &request));
 }
 
-bool Engine::disconnect(PeerId peer) {
+bool ProgressEngine::disconnect(PeerId peer) {
   const auto entry = connections_.extract(peer);
   if (!entry) return false;
   const Connection& connection = entry.mapped();
@@ -124,16 +123,16 @@ bool Engine::disconnect(PeerId peer) {
     release_pages(operation.piece.bytes, operation.piece.device);
     if (operation.is_receive) receives.push_back(operation.request);
   }
-  for (void* request : receives) ucx_.ucp_request_cancel(mailbox_.handle(), request);
+  for (void* request : receives) ucx_.ucp_request_cancel(worker_.handle(), request);
 
   if (connection.reached) {
-    hang_up(connection.endpoint);
+    close_endpoint(connection.endpoint);
   } else {
     // The peer's request to connect may yet come. If that finds no endpoint, UCX makes a second
     // one, and aborts on hearing of both.
     half_open_.push_back(connection.endpoint);
     if (half_open_.size() > kMaxHalfOpen) {
-      hang_up(half_open_.front());
+      close_endpoint(half_open_.front());
       half_open_.pop_front();
     }
   }
@@ -142,7 +141,7 @@ bool Engine::disconnect(PeerId peer) {
   return connection.reached;
 }
 
-void Engine::hang_up(ucp_ep_h endpoint) {
+void ProgressEngine::close_endpoint(ucp_ep_h endpoint) {
   ucp_request_param_t force{};
   force.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
   force.flags = UCP_EP_CLOSE_FLAG_FORCE;
@@ -150,23 +149,23 @@ void Engine::hang_up(ucp_ep_h endpoint) {
   if (UCS_PTR_IS_PTR(request)) closing_.push_back(request);
 }
 
-Engine::Operation& Engine::add(PeerId peer, Done done, Piece piece) {
+ProgressEngine::Operation& ProgressEngine::add(PeerId peer, Done done, Piece piece) {
   const auto place = running_.insert(running_.end(), {this, peer, std::move(done), piece});
   place->place = place;
   return *place;
 }
 
-ucp_request_param_t Engine::parameters(Operation& operation) const {
+ucp_request_param_t ProgressEngine::parameters(Operation& operation) const {
   ucp_request_param_t request{};
   request.op_attr_mask =
       UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
   request.user_data = &operation;
   request.memory_type =
-      operation.piece.device == kHostMemory ? UCS_MEMORY_TYPE_HOST : *session_.gpu_memory();
+      operation.piece.device == kHostMemory ? UCS_MEMORY_TYPE_HOST : *context_.gpu_memory();
   return request;
 }
 
-void Engine::started(Operation& operation, ucs_status_ptr_t request) {
+void ProgressEngine::started(Operation& operation, ucs_status_ptr_t request) {
   if (UCS_PTR_IS_PTR(request)) {
     operation.request = request;
   } else {
@@ -177,7 +176,7 @@ void Engine::started(Operation& operation, ucs_status_ptr_t request) {
 }
 
 /// May be called from inside UCX, so it leaves the rest to `report`.
-void Engine::finish(Operation& operation, ucs_status_t status) {
+void ProgressEngine::finish(Operation& operation, ucs_status_t status) {
   if (operation.abandoned) status = UCS_ERR_CANCELED;
   // What is not abandoned has a connection.
   if (operation.is_receive && status == UCS_OK) connections_.at(operation.peer).reached = true;
@@ -185,7 +184,7 @@ void Engine::finish(Operation& operation, ucs_status_t status) {
   finished_.splice(finished_.end(), running_, operation.place);
 }
 
-void Engine::report() {
+void ProgressEngine::report() {
   for (; !finished_.empty(); finished_.pop_front()) {
     const Operation& operation = finished_.front();
     if (operation.request != nullptr) ucx_.ucp_request_free(operation.request);
@@ -199,23 +198,22 @@ void Engine::report() {
 }
 
 /// Frees what has come and will never be asked for.
-void Engine::discard_unexpected(ucp_tag_t tag, ucp_tag_t mask) {
+void ProgressEngine::discard_unexpected(ucp_tag_t tag, ucp_tag_t mask) {
   ucp_tag_recv_info_t info{};
   const ucp_request_param_t plain{};
-  while (ucp_tag_message_h message =
-             ucx_.ucp_tag_probe_nb(mailbox_.handle(), tag, mask, 1, &info)) {
-    void* request = ucx_.ucp_tag_msg_recv_nbx(mailbox_.handle(), nullptr, 0, message, &plain);
+  while (ucp_tag_message_h message = ucx_.ucp_tag_probe_nb(worker_.handle(), tag, mask, 1, &info)) {
+    void* request = ucx_.ucp_tag_msg_recv_nbx(worker_.handle(), nullptr, 0, message, &plain);
     if (UCS_PTR_IS_PTR(request)) ucx_.ucp_request_free(request);
   }
 }
 
-Job Engine::while_alive(Job job) const {
+Job ProgressEngine::while_alive(Job job) const {
   return [alive = std::weak_ptr(alive_), job = std::move(job)] {
     if (!alive.expired()) job();
   };
 }
 
-void Engine::wake() {
+void ProgressEngine::wake() {
   if (!watch_ || std::exchange(woken_, true)) return;
   loop_.post(while_alive([this] {
     woken_ = false;
@@ -223,15 +221,15 @@ void Engine::wake() {
   }));
 }
 
-void Engine::drive() {
+void ProgressEngine::drive() {
   int steps = 0;
-  while (steps < kProgressBudget && ucx_.ucp_worker_progress(mailbox_.handle()) != 0) {
+  while (steps < kProgressBudget && ucx_.ucp_worker_progress(worker_.handle()) != 0) {
     ++steps;
     report();
   }
   report();
   if (steps > 0) note_activity();
-  if (steps < kProgressBudget && ucx_.ucp_worker_arm(mailbox_.handle()) == UCS_OK) {
+  if (steps < kProgressBudget && ucx_.ucp_worker_arm(worker_.handle()) == UCS_OK) {
     // UCX's shared memory wakes a peer by a socket, which no other network namespace can reach.
     if (is_awaited()) nap(growing_nap());
     if (std::exchange(watching_, true)) return;
@@ -247,21 +245,21 @@ void Engine::drive() {
   }
 }
 
-void Engine::note_activity() {
+void ProgressEngine::note_activity() {
   idle_rounds_ = 0;
   last_activity_ = Clock::now();
 }
 
-bool Engine::is_awaited() const {
+bool ProgressEngine::is_awaited() const {
   return !std::ranges::all_of(running_, &Operation::abandoned);
 }
 
-Duration Engine::growing_nap() const {
+Duration ProgressEngine::growing_nap() const {
   return std::clamp(Clock::now() - last_activity_, kShortNap, kLongestNap);
 }
 
 /// Drives UCX again after `longest`, if nothing does so sooner.
-void Engine::nap(Duration longest) {
+void ProgressEngine::nap(Duration longest) {
   const TimePoint end = Clock::now() + longest;
   if (end >= nap_end_) return;
   nap_end_ = end;

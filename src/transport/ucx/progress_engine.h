@@ -13,23 +13,23 @@
 
 namespace gradwire::ucx {
 
-/// Does what Fabric promises, with the tagged messages of one mailbox. For the thread of `loop`.
-class Engine {
+/// Does what Fabric promises, with the tagged messages of one UCP worker. For the thread of `loop`.
+class ProgressEngine {
  public:
   using Done = Fabric::Done;
   using Piece = Fabric::Piece;
 
-  Engine(const Session& session, EventLoop& loop);
-  Engine(const Engine&) = delete;
-  Engine& operator=(const Engine&) = delete;
-  ~Engine();
+  ProgressEngine(const UcpContext& context, EventLoop& loop);
+  ProgressEngine(const ProgressEngine&) = delete;
+  ProgressEngine& operator=(const ProgressEngine&) = delete;
+  ~ProgressEngine();
 
-  const Mailbox& mailbox() const { return mailbox_; }
+  const UcpWorker& worker() const { return worker_; }
 
   void connect(PeerId peer, const std::string& address, const Done& failed);
   void send(PeerId self, PeerId to, Piece piece, const Done& done);
   void receive(PeerId from, Piece piece, const Done& done);
-  /// Returns whether the peer had reached this mailbox. If not, it may yet.
+  /// Returns whether the peer had reached this UCP worker. If not, it may yet.
   bool disconnect(PeerId peer);
   /// Disconnects every peer, and waits until `deadline` for UCX to finish that. Only the
   /// destructor, which does not wait, may follow.
@@ -42,7 +42,7 @@ class Engine {
     bool reached = false;  // a piece has come in, so the peer's side is set up
   };
   struct Operation {
-    Engine* engine;
+    ProgressEngine* engine;
     PeerId peer;
     Done done;
     Piece piece = {};
@@ -53,7 +53,7 @@ class Engine {
     ucs_status_t status = UCS_INPROGRESS;
   };
 
-  void hang_up(ucp_ep_h endpoint);
+  void close_endpoint(ucp_ep_h endpoint);
   Operation& add(PeerId peer, Done done, Piece piece = {});
   ucp_request_param_t parameters(Operation& operation) const;
   void started(Operation& operation, ucs_status_ptr_t request);
@@ -68,13 +68,13 @@ class Engine {
   Duration growing_nap() const;
   void nap(Duration longest);
 
-  const Session& session_;
-  const Library& ucx_ = session_.library();
+  const UcpContext& context_;
+  const Library& ucx_ = context_.library();
   EventLoop& loop_;
   const std::shared_ptr<void> alive_ = std::make_shared<char>();
-  std::list<Operation> running_;  // before `mailbox_`, to own its bytes until that is gone
+  std::list<Operation> running_;  // before `worker_`, to own its bytes until that is gone
   std::list<Operation> finished_;
-  const Mailbox mailbox_{session_};
+  const UcpWorker worker_{context_};
   std::unordered_map<PeerId, Connection> connections_;
   std::deque<ucp_ep_h> half_open_;  // the oldest first
   std::vector<void*> closing_;      // requests

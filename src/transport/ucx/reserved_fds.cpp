@@ -15,8 +15,8 @@
 namespace gradwire::ucx {
 namespace {
 
-/// A mailbox leaves two.
-constexpr size_t kMaxPlaceholders = 128;
+/// A UCP worker leaves two.
+constexpr size_t kMaxReservedFds = 128;
 
 std::vector<int> numbers_of_shared_memory() {
   std::vector<int> numbers;
@@ -36,12 +36,12 @@ void keep(Descriptor placeholder) {
   static auto* const kept = new std::deque<Descriptor>;
   const std::lock_guard lock(mutex);
   kept->push_back(std::move(placeholder));
-  if (kept->size() > kMaxPlaceholders) kept->pop_front();
+  if (kept->size() > kMaxReservedFds) kept->pop_front();
 }
 
 }  // namespace
 
-void close_and_leave_placeholders(const std::function<void()>& close) {
+void close_and_reserve_fds(const std::function<void()>& close) {
   const std::vector<int> numbers = numbers_of_shared_memory();
   const Descriptor original = Descriptor::open([] { return eventfd(0, EFD_CLOEXEC); });
   close();

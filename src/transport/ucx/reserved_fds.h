@@ -8,7 +8,7 @@ namespace gradwire::ucx {
 /// placeholder, which no other process can open.
 ///
 /// An address names shared memory by such a number. A peer that was stopped before it opened a
-/// mailbox may yet try, and would map whichever file has that number by then.
-void close_and_leave_placeholders(const std::function<void()>& close);
+/// UCP worker may yet try, and would map whichever file has that number by then.
+void close_and_reserve_fds(const std::function<void()>& close);
 
 }  // namespace gradwire::ucx

@@ -12,7 +12,7 @@
 namespace gradwire::ucx {
 namespace {
 
-std::atomic<int> live_sessions = 0;
+std::atomic<int> live_contexts = 0;
 std::atomic<pid_t> their_process = 0;
 
 using Config = std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)>;
@@ -71,19 +71,19 @@ std::optional<ucs_memory_type_t> find_gpu_memory(const Library& ucx, const LogCa
 
 }  // namespace
 
-Session::ForkGuard::ForkGuard() {
-  if (live_sessions > 0 && their_process != getpid()) {
+UcpContext::ForkGuard::ForkGuard() {
+  if (live_contexts > 0 && their_process != getpid()) {
     throw Error("this process was forked from one that was using UCX");
   }
   their_process = getpid();
-  ++live_sessions;
+  ++live_contexts;
 }
 
-Session::ForkGuard::~ForkGuard() {
-  --live_sessions;
+UcpContext::ForkGuard::~ForkGuard() {
+  --live_contexts;
 }
 
-Session::Session(const std::string& host) : adapters_(choose_adapters(host)) {
+UcpContext::UcpContext(const std::string& host) : adapters_(choose_adapters(host)) {
   const LogCapture log(ucx_);
   const Config config = configure(ucx_, log, adapters_);
 
@@ -92,17 +92,17 @@ Session::Session(const std::string& host) : adapters_(choose_adapters(host)) {
   features.features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP;
   ucp_context_h context = nullptr;
   log.check(ucx_.ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &features, config.get(), &context));
-  context_.reset(context);
+  handle_.reset(context);
   gpu_memory_ = find_gpu_memory(ucx_, log, context);
-  remarks_ = remarks_in(log);
+  warnings_ = warnings_in(log);
 }
 
-Session::~Session() {
+UcpContext::~UcpContext() {
   const LogCapture ignored(ucx_);  // it lists the memory of transfers to lost peers as leaks
-  context_.reset();
+  handle_.reset();
 }
 
-std::vector<std::string> Session::remarks_in(const LogCapture& log) {
+std::vector<std::string> UcpContext::warnings_in(const LogCapture& log) {
   std::vector<std::string> lines = log.lines();
   std::erase_if(lines, [](const std::string& line) {
     return line.find("CONN_NB") != std::string::npos ||

@@ -12,24 +12,24 @@
 namespace gradwire::ucx {
 
 /// UCX's context, configured for gradwire. For one thread.
-class Session {
+class UcpContext {
  public:
   /// Throws Error, with what UCX had to say.
-  explicit Session(const std::string& host);
-  Session(const Session&) = delete;
-  Session& operator=(const Session&) = delete;
-  ~Session();
+  explicit UcpContext(const std::string& host);
+  UcpContext(const UcpContext&) = delete;
+  UcpContext& operator=(const UcpContext&) = delete;
+  ~UcpContext();
 
   const Library& library() const { return ucx_; }
-  ucp_context_h context() const { return context_.get(); }
+  ucp_context_h handle() const { return handle_.get(); }
   /// What UCX warned of while starting.
-  const std::vector<std::string>& remarks() const { return remarks_; }
+  const std::vector<std::string>& warnings() const { return warnings_; }
   /// The kind of GPU memory that this UCX can move, if any.
   std::optional<ucs_memory_type_t> gpu_memory() const { return gpu_memory_; }
 
   /// The lines that concern the user: UCX also complains of each of gradwire's settings that none
   /// of its transports took.
-  static std::vector<std::string> remarks_in(const LogCapture& log);
+  static std::vector<std::string> warnings_in(const LogCapture& log);
 
  private:
   /// UCX's own thread is missing in a child that was forked while it ran.
@@ -44,8 +44,8 @@ class Session {
   const Adapters adapters_;
   /// The hooks keep the cache of registered memory right, which only RDMA needs.
   const Library& ucx_ = Library::load(!adapters_.rdma_ports.empty());
-  std::unique_ptr<ucp_context, void (*)(ucp_context_h)> context_{nullptr, ucx_.ucp_cleanup};
-  std::vector<std::string> remarks_;
+  std::unique_ptr<ucp_context, void (*)(ucp_context_h)> handle_{nullptr, ucx_.ucp_cleanup};
+  std::vector<std::string> warnings_;
   std::optional<ucs_memory_type_t> gpu_memory_;
 };
 

@@ -20,22 +20,22 @@ std::string address_of(const Library& ucx, const LogCapture& log, ucp_worker_h w
 
 }  // namespace
 
-Mailbox::Mailbox(const Session& session) : ucx_(session.library()) {
+UcpWorker::UcpWorker(const UcpContext& context) : ucx_(context.library()) {
   const LogCapture log(ucx_);
   ucp_worker_params_t threading{};
   threading.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
   threading.thread_mode = UCS_THREAD_MODE_SINGLE;
   ucp_worker_h made = nullptr;
-  log.check(ucx_.ucp_worker_create(session.context(), &threading, &made));
+  log.check(ucx_.ucp_worker_create(context.handle(), &threading, &made));
   handle_.reset(made);
   log.check(ucx_.ucp_worker_get_efd(made, &descriptor_));
   address_ = address_of(ucx_, log, made, 0);
   has_local_transport_ =
       address_of(ucx_, log, made, UCP_WORKER_ADDRESS_FLAG_NET_ONLY).size() < address_.size();
-  remarks_ = Session::remarks_in(log);
+  warnings_ = UcpContext::warnings_in(log);
 }
 
-Mailbox::~Mailbox() {
+UcpWorker::~UcpWorker() {
   const LogCapture ignored(ucx_);  // it lists each transfer to a lost peer as a leak
   handle_.reset();
 }

@@ -17,7 +17,7 @@ constexpr Duration kTimeToClose = std::chrono::seconds(1);
 constexpr size_t kMaxUnreached = 8;
 
 /// UCX tells machines apart by the same id. Those without one count as a single machine, which
-/// costs mailboxes but is safe.
+/// costs UCP workers but is safe.
 std::string this_machine() {
   std::string id;
   std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), id);
@@ -26,12 +26,12 @@ std::string this_machine() {
 
 }  // namespace
 
-Switchboard::Switchboard(const std::string& host, EventLoop& loop)
+WorkerPool::WorkerPool(const std::string& host, EventLoop& loop)
     : loop_(loop),
-      session_(host),
-      machine_(common_.mailbox().has_local_transport() ? this_machine() : "") {}
+      context_(host),
+      machine_(common_.worker().has_local_transport() ? this_machine() : "") {}
 
-Switchboard::~Switchboard() {
+WorkerPool::~WorkerPool() {
   const TimePoint deadline = Clock::now() + kTimeToClose;
   common_.close(deadline);
   while (!neighbours_.empty()) disconnect(neighbours_.begin()->first);
@@ -39,31 +39,31 @@ Switchboard::~Switchboard() {
   while (!unreached_.empty()) drop_oldest_unreached();
 }
 
-std::vector<std::string> Switchboard::remarks() const {
-  std::vector<std::string> all = session_.remarks();
-  all.insert(all.end(), common_.mailbox().remarks().begin(), common_.mailbox().remarks().end());
+std::vector<std::string> WorkerPool::warnings() const {
+  std::vector<std::string> all = context_.warnings();
+  all.insert(all.end(), common_.worker().warnings().begin(), common_.worker().warnings().end());
   return all;
 }
 
-void Switchboard::expect(PeerId peer, const std::string& machine,
-                         const Fabric::Addressed& addressed) {
+void WorkerPool::expect(PeerId peer, const std::string& machine,
+                        const Fabric::Addressed& addressed) {
   if (!machine.empty() && machine == machine_ && !neighbours_.contains(peer)) {
     try {
-      neighbours_.emplace(peer, std::make_unique<Engine>(session_, loop_));
+      neighbours_.emplace(peer, std::make_unique<ProgressEngine>(context_, loop_));
     } catch (const std::exception& error) {
       return addressed("", refused_[peer] = error.what());
     }
   }
-  addressed(engine_for(peer).mailbox().address(), "");
+  addressed(engine_for(peer).worker().address(), "");
 }
 
-void Switchboard::connect(PeerId peer, const std::string& address, const Fabric::Done& failed) {
+void WorkerPool::connect(PeerId peer, const std::string& address, const Fabric::Done& failed) {
   const auto refusal = refused_.find(peer);
   if (refusal != refused_.end()) return failed(refusal->second);
   engine_for(peer).connect(peer, address, failed);
 }
 
-void Switchboard::disconnect(PeerId peer) {
+void WorkerPool::disconnect(PeerId peer) {
   refused_.erase(peer);
   const bool reached = engine_for(peer).disconnect(peer);
   const auto own = neighbours_.extract(peer);
@@ -78,11 +78,11 @@ void Switchboard::disconnect(PeerId peer) {
   if (unreached_.size() > kMaxUnreached) drop_oldest_unreached();
 }
 
-void Switchboard::drop_oldest_unreached() {
-  close_and_leave_placeholders([this] { unreached_.pop_front(); });
+void WorkerPool::drop_oldest_unreached() {
+  close_and_reserve_fds([this] { unreached_.pop_front(); });
 }
 
-Engine& Switchboard::engine_for(PeerId peer) {
+ProgressEngine& WorkerPool::engine_for(PeerId peer) {
   const auto own = neighbours_.find(peer);
   return own != neighbours_.end() ? *own->second : common_;
 }

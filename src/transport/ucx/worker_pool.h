@@ -11,40 +11,40 @@
 namespace gradwire::ucx {
 
 /// Decides which engine serves a peer. For the thread of `loop` only, which must run no job after
-/// the switchboard's end.
+/// the pool's end.
 ///
-/// In UCX's shared memory, all senders to a mailbox write to one queue, and one that is stopped or
-/// killed between taking a slot and filling it blocks the rest. So each peer on this machine gets
-/// an engine of its own. Networks have no such flaw, and the other peers share one.
-class Switchboard {
+/// In UCX's shared memory, all senders to a UCP worker write to one queue, and one that is stopped
+/// or killed between taking a slot and filling it blocks the rest. So each peer on this machine
+/// gets an engine of its own. Networks have no such flaw, and the other peers share one.
+class WorkerPool {
  public:
   /// Throws Error, with what UCX had to say.
-  Switchboard(const std::string& host, EventLoop& loop);
-  Switchboard(const Switchboard&) = delete;
-  Switchboard& operator=(const Switchboard&) = delete;
-  ~Switchboard();
+  WorkerPool(const std::string& host, EventLoop& loop);
+  WorkerPool(const WorkerPool&) = delete;
+  WorkerPool& operator=(const WorkerPool&) = delete;
+  ~WorkerPool();
 
-  const Session& session() const { return session_; }
+  const UcpContext& context() const { return context_; }
   /// These are as Fabric's.
-  std::vector<std::string> remarks() const;
+  std::vector<std::string> warnings() const;
   const std::string& machine() const { return machine_; }
   void expect(PeerId peer, const std::string& machine, const Fabric::Addressed& addressed);
   void connect(PeerId peer, const std::string& address, const Fabric::Done& failed);
   void disconnect(PeerId peer);
 
-  Engine& engine_for(PeerId peer);
+  ProgressEngine& engine_for(PeerId peer);
 
  private:
   void drop_oldest_unreached();
 
   EventLoop& loop_;
-  const Session session_;
-  Engine common_{session_, loop_};
+  const UcpContext context_;
+  ProgressEngine common_{context_, loop_};
   const std::string machine_;
-  std::unordered_map<PeerId, std::unique_ptr<Engine>> neighbours_;
+  std::unordered_map<PeerId, std::unique_ptr<ProgressEngine>> neighbours_;
   std::unordered_map<PeerId, std::string> refused_;  // why these neighbours got no engine
-  std::list<std::unique_ptr<Engine>> closing_;
-  std::list<std::unique_ptr<Engine>> unreached_;  // the oldest first
+  std::list<std::unique_ptr<ProgressEngine>> closing_;
+  std::list<std::unique_ptr<ProgressEngine>> unreached_;  // the oldest first
 };
 
 }  // namespace gradwire::ucx

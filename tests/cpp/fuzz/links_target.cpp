@@ -24,13 +24,13 @@ enum class Subject : uint8_t { kAddress, kHello, kStream, kSharedMemory };
 enum class Move : uint8_t {
   kRead,
   kSendBytes,
-  kLend,
+  kWriteBlock,
   kTrim,
   kAnnounce,
   kOverwriteIncomingRing,
   kOverwriteOutgoingRing,
   kWrite,
-  kHangUp,
+  kShutDown,
 };
 enum class Enclosure : uint8_t { kNothing, kMemory, kSocket };
 
@@ -70,7 +70,7 @@ void read_frames(FrameReader& reader, Stream& stream, std::vector<Frame>& frames
   }
   for (const auto& [kind, entry] : reader.take_resends()) {
     if (kind == RecordHeader::Kind::kResend)
-      touch(stream.take_back(entry.place, entry.size).view());
+      touch(stream.reclaim_block(entry.place, entry.size).view());
   }
 }
 
@@ -135,7 +135,7 @@ void read_shared_memory(Reader in) {
   std::vector<Descriptor> sockets = socket_pair();
   const int far_socket = sockets[1].get();
   Ring far_ring = incoming.fresh_ring();
-  BlockLender far_lender(far_socket);
+  ShmBlockWriter far_writer(far_socket);
   ShmStream stream(std::move(sockets[0]), outgoing.fresh_ring(), Ring(incoming.descriptor),
                    Doorbell(Descriptor::open([] { return dup(doorbell.memory()); }),
                             Descriptor::open([] { return dup(doorbell.signal()); })),
@@ -145,7 +145,7 @@ void read_shared_memory(Reader in) {
   std::vector<Frame> frames;
 
   while (!in.at_end()) {
-    switch (in.get_enum(Move::kHangUp)) {
+    switch (in.get_enum(Move::kShutDown)) {
       case Move::kRead:
         frames.clear();
         if (in.get<bool>()) stream.notice_readable();
@@ -154,11 +154,11 @@ void read_shared_memory(Reader in) {
       case Move::kSendBytes:
         far_ring.write(in.get_text());
         break;
-      case Move::kLend:
-        far_lender.lend(in.get_text());
+      case Move::kWriteBlock:
+        far_writer.write_block(in.get_text());
         break;
       case Move::kTrim:
-        far_lender.trim();
+        far_writer.trim();
         break;
       case Move::kAnnounce:
         announce(far_socket, in);
@@ -174,8 +174,8 @@ void read_shared_memory(Reader in) {
         stream.write("head", std::string_view(filler).substr(0, in.get<uint8_t>() * 4099));
         break;
       }
-      case Move::kHangUp:
-        hang_up(far_socket);
+      case Move::kShutDown:
+        shutdown_socket(far_socket);
         break;
     }
   }
@@ -232,16 +232,16 @@ std::vector<std::string> seeds() {
     seeds.push_back(moves.put(Move::kSendBytes).put(frames).put(Move::kRead).put(true).take());
   }
 
-  Writer lent = about(Subject::kSharedMemory);
-  lent.put(Move::kLend).put("a blob").put(Move::kSendBytes).put(frames_with({1, kInline}));
-  lent.put(Move::kRead).put(false).put(Move::kRead).put(false);
-  seeds.push_back(lent.put(Move::kTrim).put(Move::kTrim).put(Move::kRead).put(true).take());
+  Writer written = about(Subject::kSharedMemory);
+  written.put(Move::kWriteBlock).put("a blob").put(Move::kSendBytes).put(frames_with({1, kInline}));
+  written.put(Move::kRead).put(false).put(Move::kRead).put(false);
+  seeds.push_back(written.put(Move::kTrim).put(Move::kTrim).put(Move::kRead).put(true).take());
 
   Writer announced = about(Subject::kSharedMemory);
   announced.put(Move::kAnnounce).put(Writer().put(int64_t{7}).view());
   announced.put(Enclosure::kMemory).put(uint16_t{4096});
   announced.put(Move::kSendBytes).put(frames_with({7})).put(Move::kRead).put(true);
-  seeds.push_back(announced.put(Move::kHangUp).take());
+  seeds.push_back(announced.put(Move::kShutDown).take());
 
   Writer resent = about(Subject::kSharedMemory);
   resent.put(Move::kAnnounce).put(Writer().put(int64_t{7}).view()).put(Enclosure::kNothing);

@@ -295,7 +295,7 @@ std::string barrier_script() {
   std::vector<Step> steps;
   enum : uint8_t { kArrive, kAbandon, kGiveUp };
   const auto tell = [&](PeerId peer, uint8_t step, uint64_t ticket, const Failure& failure) {
-    Writer out = message(Kind::kBarrier);
+    Writer out = message(MessageType::kBarrier);
     out.put(step).put(ticket).put(uint64_t{0}).put(std::vector<PeerId>{kVictim, 1, 2});
     if (step == kArrive) {
       out.put(peer == 1);  // whether it has more
@@ -334,23 +334,23 @@ std::vector<std::string> seeds() {
   for (const auto& cues : plays) {
     for (const bool dynamic : {false, true}) seeds.push_back(record(dynamic, cues));
   }
-  Writer mapped = message(Kind::kRequest);
+  Writer mapped = message(MessageType::kRequest);
   Request{.function = "f", .devices = {0x0100, 0x0101}}.write(mapped.put(uint64_t{1}));
   seeds.push_back(script_of(false, {{kGuess, 1, mapped.take() + std::string(40, '\0')}}));
-  Writer status = message(Kind::kStatus);
+  Writer status = message(MessageType::kStatus);
   const StatusReport::Entry call{1, 1, {"w1", "w0", "f"}};
   StatusReport{{}, {call}, {call}}.write(status.put(uint64_t{1}));
   seeds.push_back(script_of(false, {{kAskStatus}, {kSend, 1, status.take()}}));
   Writer greeting;
   Member{1, 1, "w1", "1"}.write(greeting);
   seeds.push_back(script_of(true, {{kGreet, 1, greeting.take()}}));
-  Writer failure = message(Kind::kFailure);
+  Writer failure = message(MessageType::kFailure);
   Failure{Failure::Kind::kRemote, "it failed", "w1", "pickled"}.write(failure.put(uint64_t{1}));
   seeds.push_back(script_of(false, {{kCall, 1}, {kSend, 1, failure.take()}}));
   seeds.push_back(barrier_script());
   // Whatever kinds these plays lack.
-  for (uint8_t kind = 0; kind <= static_cast<uint8_t>(kLastKind); ++kind) {
-    const Step guess{kGuess, 1, message(Kind{kind}).take() + std::string(40, '\0')};
+  for (uint8_t kind = 0; kind <= static_cast<uint8_t>(kLastMessageType); ++kind) {
+    const Step guess{kGuess, 1, message(MessageType{kind}).take() + std::string(40, '\0')};
     seeds.push_back(script_of(kind % 2 == 0, {guess}));
   }
   return seeds;

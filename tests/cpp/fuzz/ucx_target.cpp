@@ -7,16 +7,16 @@ namespace gradwire::fuzz {
 namespace {
 
 void assemble(const ucx::Announce& announce, size_t other_blobs) {
-  ucx::Arrival arrival(announce);
-  arrival.note_rest({"head", std::vector<Blob>(other_blobs)});
-  arrival.prepare([](const ucx::Part& part) { return Blob::allocate(1 + part.index % 7); });
-  arrival.note_sent();
+  ucx::IncomingTransfer incoming(announce);
+  incoming.note_remainder({"head", std::vector<Blob>(other_blobs)});
+  incoming.prepare([](const ucx::Part& part) { return Blob::allocate(1 + part.index % 7); });
+  incoming.note_sent();
   for (uint64_t piece = announce.pieces(); piece > 0; --piece) {
-    require(!arrival.is_complete(), "a frame waits for every piece");
-    arrival.note_piece();
+    require(!incoming.is_complete(), "a frame waits for every piece");
+    incoming.note_piece();
   }
-  require(arrival.is_complete(), "a frame waits for nothing more");
-  const Frame frame = arrival.take_frame();
+  require(incoming.is_complete(), "a frame waits for nothing more");
+  const Frame frame = incoming.take_frame();
   require(frame.blobs.size() == other_blobs + announce.parts.size(), "no blob is lost");
   for (const ucx::Part& part : announce.parts) {
     require(frame.blobs.at(part.index).size() == 1 + part.index % 7, "each part is in its place");
@@ -37,7 +37,7 @@ std::vector<std::string> seeds() {
                                            ucx::Ready{},
                                            ucx::Decline{"why"},
                                            ucx::Announce{1, {{0, 5}, {3, ucx::kPieceBytes + 1}}},
-                                           ucx::Rest{1, "head"},
+                                           ucx::FrameRemainder{1, "head"},
                                            ucx::Sent{1}};
   std::vector<std::string> seeds;
   seeds.reserve(messages.size());

@@ -51,12 +51,13 @@ class Actor::Value final : public Object {
   const std::vector<Handle> inner_;
 };
 
-Actor::Actor(World& world, Ledger& ledger, Node& node, Roster roster)
+Actor::Actor(World& world, Ledger& ledger, Node& node, MemberList member_list)
     : world_(world),
       ledger_(ledger),
       node_(node),
-      id_(roster.self),
-      runtime_(Runtime::create(node.machine(), std::make_shared<QuietHost>(), std::move(roster),
+      id_(member_list.self),
+      runtime_(Runtime::create(node.machine(), std::make_shared<QuietHost>(),
+                               std::move(member_list),
                                {.rpc_timeout = 0s, .failure_timeout = kFailureTimeout})) {}
 
 void Actor::start() {

@@ -15,7 +15,7 @@ inline constexpr Duration kFailureTimeout = std::chrono::seconds(1);
 /// A program that uses a real Runtime at random, and checks what it gets.
 class Actor final : public Runner, public std::enable_shared_from_this<Actor> {
  public:
-  Actor(World& world, Ledger& ledger, Node& node, Roster roster);
+  Actor(World& world, Ledger& ledger, Node& node, MemberList member_list);
 
   void start();
   /// Does one thing, unless it has not joined yet or has begun to shut down.

@@ -9,7 +9,7 @@ class BadMessages : public testing::Test {
  protected:
   /// A request from w1, with no arguments.
   void receive(const Request& request) {
-    Writer head = message(Kind::kRequest);
+    Writer head = message(MessageType::kRequest);
     request.write(head.put(uint64_t{1}));
     receive(sender.courier.pack(std::move(head), 0, {}, {}).head);
   }

@@ -44,7 +44,7 @@ TEST(DynamicGroups, AWorkerIsToldOfEachNewcomerOnceAndOnlyWhenThereIsWork) {
   std::vector<std::string> introduced;
   stage.nodes[1].tap = [&](PeerId, const Frame& frame) {
     Reader in(frame.head);
-    if (in.get<Kind>() != Kind::kMembers) return;
+    if (in.get<MessageType>() != MessageType::kMembers) return;
     while (!in.at_end()) introduced.push_back(Member::read(in).name);
   };
   Runtime& oldest = stage.start(0);

@@ -52,7 +52,7 @@ Joined join(Server& server, int rank, int size) {
       {.host = "memory", .rank = rank, .world_size = size},
       Key("a key for the simulation", "the simulation"), std::chrono::minutes(5), host,
       [&](const auto&... /*place*/) { return std::make_shared<Client>(server, joined.traffic); });
-  joined.roster = rendezvous.join(concat("w", rank), std::to_string(rank));
+  joined.member_list = rendezvous.join(concat("w", rank), std::to_string(rank));
   return joined;
 }
 

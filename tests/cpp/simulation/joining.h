@@ -13,7 +13,7 @@ struct StoreTraffic {
 };
 
 struct Joined {
-  Roster roster;
+  MemberList member_list;
   StoreTraffic traffic;
 };
 

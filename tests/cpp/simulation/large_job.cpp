@@ -26,11 +26,12 @@ void descend(const at::Tensor& weight, const at::Tensor& gradient) {
 /// Trains `first` and the next worker's `second`, and serves its own `second` to the one before.
 class Trainer final : public Runner {
  public:
-  Trainer(Node& node, Roster roster)
-      : next((roster.self + 1) % roster.members.size()),
-        first(initial_weight(roster.self)),
-        second(initial_weight(roster.self)),
-        runtime(Runtime::create(node.machine(), std::make_shared<Host>(), std::move(roster), {})) {}
+  Trainer(Node& node, MemberList member_list)
+      : next((member_list.self + 1) % member_list.members.size()),
+        first(initial_weight(member_list.self)),
+        second(initial_weight(member_list.self)),
+        runtime(Runtime::create(node.machine(), std::make_shared<Host>(), std::move(member_list),
+                                {})) {}
 
   void train() {
     for (int step = 0; step < kSteps; ++step) {
@@ -125,9 +126,9 @@ class LargeJob {
 
   void start(int size) {
     for (Joined& joined : join_in_memory(size)) {
-      Node& node = nodes_.emplace_back(world_, nodes_, joined.roster.self);
+      Node& node = nodes_.emplace_back(world_, nodes_, joined.member_list.self);
       node.let_jobs_block();
-      const auto trainer = std::make_shared<Trainer>(node, std::move(joined.roster));
+      const auto trainer = std::make_shared<Trainer>(node, std::move(joined.member_list));
       trainer->runtime->calls.set_runner(Request::Language::kRegistered, trainer);
       trainers_.push_back(trainer);
       outcomes_.push_back({.store = joined.traffic});

@@ -13,7 +13,7 @@ class Passes : public testing::Test {
  protected:
   /// From w1, ahead of the start of its pass.
   void receive_early_gradient(GlobalId pass) {
-    Writer head = message(Kind::kGradient);
+    Writer head = message(MessageType::kGradient);
     head.put(pass).put(make_id(0, 1)).put(uint64_t{0});
     stage.nodes[0].listener().on_frame(1, {w1.courier.pack(std::move(head), 0, {}, {}).head, {}});
     stage.settle();
@@ -40,7 +40,7 @@ TEST_F(Passes, LosingARootBeforeItsFirstStartDropsNoOtherRootsPass) {
 TEST_F(Passes, OneThatItsRootSkipsIsDropped) {
   receive_early_gradient(make_id(1, 1));
   ASSERT_EQ(count(), 1);
-  Writer start = message(Kind::kStartPass);
+  Writer start = message(MessageType::kStartPass);
   Plan{.context = make_id(1, 1)}.write(start.put(make_id(1, 2)));
   write_frontier({}, start);
   w1.peers.send(0, start);

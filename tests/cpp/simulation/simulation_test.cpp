@@ -55,9 +55,9 @@ class Story {
         {id, rank, concat("w", rank), nodes_.emplace_back(world_, nodes_, id).address()});
   }
 
-  void start_actor(Roster roster) {
-    Node& node = nodes_[roster.self];
-    const auto actor = std::make_shared<Actor>(world_, ledger_, node, std::move(roster));
+  void start_actor(MemberList member_list) {
+    Node& node = nodes_[member_list.self];
+    const auto actor = std::make_shared<Actor>(world_, ledger_, node, std::move(member_list));
     ledger_.actors.push_back(actor);
     actor->start();
   }

@@ -33,11 +33,11 @@ class Stage {
 
   /// Makes the worker `id`, which has yet to start.
   Runtime& cast(PeerId id) {
-    Roster roster{id, members, dynamic_};
-    if (dynamic_) roster.members.resize(id + 1);
+    MemberList member_list{id, members, dynamic_};
+    if (dynamic_) member_list.members.resize(id + 1);
     const auto& player = players_.emplace_back(std::make_shared<Player>(function_));
     player->runtime =
-        Runtime::create(nodes[id].machine(), std::make_shared<QuietHost>(), std::move(roster),
+        Runtime::create(nodes[id].machine(), std::make_shared<QuietHost>(), std::move(member_list),
                         {.rpc_timeout = Timeout::zero(), .failure_timeout = Timeout::zero()});
     player->runtime->calls.set_runner(Request::Language::kRegistered, player);
     return *player->runtime;

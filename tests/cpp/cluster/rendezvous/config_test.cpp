@@ -37,15 +37,15 @@ const Settings kTorchrun{{"RANK", "1"},
                          {"MASTER_PORT", "29500"},
                          {"TORCHELASTIC_RESTART_COUNT", "0"}};
 
-MeetingPoint parse(const Settings& settings, std::optional<int> rank = {},
-                   std::optional<int> world_size = {}, const std::string& method = "env://") {
-  return MeetingPoint::parse(method, rank, world_size, [&](const char* name) {
+RendezvousConfig parse(const Settings& settings, std::optional<int> rank = {},
+                       std::optional<int> world_size = {}, const std::string& method = "env://") {
+  return RendezvousConfig::parse(method, rank, world_size, [&](const char* name) {
     return settings.contains(name) ? std::optional(settings.at(name)) : std::nullopt;
   });
 }
 
-std::string place(const MeetingPoint& point) {
-  return concat(point.rank, " of ", point.world_size.value_or(0), " at ", point.host);
+std::string place(const RendezvousConfig& config) {
+  return concat(config.rank, " of ", config.world_size.value_or(0), " at ", config.host);
 }
 
 template <class... Arguments>
@@ -57,53 +57,53 @@ void expect_refusal(const std::string& text, const Settings& settings, Arguments
   }
 }
 
-TEST(MeetingPoint, SrunGivesTheRankTheSizeOfTheStepAndItsFirstNode) {
+TEST(RendezvousConfig, SrunGivesTheRankTheSizeOfTheStepAndItsFirstNode) {
   EXPECT_EQ(place(parse(kSrun)), "5 of 6 at gpu07");
   EXPECT_EQ(place(parse(Settings{{"SLURM_STEP_NUM_NODES", "1"}} + kSrun)), "5 of 6 at 127.0.0.1");
   EXPECT_EQ(place(parse(kSrun, {}, {}, "tcp://head:1")), "5 of 6 at head");
 }
 
-TEST(MeetingPoint, TheUsersVariablesWinOverTheLaunchers) {
-  const MeetingPoint point = parse(
+TEST(RendezvousConfig, TheUsersVariablesWinOverTheLaunchers) {
+  const RendezvousConfig config = parse(
       Settings{{"MASTER_ADDR", "[fd00::1]"}, {"MASTER_PORT", "9"}, {"WORLD_SIZE", "7"}} + kSrun);
-  EXPECT_EQ(place(point), "5 of 7 at fd00::1");
-  EXPECT_EQ(point.port, 9);
+  EXPECT_EQ(place(config), "5 of 7 at fd00::1");
+  EXPECT_EQ(config.port, 9);
 }
 
-TEST(MeetingPoint, TheInnermostLauncherCounts) {
+TEST(RendezvousConfig, TheInnermostLauncherCounts) {
   EXPECT_EQ(place(parse(kMpirun + kSrun)), "2 of 4 at 127.0.0.1");
   EXPECT_EQ(place(parse(kTorchrun + kMpirun + kSrun)), "1 of 2 at localhost");
 }
 
-TEST(MeetingPoint, ABatchScriptIsNoRankOfItsJob) {
+TEST(RendezvousConfig, ABatchScriptIsNoRankOfItsJob) {
   expect_refusal("start each worker with torchrun, srun or mpirun", kBatchScript);
 }
 
-TEST(MeetingPoint, WorkersThatATaskStartsItselfKeepTheirOwnGroup) {
+TEST(RendezvousConfig, WorkersThatATaskStartsItselfKeepTheirOwnGroup) {
   const Settings master{{"MASTER_ADDR", "head"}, {"MASTER_PORT", "9"}};
   EXPECT_EQ(place(parse(master + kSrun, 1)), "1 of 0 at head");
   expect_refusal("MASTER_ADDR expected", kSrun, 1, 2);
 }
 
-TEST(MeetingPoint, MpirunOverSeveralNodesSaysHowToNameTheMaster) {
+TEST(RendezvousConfig, MpirunOverSeveralNodesSaysHowToNameTheMaster) {
   const Settings spread = Settings{{"OMPI_COMM_WORLD_LOCAL_SIZE", "2"}} + kMpirun;
   expect_refusal("-x MASTER_ADDR=HOST", spread);
   EXPECT_EQ(place(parse(Settings{{"MASTER_ADDR", "head"}} + spread)), "2 of 4 at head");
 }
 
-TEST(MeetingPoint, AMalformedVariableIsNamed) {
+TEST(RendezvousConfig, AMalformedVariableIsNamed) {
   expect_refusal("SLURM_PROCID must be a whole number", Settings{{"SLURM_PROCID", "x"}} + kSrun);
 }
 
-TEST(MeetingPoint, TheRanksOfAStepShareAPortAndAScopeThatOtherStepsDoNot) {
+TEST(RendezvousConfig, TheRanksOfAStepShareAPortAndAScopeThatOtherStepsDoNot) {
   EXPECT_EQ(parse(kSrun).port, parse(Settings{{"SLURM_PROCID", "0"}} + kSrun).port);
   std::set<int> ports;
   std::set<std::string> scopes;
   for (const char* job : {"77", "78", "79"}) {
     for (const char* step : {"0", "1", "2"}) {
-      const auto point = parse(Settings{{"SLURM_JOB_ID", job}, {"SLURM_STEP_ID", step}} + kSrun);
-      ports.insert(point.port);
-      scopes.insert(point.job);
+      const auto config = parse(Settings{{"SLURM_JOB_ID", job}, {"SLURM_STEP_ID", step}} + kSrun);
+      ports.insert(config.port);
+      scopes.insert(config.job);
     }
   }
   EXPECT_EQ(ports.size(), 9);
@@ -112,19 +112,19 @@ TEST(MeetingPoint, TheRanksOfAStepShareAPortAndAScopeThatOtherStepsDoNot) {
   EXPECT_LT(*ports.rbegin(), 29'000);
 }
 
-TEST(MeetingPoint, ALoopbackMasterConfinesAJobUnlessTorchrunSpreadsIt) {
+TEST(RendezvousConfig, ALoopbackMasterConfinesAJobUnlessTorchrunSpreadsIt) {
   EXPECT_TRUE(parse(kTorchrun).is_loopback());
   EXPECT_FALSE(parse(Settings{{"GROUP_WORLD_SIZE", "2"}} + kTorchrun).is_loopback());
   EXPECT_FALSE(parse({}, 0, 1, "tcp://127.example:1").is_loopback());
 }
 
-TEST(MeetingPoint, AGroupWithinOneOfTorchrunsNodesKeepsItsLoopbackMaster) {
+TEST(RendezvousConfig, AGroupWithinOneOfTorchrunsNodesKeepsItsLoopbackMaster) {
   const Settings wide = Settings{{"GROUP_WORLD_SIZE", "2"}, {"WORLD_SIZE", "4"}} + kTorchrun;
   EXPECT_TRUE(parse(wide, 1, 2, "tcp://127.0.0.1:1").is_loopback());
   EXPECT_TRUE(parse(wide, 1, {}, "tcp://127.0.0.1:1").is_loopback());
 }
 
-TEST(MeetingPoint, OnlyAGroupOfTheLaunchersOwnProcessesIsKnownToBeOnItsNode) {
+TEST(RendezvousConfig, OnlyAGroupOfTheLaunchersOwnProcessesIsKnownToBeOnItsNode) {
   const Settings master{{"MASTER_ADDR", "head"}, {"MASTER_PORT", "9"}};
   for (const Settings& each :
        {kTorchrun, kMpirun, Settings{{"SLURM_STEP_NUM_NODES", "1"}} + kSrun}) {

@@ -26,13 +26,13 @@ std::string additions(int count) {
 }
 
 TEST(HostedStore, OutlivesAClientThatLeavesBeforeItsAnswers) {
-  MeetingPoint point;
-  point.host = "127.0.0.1";
-  point.port = port_of(listen_tcp(point.host, 0));
-  const auto store = Store::open(point, Clock::now() + kPatience, [] {});
+  RendezvousConfig config;
+  config.host = "127.0.0.1";
+  config.port = port_of(listen_tcp(config.host, 0));
+  const auto store = Store::open(config, Clock::now() + kPatience, [] {});
   ASSERT_TRUE(store->hosted_here());
   {
-    const Descriptor client = connect_tcp(point.host, point.port);
+    const Descriptor client = connect_tcp(config.host, config.port);
     pollfd connected{client.get(), POLLOUT, 0};
     ASSERT_EQ(poll(&connected, 1, -1), 1);
     // With MSG_MORE they leave at the close, so that no answer can come before it.

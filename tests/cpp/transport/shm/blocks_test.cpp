@@ -50,7 +50,7 @@ std::vector<CacheQuota> spend_budget(size_t size) {
 class SharedBlocks : public testing::Test {
  protected:
   Blob transfer(const std::string& bytes) {
-    return receiver.borrow(sender.lend(bytes), bytes.size()).value();
+    return receiver.read_block(sender.write_block(bytes), bytes.size()).value();
   }
 
   /// Forks. The child runs `check` once the parent has run `meanwhile`. Returns its wait status.
@@ -72,8 +72,8 @@ class SharedBlocks : public testing::Test {
     EXPECT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()), 0);
     return ends;
   });
-  BlockLender sender{sockets[0].get()};
-  BlockBorrower receiver{sockets[1].get()};
+  ShmBlockWriter sender{sockets[0].get()};
+  ShmBlockReader receiver{sockets[1].get()};
   const std::string bytes = pattern(kBlobBytes);
 };
 
@@ -145,21 +145,21 @@ TEST_F(SharedBlocks, AForkWithNoAddressSpaceLeavesTheChildWithoutTheBlobInsteadO
 TEST_F(SharedBlocks, TheBudgetIsTheProcessesAndSmallBlocksLeaveSomeToLargeOnes) {
   {
     const std::vector<CacheQuota> other_links = spend_budget(limits::kKiB);
-    EXPECT_EQ(sender.lend("small"), 0);
+    EXPECT_EQ(sender.write_block("small"), 0);
     EXPECT_TRUE(transfer(bytes).view() == bytes);
   }
   EXPECT_EQ(transfer("small").view(), "small");
 }
 
 TEST_F(SharedBlocks, AReceiverWithoutADescriptorGetsTheBytesFromTheSender) {
-  const uint64_t block = sender.lend(bytes);
+  const uint64_t block = sender.write_block(bytes);
   {
     const LoweredLimit limit(RLIMIT_NOFILE, 0);
-    EXPECT_FALSE(receiver.borrow(block, bytes.size()));
+    EXPECT_FALSE(receiver.read_block(block, bytes.size()));
   }
-  EXPECT_TRUE(sender.take_back(block, bytes.size()).view() == bytes);
-  EXPECT_TRUE(throws<ProtocolError>("unknown block", [&] { sender.take_back(block, 1); }));
-  EXPECT_EQ(sender.lend(bytes), 0);
+  EXPECT_TRUE(sender.reclaim_block(block, bytes.size()).view() == bytes);
+  EXPECT_TRUE(throws<ProtocolError>("unknown block", [&] { sender.reclaim_block(block, 1); }));
+  EXPECT_EQ(sender.write_block(bytes), 0);
   sender.trim();
   EXPECT_TRUE(transfer(bytes).view() == bytes);
 }

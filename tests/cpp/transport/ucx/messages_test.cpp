@@ -17,7 +17,7 @@ TEST(UcxMessages, SurviveEncodingButNotTruncation) {
   for (const ucx::Message& message :
        {ucx::Message(ucx::Hello{"machine"}), ucx::Message(ucx::Offer{"address"}),
         ucx::Message(ucx::Ready{}), ucx::Message(ucx::Decline{"why"}),
-        ucx::Message(Announce{7, {{1, 5}, {3, 9, 257}}}), ucx::Message(ucx::Rest{7, ""}),
+        ucx::Message(Announce{7, {{1, 5}, {3, 9, 257}}}), ucx::Message(ucx::FrameRemainder{7, ""}),
         ucx::Message(ucx::Sent{7})}) {
     const std::string head = ucx::encode(message);
     EXPECT_EQ(ucx::decode(head).index(), message.index());
@@ -41,12 +41,12 @@ TEST(UcxMessages, StayWithinTheLimitsOfAFrame) {
                          Announce{ucx::Fabric::kNumbers - 1, {{0, ucx::kPieceBytes + 1}}}));
 }
 
-TEST(UcxArrival, RefusesARestThatLeavesAGapOrComesTwice) {
-  ucx::Arrival gap(Announce{1, {{1, 8}}});
-  EXPECT_THROW(gap.note_rest({}), ProtocolError);
-  ucx::Arrival twice(Announce{1, {{0, 8}}});
-  twice.note_rest({});
-  EXPECT_THROW(twice.note_rest({}), ProtocolError);
+TEST(UcxIncomingTransfer, RefusesARemainderThatLeavesAGapOrComesTwice) {
+  ucx::IncomingTransfer gap(Announce{1, {{1, 8}}});
+  EXPECT_THROW(gap.note_remainder({}), ProtocolError);
+  ucx::IncomingTransfer twice(Announce{1, {{0, 8}}});
+  twice.note_remainder({});
+  EXPECT_THROW(twice.note_remainder({}), ProtocolError);
 }
 
 }  // namespace

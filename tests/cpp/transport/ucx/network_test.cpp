@@ -27,7 +27,7 @@ constexpr DeviceId kFullDevice = kDevice + 1;
 /// Real UCX, with what passes through it counted, and faults on demand.
 class Tap final : public Fabric {
  public:
-  std::vector<std::string> remarks() const override { return real_->remarks(); }
+  std::vector<std::string> warnings() const override { return real_->warnings(); }
   std::string machine() const override { return real_->machine(); }
   bool reaches(DeviceId device) const override { return has_devices || real_->reaches(device); }
   EventLoop& loop() override { return real_->loop(); }
@@ -124,10 +124,10 @@ class PlainSource final : public BlobSource {
 
 /// A worker's network, with UCX behind a Tap.
 struct Side {
-  Side(PeerId self, std::string_view kind, Duration patience,
+  Side(PeerId self, std::string_view kind, Duration timeout,
        AllocateOnDevice allocate = allocate_plainly, Tap* made = new Tap)
       : tap(*made),
-        end(self, kind, std::unique_ptr<Fabric>(made), {patience, nullptr, allocate, patience}) {}
+        end(self, kind, std::unique_ptr<Fabric>(made), {timeout, nullptr, allocate, timeout}) {}
 
   Tap& tap;
   Endpoint end;
@@ -141,9 +141,9 @@ class UcxLinks : public testing::Test {
     if (!Fabric::is_built()) GTEST_SKIP() << "gradwire was built without UCX";
   }
 
-  void make(std::string_view kind = "tcp", Duration patience = kPatience) {
-    a.emplace(0, kind, patience);
-    b.emplace(1, kind, patience);
+  void make(std::string_view kind = "tcp", Duration timeout = kPatience) {
+    a.emplace(0, kind, timeout);
+    b.emplace(1, kind, timeout);
   }
 
   void connect() {
@@ -240,7 +240,7 @@ TEST_F(UcxLinks, FallBackWhenNoProbeGetsThrough) {
   EXPECT_EQ(link->kind(), "tcp");
 }
 
-TEST_F(UcxLinks, FallBackAtBothEndsWhenOneCannotMakeAMailbox) {
+TEST_F(UcxLinks, FallBackAtBothEndsWhenOneCannotMakeAUcpWorker) {
   make();
   b->tap.lacks_address = true;
   link = a->end.network.connect(1, b->end.network.address());

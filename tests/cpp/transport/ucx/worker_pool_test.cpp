@@ -1,4 +1,4 @@
-// What becomes of mailboxes and connections where setting up does not go through.
+// What becomes of UCP workers and connections where setting up does not go through.
 #include <sys/resource.h>
 
 #include <fstream>
@@ -191,7 +191,7 @@ TEST_F(UcxNeighbours, OneThatConnectsAfterTheOtherHasStoppedMapsNoOtherFile) {
   EXPECT_NE(connect_late(address), "");
 }
 
-TEST_F(UcxNeighbours, OneThatConnectsAfterItsMailboxMadeRoomMapsNoOtherFile) {
+TEST_F(UcxNeighbours, OneThatConnectsAfterItsUcpWorkerMadeRoomMapsNoOtherFile) {
   ASSERT_EQ(expect(*b, 0).error, "");
   const std::string address = expect(*a, 1).address;
   for (PeerId peer = 1; peer <= 9; ++peer) {
@@ -216,7 +216,7 @@ TEST_F(UcxNeighbours, ThoseThatNeverConnectCostNoMoreThanEight) {
   EXPECT_EQ(open_segments() - before, 8 * each);
 }
 
-TEST_F(UcxNeighbours, OneThatGotNoMailboxIsNotServedByTheCommonOne) {
+TEST_F(UcxNeighbours, OneThatGotNoUcpWorkerIsNotServedByTheCommonOne) {
   const std::string address = expect(*b, 0).address;
   rlimit before{};
   ASSERT_EQ(getrlimit(RLIMIT_NOFILE, &before), 0);

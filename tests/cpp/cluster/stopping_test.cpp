@@ -35,7 +35,7 @@ class HastyNetwork final : public Network {
   Listener* listener_ = nullptr;
 };
 
-TEST(Goodbyes, OneWhoHangsUpAtThemIsNotLostWhileOthersCouldBeToldSo) {
+TEST(Stopping, APeerThatHangsUpAtTheCloseMessageIsNotLostWhileOthersCouldBeToldSo) {
   Stage stage(3, false, {});
   HastyNetwork network;
   Peers peers(stage.cast(0).env(), network, {0, stage.members}, Duration::zero());
