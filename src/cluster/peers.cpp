@@ -9,14 +9,6 @@ namespace {
 
 const char* const kStopped = "this worker has shut down";
 
-/// A peer's Ping may wait for long behind the rest of what it sends. So after this many ticks in
-/// which it was heard and got nothing, it gets a Pong unasked.
-constexpr int kMostMuteTicks = 2;
-
-Duration tick_interval(Duration failure_timeout) {
-  return std::min<Duration>(failure_timeout / 16, std::chrono::seconds(1));
-}
-
 bool may_name_others(std::string_view head) {
   return static_cast<MessageType>(head.front()) > MessageType::kMembers;
 }
@@ -29,22 +21,15 @@ Peers::Peers(const Environment& env, Network& network, MemberList member_list,
       network_(network),
       self_(member_list.members.at(member_list.self)),
       dynamic_(member_list.dynamic),
-      failure_timeout_(failure_timeout) {
+      failure_detector_(env.scheduler, router_, *this, failure_timeout) {
   for (Member& member : member_list.members) {
     const Member& added = add(std::move(member)).member;
-    if (!dynamic_ || added.id == self_.id) index(added);
+    if (!dynamic_ || added.id == self_.id) directory_.publish(added);
   }
-  handle(MessageType::kPing,
-         [this](PeerId from, Reader&, Frame&) { send(from, message(MessageType::kPong)); });
-  handle(MessageType::kPong, [](PeerId, Reader&, Frame&) {});
   handle(MessageType::kClose,
-         [this](PeerId from, Reader&, Frame&) { end(from, "it has shut down"); });
+         [this](PeerId from, Reader&, Frame&) { disconnect(from, "it has shut down"); });
   if (dynamic_)
     handle(MessageType::kMembers, [this](PeerId, Reader& in, Frame&) { on_members(in); });
-}
-
-void Peers::handle(MessageType type, Handler handler) {
-  handlers_[static_cast<size_t>(type)] = std::move(handler);
 }
 
 void Peers::on_lost(std::function<void(PeerId)> routine) {
@@ -55,7 +40,7 @@ void Peers::start() {
   Writer greeting;
   self_.write(greeting);
   network_.start(self_.id, greeting.take(), *this);
-  if (failure_timeout_ > Duration::zero()) tick();
+  failure_detector_.start();
 }
 
 void Peers::stop() {
@@ -89,21 +74,12 @@ void Peers::stop() {
 
 const Member& Peers::find(std::string_view name) {
   const std::lock_guard lock(mutex_);
-  if (const auto found = by_name_.find(name); found != by_name_.end()) return *found->second;
-  constexpr size_t kMostListed = 8;
-  std::string known;
-  size_t count = 0;
-  for (const auto& [other, member] : by_name_) {
-    if (++count <= kMostListed) known += concat(count > 1 ? ", " : "", other);
-  }
-  throw Error(concat("Unknown destination worker '", name, "'; the job has ", known,
-                     count > kMostListed ? " and more" : ""));
+  return directory_.find(name);
 }
 
 const Member& Peers::find(int rank) {
   const std::lock_guard lock(mutex_);
-  if (const auto found = by_rank_.find(rank); found != by_rank_.end()) return *found->second;
-  throw Error(concat("Unknown destination worker: nobody has rank ", rank));
+  return directory_.find(rank);
 }
 
 const Member& Peers::member(PeerId id) {
@@ -113,12 +89,11 @@ const Member& Peers::member(PeerId id) {
 
 std::vector<const Member*> Peers::members() {
   const std::lock_guard lock(mutex_);
-  std::vector<const Member*> members;
-  for (const auto& [name, member] : by_name_) {
+  std::vector<const Member*> members = directory_.published();
+  std::erase_if(members, [&](const Member* member) {
     const Peer& each = peers_.at(member->id);
-    if (!dynamic_ || !(each.end_reason || each.leaving)) members.push_back(member);
-  }
-  std::ranges::sort(members, {}, &Member::id);
+    return dynamic_ && (each.end_reason || each.leaving);
+  });
   return members;
 }
 
@@ -130,9 +105,8 @@ Peers::Peer& Peers::peer(PeerId id, const Lock& /*lock*/) {
 /// Keeps what it knows of that id already. Needs `mutex_`.
 Peers::Peer& Peers::add(Member member) {
   const PeerId id = member.id;
-  const auto [entry, added] = peers_.try_emplace(id, Peer{std::move(member)});
-  if (added && dynamic_) known_.push_back(&entry->second.member);
-  return entry->second;
+  if (const auto found = peers_.find(id); found != peers_.end()) return found->second;
+  return peers_.emplace(id, Peer{directory_.add(std::move(member))}).first->second;
 }
 
 /// A message may name a newcomer that has yet to reach its receiver, so it follows the records of
@@ -140,8 +114,8 @@ Peers::Peer& Peers::add(Member member) {
 void Peers::introduce(Peer& target) {
   Writer head = message(MessageType::kMembers);
   const size_t empty = head.view().size();
-  for (; target.introduced < known_.size(); ++target.introduced) {
-    const Member& member = *known_[target.introduced];
+  for (; target.introduced < directory_.records().size(); ++target.introduced) {
+    const Member& member = directory_.records()[target.introduced];
     if (member.id > target.member.id && member.id != self_.id) member.write(head);
   }
   if (head.view().size() > empty) target.links.front()->send({head.view()});
@@ -152,15 +126,9 @@ void Peers::on_members(Reader& in) {
   while (!in.at_end()) add(Member::read(in));
 }
 
-void Peers::index(const Member& member) {
-  for (const Member** entry : {&by_name_[member.name], &by_rank_[member.rank]}) {
-    if (*entry == nullptr || (*entry)->id < member.id) *entry = &member;
-  }
-}
-
 void Peers::admit(PeerId id) {
   Lock lock(mutex_);
-  index(peer(id, lock).member);
+  directory_.publish(peer(id, lock).member);
   lock.unlock();
   if (on_admitted_) on_admitted_(id);
 }
@@ -199,7 +167,8 @@ std::shared_ptr<Link> Peers::link_to(PeerId id, bool may_name_others) {
     target.links.push_back(network_.connect(id, target.member.address));
     linked_.push_back(id);
   }
-  if (target.introduced < known_.size() && may_name_others) introduce(target);
+  if (dynamic_ && may_name_others && target.introduced < directory_.records().size())
+    introduce(target);
   return target.links.front();
 }
 
@@ -296,14 +265,11 @@ void Peers::on_frame(PeerId from, Frame frame) {
   const size_t size = size_of(frame);
   stats_.with(from).received.add(size);
   const Span span(env_.timeline, {Mark::Kind::kReceive, from, 0, frame.head, size});
-  Reader in(frame.head);
-  const Handler& handler = handlers_[static_cast<size_t>(in.get_enum(kLastMessageType))];
-  if (!handler) throw ProtocolError("a kind that this worker does not serve");
-  handler(from, in, frame);
+  router_.dispatch(from, frame);
 }
 
 /// Closes the peer's links. It is lost when the last has delivered what it holds.
-void Peers::end(PeerId id, const std::string& reason) {
+void Peers::disconnect(PeerId id, const std::string& reason) {
   Lock lock(mutex_);
   Peer& ending = peer(id, lock);
   // The first reason stands, but a link may add to it.
@@ -312,7 +278,7 @@ void Peers::end(PeerId id, const std::string& reason) {
 }
 
 void Peers::on_closed(PeerId id, const Link& link, const std::string& reason) {
-  end(id, stopping_ ? kStopped : reason);
+  disconnect(id, stopping_ ? kStopped : reason);
   {
     const std::lock_guard lock(mutex_);
     Peer& ending = peers_.at(id);
@@ -325,39 +291,17 @@ void Peers::on_closed(PeerId id, const Link& link, const std::string& reason) {
   for (const auto& routine : lost_routines_) routine(id);
 }
 
-/// Counts silence in ticks, not in time, so that a worker that was itself stopped for a while
-/// does not wake up to declare the others dead.
-void Peers::tick() {
-  const Duration interval = tick_interval(failure_timeout_);
-  Deferred signs_of_life;
-  std::vector<PeerId> dead;
-  {
-    const std::lock_guard lock(mutex_);
-    if (stopped_) return;
-    for (const PeerId id : linked_) {
-      Peer& each = peers_.at(id);
-      uint64_t heard = 0;
-      for (const auto& link : each.links) heard += link->bytes_received();
-      each.ticks_since_receive =
-          std::exchange(each.bytes_heard, heard) == heard ? each.ticks_since_receive + 1 : 0;
-      const uint64_t sent = stats_.with(id).sent.messages;
-      each.ticks_since_send =
-          std::exchange(each.messages_sent, sent) == sent ? each.ticks_since_send + 1 : 0;
-      if ((each.ticks_since_receive + 1) * interval >= failure_timeout_) {
-        dead.push_back(id);
-      } else if (each.ticks_since_receive > 0) {
-        signs_of_life.emplace_back(id, message(MessageType::kPing));
-      } else if (each.ticks_since_send >= kMostMuteTicks) {
-        signs_of_life.emplace_back(id, message(MessageType::kPong));
-      }
-    }
+std::optional<std::vector<FailureDetector::Counters>> Peers::read_counters() {
+  const std::lock_guard lock(mutex_);
+  if (stopped_) return std::nullopt;
+  std::vector<FailureDetector::Counters> counters;
+  counters.reserve(linked_.size());
+  for (const PeerId id : linked_) {
+    uint64_t received = 0;
+    for (const auto& link : peers_.at(id).links) received += link->bytes_received();
+    counters.push_back({id, received, stats_.with(id).sent.messages});
   }
-  send(signs_of_life);
-  for (const PeerId id : dead) {
-    end(id, concat("it was silent for the failure timeout of ", to_milliseconds(failure_timeout_),
-                   " ms"));
-  }
-  env_.scheduler.at(env_.scheduler.now() + interval, [this] { tick(); });
+  return counters;
 }
 
 }  // namespace gradwire

@@ -1,9 +1,7 @@
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <functional>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -13,27 +11,28 @@
 #include <vector>
 
 #include "base/environment.h"
+#include "cluster/failure_detector.h"
 #include "cluster/link_stats.h"
-#include "cluster/member.h"
-#include "protocol/message_type.h"
+#include "cluster/member_directory.h"
+#include "protocol/router.h"
 #include "transport/link.h"
 
 namespace gradwire {
 
-/// Who is in the job, the links to them, and whether they live. Thread-safe once started.
+/// A worker's connection table: the links to each member of the job, and which members are lost.
+/// The layers above send and receive through it. Thread-safe once started.
 ///
 /// A link that breaks or stays silent ends that incarnation of the peer for this worker, for good.
 /// A layer that keeps state for a peer checks `is_lost` under its own lock before it adds any, and
 /// drops it in its `on_lost` routine, which runs after the peer's last frame.
-class Peers final : private Network::Listener {
+class Peers final : private Network::Listener, private FailureDetector::Links {
  public:
-  /// `in` stands after the kind and points into `frame`. The rules of Network::Listener apply.
-  using Handler = std::function<void(PeerId from, Reader& in, Frame& frame)>;
-
   Peers(const Environment& env, Network& network, MemberList member_list, Duration failure_timeout);
 
   /// These three are for the time before `start`.
-  void handle(MessageType type, Handler handler);
+  void handle(MessageType type, Router::Handler handler) {
+    router_.handle(type, std::move(handler));
+  }
   void on_lost(std::function<void(PeerId)> routine);
   /// Runs after `admit`, under the rules of Network::Listener.
   void on_admitted(std::function<void(PeerId)> routine) { on_admitted_ = std::move(routine); }
@@ -95,18 +94,13 @@ class Peers final : private Network::Listener {
 
  private:
   struct Peer {
-    Member member;
+    const Member& member;
     /// The first is the one to send on. There are two if both ends dialled at once.
     std::vector<std::shared_ptr<Link>> links = {};
     std::optional<std::string> end_reason = std::nullopt;
     bool lost = false;
     bool leaving = false;
-    uint64_t bytes_heard = 0;
-    int ticks_since_receive = 0;
-    /// The same for the other direction.
-    uint64_t messages_sent = 0;
-    int ticks_since_send = 0;
-    /// How many of `known_` it need not be told of.
+    /// How many of the directory's records it need not be told of.
     size_t introduced = 0;
   };
   using Lock = std::unique_lock<std::mutex>;
@@ -116,32 +110,31 @@ class Peers final : private Network::Listener {
   void on_frame(PeerId from, Frame frame) override;
   void on_closed(PeerId id, const Link& link, const std::string& reason) override;
 
+  std::optional<std::vector<FailureDetector::Counters>> read_counters() override;
+  void send_heartbeat(PeerId to, MessageType type) override { send(to, message(type)); }
+  void disconnect(PeerId id, const std::string& reason) override;
+
   Peer& peer(PeerId id, const Lock& lock);
   Peer& add(Member member);
   void introduce(Peer& target);
   void on_members(Reader& in);
   std::shared_ptr<Link> link_to(PeerId id, bool may_name_others);
-  void index(const Member& member);
-  void end(PeerId id, const std::string& reason);
-  void tick();
 
   const Environment& env_;
   Network& network_;
   const Member self_;
   const bool dynamic_;
-  const Duration failure_timeout_;
-  std::array<Handler, static_cast<size_t>(kLastMessageType) + 1> handlers_;
+  Router router_;
+  FailureDetector failure_detector_;
   std::vector<std::function<void(PeerId)>> lost_routines_;
   std::function<void(PeerId)> on_admitted_;
   LinkStats stats_;
   std::atomic<bool> stopping_ = false;
 
-  std::mutex mutex_;                        // guards everything below, but for Peer::member
+  std::mutex mutex_;  // guards everything below
+  MemberDirectory directory_;
   std::unordered_map<PeerId, Peer> peers_;  // never erased
   std::vector<PeerId> linked_;
-  std::vector<const Member*> known_;  // in the order heard of; empty in a fixed group
-  std::map<std::string_view, const Member*> by_name_;
-  std::map<int, const Member*> by_rank_;
   bool stopped_ = false;
 };
 

@@ -1,67 +1,54 @@
-#include "cluster/peers.h"
-
 #include <gtest/gtest.h>
 
-#include <utility>
+#include "simulation/stage.h"
 
-namespace gradwire::test {
+namespace gradwire::simulation {
 namespace {
 
-/// Counts what is sent, and delivers nothing.
-struct CountingLink final : Link {
-  void send(FrameView /*frame*/) override { ++frames_sent; }
-  void close(std::string /*reason*/) override {}
-  uint64_t bytes_received() const override { return bytes_heard; }
-  std::string_view kind() const override { return "counting"; }
+/// Each peer hangs up at the first frame, before the sender takes its next step.
+class HastyNetwork final : public Network {
+ public:
+  bool stopped = false;
 
-  int frames_sent = 0;
-  uint64_t bytes_heard = 0;
-};
-
-/// One link, and a timer that the test fires.
-struct Rig final : Network, Scheduler {
   std::string address() const override { return ""; }
-  void start(PeerId /*self*/, std::string /*greeting*/, Listener& /*listener*/) override {}
-  std::shared_ptr<Link> connect(PeerId /*peer*/, const std::string& /*address*/) override {
-    return link;
+  void start(PeerId /*self*/, std::string /*greeting*/, Listener& listener) override {
+    listener_ = &listener;
+  }
+  std::shared_ptr<Link> connect(PeerId peer, const std::string& /*address*/) override {
+    return std::make_shared<HastyLink>(*listener_, peer);
   }
   Blob allocate(size_t size) override { return Blob::allocate(size); }
-  void stop() override {}
+  void stop() override { stopped = true; }
 
-  TimePoint now() override { return time; }
-  void at(TimePoint when, Job job) override { timer = {when, std::move(job)}; }
-  void post(Lane /*lane*/, Job job) override { job(); }
-  bool wait(Event& event, TimePoint /*deadline*/) override { return event.is_set(); }
-  bool is_pool_thread() override { return false; }
+ private:
+  struct HastyLink final : Link {
+    HastyLink(Listener& listener, PeerId peer) : listener(listener), peer(peer) {}
+    void send(FrameView /*frame*/) override { listener.on_closed(peer, *this, "it hung up"); }
+    void close(std::string /*reason*/) override {}
+    uint64_t bytes_received() const override { return 0; }
+    std::string_view kind() const override { return "tcp"; }
 
-  void fire_timer() {
-    time = timer.first;
-    std::exchange(timer.second, nullptr)();
-  }
+    Listener& listener;
+    const PeerId peer;
+  };
 
-  const std::shared_ptr<CountingLink> link = std::make_shared<CountingLink>();
-  TimePoint time;
-  std::pair<TimePoint, Job> timer;
+  Listener* listener_ = nullptr;
 };
 
-TEST(Liveness, AReceiverShowsLifeWhileTheSendersPingIsStuckBehindItsBacklog) {
-  constexpr Duration kFailureTimeout = std::chrono::seconds(4);
-  Rig rig;
-  Host host;
-  const Environment env{rig, host};
-  Peers peers(env, rig, {0, {{0, 0, "receiver", ""}, {1, 1, "sender", ""}}}, kFailureTimeout);
+TEST(Stopping, APeerThatHangsUpAtTheCloseMessageIsNotLostWhileOthersCouldBeToldSo) {
+  Stage stage(3, false, {});
+  HastyNetwork network;
+  Peers peers(stage.cast(0).env(), network, {0, stage.members}, Duration::zero());
+  std::vector<PeerId> lost;
+  peers.on_lost([&](PeerId id) {
+    EXPECT_TRUE(network.stopped);
+    lost.push_back(id);
+  });
   peers.start();
-  ASSERT_TRUE(peers.watch(1));
-
-  TimePoint last_sent = rig.time;
-  while (rig.time < TimePoint(3 * kFailureTimeout)) {
-    ++rig.link->bytes_heard;
-    rig.fire_timer();
-    ASSERT_LE(rig.time - last_sent, kFailureTimeout / 4);
-    if (std::exchange(rig.link->frames_sent, 0) > 0) last_sent = rig.time;
-  }
-  EXPECT_FALSE(peers.end_reason(1));
+  ASSERT_TRUE(peers.watch(1) && peers.watch(2));
+  peers.stop();
+  EXPECT_EQ(lost, (std::vector<PeerId>{0, 1, 2}));
 }
 
 }  // namespace
-}  // namespace gradwire::test
+}  // namespace gradwire::simulation
