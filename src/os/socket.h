@@ -3,9 +3,7 @@
 #include <chrono>
 #include <cstdint>
 #include <optional>
-#include <span>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "os/descriptor.h"
@@ -61,12 +59,5 @@ bool has_unacknowledged_bytes(int tcp_socket);
 
 /// Ends the connection for the peer, whoever else still holds the descriptor.
 void shutdown_socket(int socket);
-
-/// Sends a few bytes in one piece, with descriptors. False if there is no room now.
-bool send_descriptors(int socket, std::string_view bytes, std::span<const int> descriptors);
-
-/// Fills `bytes` with what one `send_descriptors` sent. Nothing if that has not arrived yet.
-/// The list is short of the descriptors for which this process had no room.
-std::optional<std::vector<Descriptor>> receive_descriptors(int socket, std::span<char> bytes);
 
 }  // namespace gradwire

@@ -5,7 +5,6 @@
 #include "base/text.h"
 #include "os/socket.h"
 #include "transport/link.h"
-#include "transport/shm/shm_stream.h"
 
 namespace gradwire {
 namespace {
@@ -51,8 +50,7 @@ void Handshake::resume() {
   std::optional<std::string> failure;
   try {
     if (!advance()) {
-      const bool flushed = !tls_ || tls_->flush();
-      if (flushed && step_ != Step::kFlush) {
+      if (tls_->flush() && step_ != Step::kFlush) {
         watch_->when_readable([this] { resume(); });
       } else {
         watch_->when_writable([this] { resume(); });
@@ -73,8 +71,7 @@ void Handshake::resume() {
 }
 
 /// The two ends take turns, so that no read can run past its own step into the descriptors of the
-/// next. The dialer's last step sends and the acceptor's receives one byte, so that running out of
-/// memory or descriptors fails the attempt for both, and the dialer can still turn to TCP.
+/// next.
 bool Handshake::advance() {
   const bool dialer = side_ == Side::kDialer;
   const bool local = ours_.medium == Medium::kLocal;
@@ -102,19 +99,11 @@ bool Handshake::advance() {
                                                  : tls_->into_plain();
       return true;
     }
-    outgoing_ring_ = Ring::create_memory();
-    if (dialer) send_memory();
+    shm_setup_.emplace(*doorbell_, socket_, dialer);
     step_ = Step::kShareMemory;
   }
-  if (step_ == Step::kShareMemory) {
-    if (!receive_memory()) return false;
-    if (!dialer) send_memory();
-    step_ = Step::kConfirm;
-  }
-  std::array<char, 1> byte{};
-  if (!dialer) return receive_descriptors(socket_, byte).has_value();
-  if (!send_descriptors(socket_, {byte.data(), byte.size()}, {}))
-    throw IoError("it is not reading");
+  if (!shm_setup_->advance()) return false;
+  result_ = shm_setup_->into_stream(tls_->into_plain()->release(), ours_.sender);
   return true;
 }
 
@@ -138,26 +127,6 @@ bool Handshake::receive_hello() {
   if (theirs_.token != ours_.token || theirs_.medium != ours_.medium) {
     throw IoError("another worker listens there");
   }
-  return true;
-}
-
-void Handshake::send_memory() {
-  const std::array descriptors{outgoing_ring_.get(), doorbell_->memory(), doorbell_->signal()};
-  if (!send_descriptors(socket_, "m", descriptors)) throw IoError("it is not reading");
-}
-
-bool Handshake::receive_memory() {
-  std::array<char, 1> byte{};
-  auto received = receive_descriptors(socket_, byte);
-  if (!received) return false;
-  if (received->size() != 3) throw IoError("this process ran out of file descriptors");
-  Ring outgoing(outgoing_ring_);
-  Ring incoming((*received)[0]);
-  Doorbell peer_doorbell((*received)[1], std::move((*received)[2]));
-  received.reset();
-  result_ = std::make_shared<ShmStream>(std::exchange(tls_, nullptr)->into_plain()->release(),
-                                        std::move(outgoing), std::move(incoming),
-                                        std::move(peer_doorbell), ours_.sender);
   return true;
 }
 

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "os/event_loop.h"
-#include "transport/shm/doorbell.h"
+#include "transport/shm/shm_setup.h"
 #include "transport/tcp/tls_stream.h"
 
 namespace gradwire {
@@ -41,14 +41,12 @@ class Handshake {
             Side side, Hello ours, Callbacks callbacks);
 
  private:
-  enum class Step : uint8_t { kConnect, kProveKey, kHello, kFlush, kShareMemory, kConfirm };
+  enum class Step : uint8_t { kConnect, kProveKey, kHello, kFlush, kShareMemory };
 
   void resume();
   bool advance();
   void send_hello();
   bool receive_hello();
-  void send_memory();
-  bool receive_memory();
 
   const Doorbell* const doorbell_;
   const int socket_;
@@ -60,7 +58,7 @@ class Handshake {
   std::unique_ptr<TlsStream> tls_;
   std::string received_;
   Hello theirs_;
-  Descriptor outgoing_ring_;
+  std::optional<ShmSetup> shm_setup_;
   std::shared_ptr<Stream> result_;
   std::optional<EventLoop::Watch> watch_;  // last, so that it dies before the socket
 };

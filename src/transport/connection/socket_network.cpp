@@ -1,6 +1,5 @@
 #include "transport/connection/socket_network.h"
 
-#include <bit>
 #include <thread>
 
 #include "base/printable.h"
@@ -26,11 +25,11 @@ SocketNetwork::SocketNetwork(Settings settings, const Key& key)
   set_retransmit_limits(tcp_listener_, settings_.longest_outage);
   if (!settings_.shared_memory) return;
   try {
-    doorbell_.emplace();
+    rings_.emplace();
     local_listener_ = listen_local(local_name(address_.token));
     address_.shared_memory = true;
   } catch (const IoError&) {
-    doorbell_.reset();  // TCP serves this host as well
+    rings_.reset();  // TCP serves this host as well
   }
 }
 
@@ -63,10 +62,9 @@ void SocketNetwork::start(PeerId self, std::string greeting, Listener& listener)
   loop_.post([this] {
     sockets_.start(loop_);
     listen(std::move(tcp_listener_), Medium::kTcp);
-    if (doorbell_) {
+    if (rings_) {
       listen(std::move(local_listener_), Medium::kLocal);
-      doorbell_watch_.emplace(loop_, doorbell_->signal());
-      watch_doorbell();
+      rings_->start(loop_);
     }
     tidy();
   });
@@ -78,15 +76,13 @@ void SocketNetwork::stop() {
     acceptors_.clear();
     tcp_listener_ = {};
     local_listener_ = {};
-    doorbell_watch_.reset();
+    if (rings_) rings_->stop();
     sockets_.stop();
     for (auto& [link, entry] : links_) link->detach();
     links_.clear();
   });
   while (delivering_ != 0) std::this_thread::yield();
   pages_->close();
-  const std::lock_guard lock(poll_mutex_);
-  slots_ = {};
 }
 
 void SocketNetwork::listen(Descriptor socket, Medium medium) {
@@ -115,7 +111,7 @@ std::shared_ptr<Link> SocketNetwork::connect(PeerId peer, const std::string& add
     links_[link.get()] = {link};
     try {
       const Address target = Address::decode(address);
-      dial(link, target, doorbell_ && target.shared_memory ? Medium::kLocal : Medium::kTcp);
+      dial(link, target, rings_ && target.shared_memory ? Medium::kLocal : Medium::kTcp);
     } catch (const ProtocolError& error) {
       link->close(concat("its address cannot be read (", error.what(), ")"));
     }
@@ -168,28 +164,18 @@ std::unique_ptr<Handshake> SocketNetwork::begin_handshake(Descriptor socket, Sid
                                                           Medium medium, const std::string& token,
                                                           Handshake::Callbacks callbacks) {
   return std::make_unique<Handshake>(
-      loop_, tls_, doorbell_ ? &*doorbell_ : nullptr, std::move(socket), side,
+      loop_, tls_, rings_ ? &rings_->doorbell() : nullptr, std::move(socket), side,
       Hello{self_, token, medium, settings_.encrypt, greeting_}, std::move(callbacks));
 }
 
 void SocketNetwork::attach(const std::shared_ptr<StreamLink>& link,
                            std::shared_ptr<Stream> stream) {
-  if (stream->rings_doorbell()) {
-    edit_slot(link->peer(), [&](Links& links) { links.push_back(link); });
-  }
+  if (stream->rings_doorbell()) rings_->add(link);
   try {
     link->attach(std::move(stream));
   } catch (const std::exception& error) {
     link->close(error.what());
   }
-}
-
-void SocketNetwork::edit_slot(PeerId peer, const std::function<void(Links&)>& edit) {
-  const std::lock_guard lock(poll_mutex_);
-  std::shared_ptr<const Links>& slot = slots_[Doorbell::slot_of(peer)];
-  Links links = slot ? *slot : Links();
-  edit(links);
-  slot = std::make_shared<const Links>(std::move(links));
 }
 
 void SocketNetwork::deliver(StreamLink& link, Frame frame) {
@@ -200,7 +186,7 @@ void SocketNetwork::deliver(StreamLink& link, Frame frame) {
 }
 
 void SocketNetwork::remove(StreamLink& link, const std::string& reason) {
-  edit_slot(link.peer(), [&](Links& links) { std::erase(links, link.shared_from_this()); });
+  if (rings_) rings_->remove(link);
   const auto entry = links_.find(&link);
   const std::string unreached = entry == links_.end() ? "" : entry->second.unreached;
   links_.erase(&link);
@@ -208,47 +194,25 @@ void SocketNetwork::remove(StreamLink& link, const std::string& reason) {
   listener_->on_closed(link.peer(), link, unreached.empty() ? reason : reason + "; " + unreached);
 }
 
-void SocketNetwork::watch_doorbell() {
-  doorbell_watch_->when_readable([this] {
-    doorbell_->clear_signal();
-    answer_doorbell();
-    watch_doorbell();
-  });
-}
-
-bool SocketNetwork::answer_doorbell() {
-  const uint64_t rung = doorbell_ ? doorbell_->take() : 0;
-  for (uint64_t rest = rung; rest != 0; rest &= rest - 1) {
-    std::shared_ptr<const Links> links;
-    {
-      const std::lock_guard lock(poll_mutex_);
-      links = slots_[std::countr_zero(rest)];
-    }
-    if (!links) continue;  // the link reads when it is attached
-    for (const auto& link : *links) link->service();
-  }
-  return rung != 0;
-}
-
 void SocketNetwork::begin_polling() {
-  if (doorbell_) doorbell_->add_listener();
+  if (rings_) rings_->begin_polling();
   sockets_.begin_polling();
 }
 
 void SocketNetwork::end_polling() {
-  if (doorbell_) doorbell_->remove_listener();
   sockets_.end_polling();
-  answer_doorbell();
+  if (rings_) rings_->end_polling();
 }
 
 bool SocketNetwork::poll() {
-  const bool rung = answer_doorbell();
+  const bool rung = rings_ && rings_->poll();
   return sockets_.poll() || rung;
 }
 
 void SocketNetwork::tidy() {
   const TimePoint now = Clock::now();
-  answer_doorbell();  // a peer may have stopped between setting a shared slot and signalling
+  if (rings_)
+    rings_->poll();  // a peer may have stopped between setting a shared slot and signalling
   pages_->trim();
   for (auto& [link, entry] : links_) link->trim();
   for (Acceptor& acceptor : acceptors_) acceptor.expire(now - settings_.handshake_timeout);

@@ -1,9 +1,7 @@
 #pragma once
 
-#include <array>
 #include <list>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <unordered_map>
@@ -11,6 +9,7 @@
 
 #include "base/spinner.h"
 #include "transport/connection/acceptor.h"
+#include "transport/shm/doorbell_poller.h"
 #include "transport/stream/stream_link.h"
 
 namespace gradwire {
@@ -63,7 +62,6 @@ class SocketNetwork final : public Network, public Poller, private StreamLink::O
     /// Says where it dials, until the link is up.
     std::string unreached = {};
   };
-  using Links = std::vector<std::shared_ptr<StreamLink>>;
 
   void deliver(StreamLink& link, Frame frame) override;
   void remove(StreamLink& link, const std::string& reason) override;
@@ -74,16 +72,13 @@ class SocketNetwork final : public Network, public Poller, private StreamLink::O
                                              const std::string& token,
                                              Handshake::Callbacks callbacks);
   void attach(const std::shared_ptr<StreamLink>& link, std::shared_ptr<Stream> stream);
-  void edit_slot(PeerId peer, const std::function<void(Links&)>& edit);
-  void watch_doorbell();
-  bool answer_doorbell();
   void tidy();
 
   const Settings settings_;
   const TlsContext tls_;
   const std::shared_ptr<PagePool> pages_ = std::make_shared<PagePool>();
   Address address_;
-  std::optional<Doorbell> doorbell_;  // empty if shared memory is off or unavailable
+  std::optional<DoorbellPoller> rings_;  // empty if shared memory is off or unavailable
 
   // Set by `start`.
   PeerId self_ = 0;
@@ -93,15 +88,12 @@ class SocketNetwork final : public Network, public Poller, private StreamLink::O
   std::atomic<bool> stopped_ = false;
   std::atomic<int> delivering_ = 0;
 
-  std::mutex poll_mutex_;  // guards `slots_`
-  std::array<std::shared_ptr<const Links>, Doorbell::kSlots> slots_;
   SocketSet sockets_;
 
   // The I/O thread's.
   Descriptor tcp_listener_;
   Descriptor local_listener_;
   std::list<Acceptor> acceptors_;
-  std::optional<EventLoop::Watch> doorbell_watch_;
   std::unordered_map<StreamLink*, Entry> links_;
 
   EventLoop loop_;

@@ -9,8 +9,8 @@
 #include <set>
 
 #include "base/bytes.h"
+#include "os/descriptor_passing.h"
 #include "os/privatizable_mapping.h"
-#include "os/socket.h"
 #include "transport/page_pool.h"
 
 namespace gradwire {

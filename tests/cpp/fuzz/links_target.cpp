@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "fuzz/target.h"
+#include "os/descriptor_passing.h"
 #include "os/socket.h"
 #include "transport/connection/handshake.h"
 #include "transport/connection/socket_network.h"
