@@ -16,7 +16,7 @@
 
 namespace gradwire {
 
-/// Lets some workers wait for each other. Thread-safe.
+/// The barrier protocol among any subset of the workers. Thread-safe.
 ///
 /// The member with the lowest id leads. It counts each member's arrivals, so that the n-th of one
 /// meets the n-th of the others in a round, and it alone decides how a round ends.

@@ -9,8 +9,8 @@
 
 namespace gradwire {
 
-/// Enters a dynamic group: makes sure that no live member has this worker's name or rank, then
-/// introduces it to every earlier member, who from then on finds it under that name.
+/// The protocol for joining a dynamic group. It checks that no live member has this worker's name
+/// or rank, then announces the worker to every earlier member, which can then find it by name.
 class DynamicJoin {
  public:
   explicit DynamicJoin(Peers& peers);

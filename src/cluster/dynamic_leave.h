@@ -9,8 +9,8 @@
 
 namespace gradwire {
 
-/// The graceful exit of one worker from a dynamic group. It finishes its own work, asks the others
-/// to make no more calls to it, and serves those that they have made.
+/// The protocol for leaving a dynamic group gracefully. The worker finishes its own work, asks the
+/// others to make no more calls to it, and serves those that they have made.
 class DynamicLeave {
  public:
   DynamicLeave(const Environment& env, Peers& peers, WorkTracker& work_tracker,

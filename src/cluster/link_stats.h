@@ -10,7 +10,7 @@
 
 namespace gradwire {
 
-/// Counts the frames to and from each peer. Thread-safe, and takes no lock.
+/// Counters of the frames and bytes sent to and received from each peer. Thread-safe and lock-free.
 class LinkStats {
  public:
   struct Flow {

@@ -15,7 +15,7 @@ void check_worker_name(std::string_view name);
 /// `name` with the rank in place of each "{rank}". Throws unless that can name a worker.
 std::string name_for_rank(std::string name, int rank);
 
-/// One incarnation of a worker.
+/// The identity and address of one incarnation of a worker.
 struct Member {
   PeerId id = 0;
   int32_t rank = 0;
@@ -27,7 +27,7 @@ struct Member {
   static Member read(Reader& in);
 };
 
-/// Who is in the job, as a worker knows it on joining.
+/// The members of a job, as rendezvous gives them to a joining worker.
 struct MemberList {
   PeerId self = 0;
   /// Indexed by id. In a dynamic group: everyone who ever joined, up to this worker.

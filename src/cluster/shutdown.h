@@ -10,7 +10,7 @@
 
 namespace gradwire {
 
-/// The graceful end of a fixed group.
+/// The termination detection protocol that ends a fixed group gracefully.
 ///
 /// The lowest live rank probes everyone in rounds. A worker answers once it has begun to shut down
 /// and is idle, with its WorkTracker mark. A call keeps its caller busy until the reply is in, so

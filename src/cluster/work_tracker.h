@@ -9,7 +9,7 @@
 
 namespace gradwire {
 
-/// Counts the work that a graceful shutdown waits for: calls from their start to their reply,
+/// A counter of the work that a graceful shutdown waits for: calls from their start to their reply,
 /// handlers, callbacks and backward passes. Thread-safe.
 class WorkTracker {
  public:

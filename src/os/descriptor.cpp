@@ -22,6 +22,7 @@ std::optional<Identity> identity_of(int number) {
   return Identity(status.st_dev, status.st_ino);
 }
 
+/// The registry of descriptors that a forked child must close.
 struct OpenDescriptors {
   std::mutex mutex;        // guards everything below
   std::vector<bool> open;  // by number

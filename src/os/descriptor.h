@@ -10,7 +10,7 @@
 
 namespace gradwire {
 
-/// A system call failed, or a peer closed its end.
+/// The error of a failed system call, or of a connection that its peer has closed.
 class IoError : public Error {
  public:
   using Error::Error;
@@ -19,7 +19,7 @@ class IoError : public Error {
 /// Throws an IoError that says what failed and what `errno` means.
 [[noreturn]] void throw_errno(const std::string& action);
 
-/// Owns a file descriptor. A forked child closes them all at once, since a socket that it kept
+/// An owned file descriptor. A forked child closes them all at once, since a socket that it kept
 /// open would hide its parent's death.
 class Descriptor {
  public:

@@ -11,7 +11,7 @@ namespace {
 
 constexpr size_t kMaxDescriptors = 4;
 
-/// A message with room for descriptors.
+/// A `msghdr` with room for descriptors.
 struct ControlMessage {
   ControlMessage(const char* data, size_t size) : part{const_cast<char*>(data), size} {
     header.msg_iov = &part;

@@ -6,7 +6,8 @@
 
 namespace gradwire {
 
-/// The I/O thread. This is the only place that sees Asio, whose headers are slow to compile.
+/// An event loop with its own thread, for jobs, timers and descriptor readiness. This is the only
+/// place that sees Asio, whose headers are slow to compile.
 class EventLoop {
  public:
   /// Reports once when a descriptor is ready. For the loop's thread only. It does not own the

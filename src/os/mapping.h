@@ -18,7 +18,7 @@ Descriptor create_shared_memory(size_t size);
 /// Of what `create_shared_memory` made, here or in a peer. Throws IoError for anything else.
 size_t shared_memory_size(const Descriptor& memory);
 
-/// Owns a memory mapping. Its makers throw IoError.
+/// An owned memory mapping. Its makers throw IoError.
 class Mapping {
  public:
   Mapping() = default;

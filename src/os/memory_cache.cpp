@@ -21,6 +21,7 @@ namespace {
 constexpr size_t kDefaultMaxMapCount = 65'530;
 constexpr size_t kSmallMapping = limits::kMiB;
 
+/// The process's totals of CacheQuota, and its registered caches.
 struct Caches {
   std::atomic<size_t> bytes = 0;
   std::atomic<size_t> mappings = 0;

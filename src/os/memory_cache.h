@@ -34,7 +34,8 @@ class CacheQuota {
   ForkDetector process_;
 };
 
-/// Registers a cache with `release_idle_memory` while it lives. Make it the cache's last member.
+/// A cache's entry in the list that `release_idle_memory` goes through. Make it the cache's last
+/// member.
 class CacheRegistration {
  public:
   /// `release` unmaps all that is idle. Any thread may call it.

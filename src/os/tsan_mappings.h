@@ -20,6 +20,7 @@ inline constexpr bool kNeeded = __has_feature(thread_sanitizer);
 inline constexpr bool kNeeded = false;
 #endif
 
+/// The reference-counted address of each shared file that this process has mapped. Thread-safe.
 class Table {
  public:
   static Table& get() {

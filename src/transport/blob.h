@@ -12,8 +12,8 @@ namespace gradwire {
 using DeviceId = uint16_t;
 inline constexpr DeviceId kHostMemory = 0;
 
-/// Received bytes that belong to the receiver alone, aligned for any tensor. A blob may be dropped
-/// on any thread, and may outlive its link and its worker.
+/// An owned buffer of received bytes, aligned for any tensor. A blob may be dropped on any thread,
+/// and may outlive its link and its worker.
 class Blob {
  public:
   using Owner = std::unique_ptr<void, void (*)(void*)>;

@@ -8,8 +8,8 @@
 
 namespace gradwire {
 
-/// Gives a link the bytes of an outgoing blob that lies in an accelerator's memory. The work that
-/// produced them has ended. For the thread that calls Link::send, until that returns.
+/// A reader for an outgoing blob that lies in an accelerator's memory. The work that produced its
+/// bytes has ended. For the thread that calls Link::send, until that returns.
 ///
 /// Its methods wait for the device, never for a peer, and throw if the device fails.
 class BlobSource {

@@ -16,7 +16,7 @@ namespace gradwire {
 /// Changes with anything that an older worker would misread. docs/protocol.md describes it.
 inline constexpr uint32_t kProtocolVersion = 2;
 
-/// A frame on its way out. It borrows its bytes.
+/// An outgoing frame, which borrows its bytes.
 struct FrameView {
   std::string_view head;
   std::span<const std::string_view> blobs = {};
@@ -27,6 +27,7 @@ struct FrameView {
   BlobSource* source(size_t blob) const { return sources.empty() ? nullptr : sources[blob]; }
 };
 
+/// A received message: a head of fields, and blobs of bulk data.
 struct Frame {
   std::string head;
   std::vector<Blob> blobs;
@@ -44,7 +45,7 @@ inline size_t size_of(const Frame& frame) {
   return size;
 }
 
-/// Carries frames between two workers. Thread-safe.
+/// A connection that carries frames between two workers. Thread-safe.
 ///
 /// A frame arrives after every frame *without blobs* that was sent before it. Frames with blobs
 /// may be overtaken, so that a small message need not wait behind a large one.
@@ -68,7 +69,7 @@ class Link {
   virtual std::string_view kind() const = 0;
 };
 
-/// Makes and accepts the links of one worker. Thread-safe.
+/// One worker's transport, which dials and accepts its links. Thread-safe.
 class Network {
  public:
   /// Its methods must not block, run user code or free a user's object.

@@ -15,8 +15,8 @@ namespace gradwire {
 /// The most idle memory that one pool keeps.
 inline constexpr size_t kMaxIdlePoolBytes = limits::kGiB;
 
-/// Private memory for large blobs. Touching fresh pages costs more than copying into them, so
-/// pages are reused. Thread-safe.
+/// A pool of private memory for large blobs. Touching fresh pages costs more than copying into
+/// them, so pages are reused. Thread-safe.
 class PagePool : public std::enable_shared_from_this<PagePool> {
  public:
   Blob allocate(size_t size);

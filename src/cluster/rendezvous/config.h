@@ -9,7 +9,8 @@
 
 namespace gradwire {
 
-/// Where the workers of a job find each other: an `init_method`, with the environment applied.
+/// The store's location, this worker's rank and the world size: an `init_method`, with the
+/// environment applied.
 struct RendezvousConfig {
   /// Either a file...
   std::string path;

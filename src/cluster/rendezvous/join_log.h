@@ -9,8 +9,8 @@
 
 namespace gradwire {
 
-/// What a worker appends to the one log in the store. Every worker reads the same log and so comes
-/// to the same view of it, however often the store has served before.
+/// A worker's signed entry in the join log of the store. Every worker reads the same log and so
+/// comes to the same view of it, however often the store has served before.
 struct JoinRecord {
   /// The id is not stored; it follows from the log.
   Member member;
@@ -26,7 +26,7 @@ struct JoinRecord {
   static std::vector<JoinRecord> read_log(std::string_view log, const Key& key);
 };
 
-/// The workers that joined together with one worker.
+/// The run of join records that forms one worker's group.
 struct Group {
   /// In order of arrival.
   std::vector<JoinRecord> records;

@@ -16,7 +16,7 @@ int parse_number(std::string_view text, std::string_view what);
 /// The same for the variable `name`. Nothing if it is not set.
 std::optional<int> read_number(const Variables& variables, const char* name);
 
-/// What the program that started this process says about the job.
+/// The job's layout according to the variables of torchrun, mpirun or srun.
 struct Launcher {
   /// Empty if no variable gives a rank.
   std::string name;

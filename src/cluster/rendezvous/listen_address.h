@@ -7,7 +7,7 @@
 
 namespace gradwire {
 
-/// Where a worker listens, and so what it tells the others.
+/// The address that a worker listens on and advertises.
 struct ListenAddress {
   /// Numeric. Empty on the master's host, if only the others know how they reach it: the worker
   /// then listens on every interface, and each peer dials its own `master`.

@@ -11,8 +11,9 @@
 
 namespace gradwire {
 
-/// Finds the other workers through the store. It keeps the store open while it lives, so that
-/// init_process_group can share it, but a fixed group has no more use for it.
+/// The start-up protocol by which workers find each other through the store. It keeps the store
+/// open while it lives, so that init_process_group can share it, but a fixed group has no more use
+/// for it.
 class Rendezvous {
  public:
   using OpenStore = std::function<decltype(Store::open)>;

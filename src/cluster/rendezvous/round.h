@@ -11,7 +11,8 @@ namespace gradwire {
 /// The value of a key that Store::add has made. Unlike adding zero, this does not grow a file.
 int64_t read_counter(Store& store, const std::string& key);
 
-/// One try at forming a group, in a store that holds the records of workers that torchrun killed.
+/// One numbered try at forming a group, in a store that also holds the records of workers that
+/// torchrun killed.
 ///
 /// torchrun's restart count cannot tell the tries apart: each node counts only its own failures.
 /// So rank 0 numbers them, and the others trust a number once they have seen its rank 0 alive.

@@ -38,6 +38,7 @@ auto within(Duration timeout, Operation operation) -> std::optional<decltype(ope
   return result.get();
 }
 
+/// A Store on one of c10d's, with a timeout on each operation.
 class TorchStore final : public Store {
  public:
   /// `store` owns `listener`, and has one if it is the server.

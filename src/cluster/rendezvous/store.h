@@ -11,12 +11,14 @@
 
 namespace gradwire {
 
+/// The error of an operation on a store that has closed or does not answer.
 class StoreGone : public Error {
  public:
   using Error::Error;
 };
 
-/// The little that joining needs of a c10d Store. Anyone who can reach it can read and write it.
+/// The key-value store of a rendezvous: the subset of a c10d Store that joining needs. Anyone who
+/// can reach it can read and write it.
 class Store {
  public:
   virtual ~Store() = default;

@@ -9,7 +9,7 @@
 
 namespace gradwire {
 
-/// Accepts connections on one socket and bounds their handshakes in number and time, so that
+/// A listening socket and its pending handshakes. It bounds them in number and time, so that
 /// strangers can neither exhaust the worker nor keep its peers out. For the I/O thread only.
 class Acceptor {
  public:

@@ -13,7 +13,7 @@ namespace gradwire {
 
 enum class Medium : bool { kTcp, kLocal };
 
-/// What each end says first, once both have proved the key.
+/// The first message of each end of a link, sent once both have proved the key.
 struct Hello {
   PeerId sender = 0;
   /// The token in the acceptor's address, so that a port's next user is not taken for its last.
@@ -26,8 +26,8 @@ struct Hello {
   static Hello decode(std::string_view bytes);
 };
 
-/// Turns a fresh socket into a Stream to a peer that holds the key. For the I/O thread only.
-/// Destroying it abandons the attempt.
+/// The state machine that turns a fresh socket into a Stream to a peer that holds the key. For the
+/// I/O thread only. Destroying it abandons the attempt.
 class Handshake {
  public:
   struct Callbacks {

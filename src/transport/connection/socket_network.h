@@ -14,7 +14,8 @@
 
 namespace gradwire {
 
-/// The real network: shared memory to peers that can reach this worker's Unix socket, else TCP.
+/// The Network of real processes: shared memory to peers that can reach this worker's Unix socket,
+/// else TCP.
 class SocketNetwork final : public Network, public Poller, private StreamLink::Owner {
  public:
   struct Settings {

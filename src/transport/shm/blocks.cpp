@@ -141,7 +141,8 @@ class ReceivedBlock {
 
 namespace {
 
-/// Owns a received blob, and so keeps the sender from reusing its block.
+/// The owner of a received blob that lies in a block. While it lives, the sender does not reuse the
+/// block.
 class BlockLease {
  public:
   explicit BlockLease(std::shared_ptr<ReceivedBlock> block) : block_(std::move(block)) {

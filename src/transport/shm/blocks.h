@@ -30,7 +30,7 @@ class ShmBlockWriter {
   uint64_t write_block(std::string_view bytes, BlobSource* source = nullptr);
 
   /// Removes a block that the receiver has not mapped, and returns its first `size` bytes.
-  /// Throws ProtocolError if it is not lent.
+  /// Throws ProtocolError if there is no such block.
   Blob reclaim_block(uint64_t id, size_t size);
 
   /// Retires the blocks that have been idle since the call before.
@@ -58,7 +58,7 @@ class ShmBlockWriter {
   std::mutex mutex_;  // guards the next three
   std::vector<Block> blocks_;
   uint64_t next_id_ = 1;
-  /// The largest block that was taken back since the last `trim`. None so small is made till then.
+  /// The largest block that was reclaimed since the last `trim`. None so small is made till then.
   size_t refused_size_ = 0;
 
   const CacheRegistration registration_{[this] { retire_idle(); }};

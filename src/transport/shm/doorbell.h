@@ -8,9 +8,9 @@
 
 namespace gradwire {
 
-/// How the peers on one host get a worker's attention: a shared word with a bit for each, so that
-/// a spinning thread watches one cache line however many links there are, and an eventfd, which
-/// they write only while no thread spins.
+/// The wake-up signal of a worker's shared-memory links. It is a shared word with a bit for each
+/// peer, so that a spinning thread watches one cache line however many links there are, and an
+/// eventfd, which peers write only while no thread spins.
 class Doorbell {
  public:
   static constexpr size_t kSlots = 64;

@@ -10,7 +10,8 @@
 
 namespace gradwire {
 
-/// Bytes in shared memory, from one writer to one reader. Each end has its own Ring object.
+/// A single-producer, single-consumer ring buffer in shared memory. Each end has its own Ring
+/// object.
 class Ring {
  public:
   static Descriptor create_memory();

@@ -10,7 +10,8 @@
 
 namespace gradwire {
 
-/// A ring each way, and blocks for large blobs. The Unix socket announces blocks, and death.
+/// A Stream over shared memory: a ring each way, and blocks for large blobs. Its Unix socket
+/// carries the announcements of blocks, and closes when the peer dies.
 class ShmStream final : public Stream {
  public:
   ShmStream(Descriptor socket, Ring outgoing, Ring incoming, Doorbell peer_doorbell, PeerId self)

@@ -14,13 +14,14 @@
 
 namespace gradwire {
 
-/// The peer closed the link, and said why.
+/// The error of a link whose peer has closed it and sent the reason.
 class ClosedByPeer : public IoError {
  public:
   using IoError::IoError;
 };
 
-/// Puts frames together from a stream, reading each blob straight into its final memory.
+/// The decoder of a stream's records into frames. It reads each blob straight into its final
+/// memory. Not thread-safe.
 class FrameReader {
  public:
   explicit FrameReader(PagePool& pages) : pages_(pages) {}

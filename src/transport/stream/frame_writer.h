@@ -12,7 +12,8 @@
 
 namespace gradwire {
 
-/// Queues frames and writes them to a stream, small ones ahead of the chunks of large ones.
+/// The send queue of a stream. It encodes frames as records, and writes small ones ahead of the
+/// chunks of large ones. Not thread-safe.
 class FrameWriter {
  public:
   /// A piece of a large blob. `bytes` starts out in the sender's memory; the sender must see it

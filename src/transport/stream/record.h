@@ -9,6 +9,7 @@
 /// records follow later, between other frames, and fill the chunked blobs in the order announced.
 namespace gradwire {
 
+/// The fixed-size start of every record.
 struct RecordHeader {
   /// All but kChunk have the layout of a frame record.
   enum class Kind : uint32_t {
@@ -27,6 +28,7 @@ struct RecordHeader {
   uint64_t size;  // of the head, or of the chunk
 };
 
+/// The size and the location of one blob of a record.
 struct BlobEntry {
   static constexpr uint64_t kInline = 0;
   static constexpr uint64_t kChunked = UINT64_MAX;

@@ -12,8 +12,8 @@
 
 namespace gradwire {
 
-/// Watches the sockets that carry frames. It is to them what the doorbell is to rings: a spinning
-/// thread checks all of them with one system call, and the I/O thread sleeps meanwhile.
+/// The poller of a worker's TCP links: an epoll set of their sockets. A spinning thread checks all
+/// of them with one system call, and the I/O thread sleeps meanwhile.
 class SocketSet final : public Poller {
  public:
   SocketSet();

@@ -35,10 +35,10 @@ class Stream {
   /// Whether data and room are announced by the worker's doorbell instead of by the socket.
   virtual bool rings_doorbell() const { return false; }
 
-  /// Copies `bytes` to where the peer can `read_block` them in place, and returns the id of that
+  /// Copies `bytes` to a shared block, which the peer can use in place, and returns the id of that
   /// block; 0 if they must go through the stream. Any thread may call it.
   virtual uint64_t write_block(std::string_view /*bytes*/, BlobSource* /*source*/) { return 0; }
-  /// Nothing if this process cannot map the block. The peer must then `reclaim_block` its bytes.
+  /// Nothing if this process cannot map the block. The peer must then reclaim it, and resend.
   virtual std::optional<Blob> read_block(uint64_t /*block*/, size_t /*size*/) {
     throw ProtocolError("this link has no shared memory");
   }

@@ -66,7 +66,7 @@ void StreamLink::send_from_sources(FrameView frame) {
   }
 }
 
-/// Lends the blobs that the stream can take that way. Returns BlobEntry::place for each.
+/// Copies large blobs to shared blocks where it can. Returns BlobEntry::place for each.
 std::vector<uint64_t> StreamLink::place_blobs(FrameView frame) {
   std::vector<uint64_t> places(frame.blobs.size(), BlobEntry::kInline);
   for (size_t i = 0; i < places.size(); ++i) {

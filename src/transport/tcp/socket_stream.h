@@ -7,7 +7,8 @@
 
 namespace gradwire {
 
-/// A connected socket, with a read buffer so that a small frame costs one system call.
+/// A Stream over a connected socket, with a read buffer so that a small frame costs one system
+/// call.
 class SocketStream final : public Stream {
  public:
   explicit SocketStream(Descriptor socket);

@@ -14,7 +14,7 @@ namespace gradwire {
 
 enum class Side : bool { kDialer, kAcceptor };
 
-/// TLS 1.3 with a pre-shared key and no certificates.
+/// An OpenSSL context for TLS 1.3 with a pre-shared key and no certificates.
 class TlsContext {
  public:
   explicit TlsContext(const Key& key);
@@ -29,6 +29,7 @@ class TlsContext {
   const std::unique_ptr<SSL_CTX, void (*)(SSL_CTX*)> context_;
 };
 
+/// A Stream that encrypts a SocketStream. Every link starts as one, to prove the key.
 class TlsStream final : public Stream {
  public:
   /// `context` must outlive the handshake.

@@ -15,7 +15,7 @@
 
 namespace gradwire::ucx {
 
-/// What the channels of one worker share.
+/// The state that all the channels of one worker share.
 struct ChannelContext {
   Network& network;
   Fabric& fabric;
@@ -29,8 +29,8 @@ struct ChannelContext {
   std::atomic<bool> stopping = false;
 };
 
-/// The way by UCX to one peer, which all the links to it share. It is up once a probe has crossed
-/// each way; until then, and after a failure, frames take the link. Thread-safe.
+/// The UCX connection to one peer, which all the links to it share. It is up once a probe has
+/// crossed each way; until then, and after a failure, frames take the link. Thread-safe.
 class Channel : public std::enable_shared_from_this<Channel> {
  public:
   Channel(const ChannelContext& context, PeerId peer) : context_(context), peer_(peer) {}

@@ -18,7 +18,7 @@ namespace {
 /// c10::DeviceType::CUDA, which torch uses for ROCm as well.
 constexpr DeviceId kGpuType = 1;
 
-/// Hands every operation to the peer's engine, on the loop's thread.
+/// The Fabric on UCX, which posts every operation to the peer's engine on its own thread.
 class ThreadedFabric final : public Fabric {
  public:
   explicit ThreadedFabric(const std::string& host) {

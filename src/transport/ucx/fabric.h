@@ -13,9 +13,10 @@
 
 namespace gradwire::ucx {
 
-/// Moves bytes from one worker's memory to another's. It has a thread of its own, since connecting,
-/// registering and copying would keep the I/O thread from showing that the worker is alive.
-/// Thread-safe: every operation is only queued for that thread, and they start in order.
+/// The interface for bulk transfers from one worker's memory to another's. It has a thread of its
+/// own, since connecting, registering and copying would keep the I/O thread from showing that the
+/// worker is alive. Thread-safe: every operation is only queued for that thread, and they start in
+/// order.
 class Fabric {
  public:
   /// A send and a receive meet by their numbers, which are below kNumbers.

@@ -9,7 +9,8 @@
 
 namespace gradwire::ucx {
 
-/// A frame that is coming in: its parts by UCX, and its rest by the link. Not thread-safe.
+/// The reassembly of one incoming frame, whose parts come by UCX and whose remainder comes by the
+/// link. Not thread-safe.
 class IncomingTransfer {
  public:
   explicit IncomingTransfer(Announce announce);

@@ -17,8 +17,9 @@
 namespace gradwire::ucx {
 namespace {
 
-/// On loading, UCX takes over the fatal signals to print a backtrace, and SIGHUP to log more.
-/// Whoever sets one of its variables for that wants it so.
+/// A guard that restores the process's signal handlers. On loading, UCX takes over the fatal
+/// signals to print a backtrace, and SIGHUP to log more. Whoever sets one of its variables for that
+/// wants it so.
 class KeptSignalHandlers {
  public:
   KeptSignalHandlers() {
@@ -38,9 +39,9 @@ class KeptSignalHandlers {
   std::array<struct sigaction, kSignals.size()> handlers_{};
 };
 
-/// UCX rewrites the code of mmap and its kin as it loads, under the feet of other threads. Only the
-/// environment can forbid that. Unlike setenv, this frees nothing that those threads may be
-/// reading.
+/// A guard that turns UCX's memory hooks off while it loads. UCX would rewrite the code of mmap and
+/// its kin while other threads run it, and only the environment can forbid that. Unlike setenv,
+/// this frees nothing that those threads may be reading.
 class NoMemoryHooks {
  public:
   NoMemoryHooks() {

@@ -32,7 +32,8 @@ namespace gradwire::ucx {
   X(ucs_log_push_handler)         \
   X(ucs_status_string)
 
-/// UCX's functions. Merely loading UCX changes a process, so nothing links against it.
+/// The table of UCX's functions, loaded at run time. Merely loading UCX changes a process, so
+/// nothing links against it.
 struct Library {
 // NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a name
 #define GRADWIRE_UCX_POINTER(name) decltype(&::name) name = nullptr;

@@ -7,7 +7,7 @@
 
 namespace gradwire::ucx {
 
-/// While it lives, takes the warnings and errors that UCX would print on this thread. They hold the
+/// A scoped collector of the warnings and errors that UCX would print on this thread. They hold the
 /// cause of a failure, of which UCX's status gives only the kind.
 class LogCapture {
  public:

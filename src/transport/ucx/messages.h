@@ -9,7 +9,7 @@
 #include "base/limits.h"
 #include "transport/ucx/fabric.h"
 
-/// What two workers say about UCX, in the heads of frames on their authenticated link.
+/// The control messages of UCX, which travel in the heads of frames on the authenticated link.
 /// docs/protocol.md has the order.
 namespace gradwire::ucx {
 
@@ -24,7 +24,7 @@ struct Offer {
   std::string address;
 };
 
-/// The other's probe has arrived.
+/// The notice that the peer's probe has arrived.
 struct Ready {};
 
 struct Decline {
@@ -38,7 +38,7 @@ struct Part {
   DeviceId destination = kHostMemory;
 };
 
-/// A frame's pieces are coming. They are numbered from `transfer` on.
+/// The notice that a frame's pieces are coming. They are numbered from `transfer` on.
 struct Announce {
   uint64_t transfer = 0;
   std::vector<Part> parts;
@@ -46,13 +46,13 @@ struct Announce {
   uint64_t pieces() const;
 };
 
-/// The frame itself, less its parts.
+/// A frame without the blobs that travel by UCX.
 struct FrameRemainder {
   uint64_t transfer = 0;
   std::string_view head;
 };
 
-/// The sender has seen every piece leave intact.
+/// The notice that the sender has seen every piece leave intact.
 struct Sent {
   uint64_t transfer = 0;
 };

@@ -16,8 +16,9 @@ namespace gradwire::ucx {
 class Channel;
 struct ChannelContext;
 
-/// Another network, with the large blobs of its frames moved by UCX wherever the peer has that too.
-/// All else, and all talk about UCX, stays on that network's links. No head may begin with kMark.
+/// A Network that wraps another, and moves the large blobs of its frames by UCX wherever the peer
+/// has that too. All else, UCX's control messages too, stays on the inner network's links. No head
+/// may begin with kMark.
 class UcxNetwork final : public Network, private Network::Listener {
  public:
   struct Settings {

@@ -9,8 +9,8 @@
 
 namespace gradwire::ucx {
 
-/// Cuts the parts of an outgoing frame into pieces. UCX reads them when the peer asks, long after
-/// Link::send has returned, so each is a copy.
+/// The splitter of one outgoing frame's parts into pieces. UCX reads them when the peer asks, long
+/// after Link::send has returned, so each is a copy.
 class OutgoingTransfer {
  public:
   /// `owner` keeps the piece's bytes.

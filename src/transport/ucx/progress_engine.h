@@ -13,7 +13,8 @@
 
 namespace gradwire::ucx {
 
-/// Does what Fabric promises, with the tagged messages of one UCP worker. For the thread of `loop`.
+/// One UCP worker with its endpoints and pending requests, and the loop that makes progress on
+/// them. It implements Fabric's operations with tagged messages. For the thread of `loop`.
 class ProgressEngine {
  public:
   using Done = Fabric::Done;

@@ -11,7 +11,7 @@
 
 namespace gradwire::ucx {
 
-/// UCX's context, configured for gradwire. For one thread.
+/// An owned `ucp_context`, configured for gradwire. For one thread.
 class UcpContext {
  public:
   /// Throws Error, with what UCX had to say.

@@ -8,7 +8,7 @@
 
 namespace gradwire::ucx {
 
-/// What UCX calls a worker: an address, and the queues behind it. For its context's thread.
+/// An owned `ucp_worker`: an address, and the queues behind it. For its context's thread.
 class UcpWorker {
  public:
   /// Throws Error, with what UCX had to say.

@@ -10,8 +10,8 @@
 
 namespace gradwire::ucx {
 
-/// Decides which engine serves a peer. For the thread of `loop` only, which must run no job after
-/// the pool's end.
+/// The UCP workers of one fabric, and the choice of which serves each peer. For the thread of
+/// `loop` only, which must run no job after the pool's end.
 ///
 /// In UCX's shared memory, all senders to a UCP worker write to one queue, and one that is stopped
 /// or killed between taking a slot and filling it blocks the rest. So each peer on this machine
