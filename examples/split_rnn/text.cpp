@@ -7,24 +7,13 @@
 #include <sstream>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 
 namespace split_rnn {
 namespace {
 
 constexpr size_t kLargestVocabulary = 2000;
-
-std::string to_utf8(const std::string& bytes) {
-  if (bytes.starts_with("\xEF\xBB\xBF")) return bytes.substr(3);
-  const bool big_endian = bytes.starts_with("\xFE\xFF");
-  if (!big_endian && !bytes.starts_with("\xFF\xFE")) return bytes;
-  std::u16string units;
-  for (size_t i = 2; i + 1 < bytes.size(); i += 2) {
-    const auto high = static_cast<unsigned char>(bytes[big_endian ? i : i + 1]);
-    const auto low = static_cast<unsigned char>(bytes[big_endian ? i + 1 : i]);
-    units += static_cast<char16_t>(high << 8 | low);
-  }
-  return std::filesystem::path(units).string();  // the standard library's one UTF-16 converter
-}
+constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 
 /// Words in lower case, and each punctuation mark by itself.
 std::vector<std::string> split(const std::string& text) {
@@ -67,13 +56,9 @@ Text read_text(const std::filesystem::path& path, size_t fewest_words) {
   std::ostringstream bytes;
   bytes << file.rdbuf();
 
-  std::string text;
-  try {
-    text = to_utf8(bytes.str());
-  } catch (const std::filesystem::filesystem_error&) {
-    refuse("it is not valid UTF-16");
-  }
-  if (text.find('\0') != std::string::npos) refuse("it is not text in UTF-8 or marked UTF-16");
+  std::string text = bytes.str();
+  if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
+  if (text.find('\0') != std::string::npos) refuse("it is not text in UTF-8; save it as that");
   const std::vector<std::string> words = split(text);
   if (words.empty()) refuse("it is empty");
   if (words.size() < fewest_words) {

@@ -12,7 +12,7 @@ struct Text {
   int64_t vocabulary_size = 0;
 };
 
-/// Reads UTF-8, or UTF-16 with a byte order mark. Throws an error that says what is wrong.
+/// Reads a file in UTF-8. Throws an error that says what is wrong.
 Text read_text(const std::filesystem::path& path, size_t fewest_words);
 
 }  // namespace split_rnn

@@ -8,8 +8,8 @@ from torch import Tensor
 
 
 def read_text(path: Path | None) -> str:
-    """By default the manual that comes with Python."""
-    return path.read_text(encoding="utf-8") if path else "\n".join(topics.values())
+    """A file in UTF-8, or by default the manual that comes with Python."""
+    return path.read_text(encoding="utf-8-sig") if path else "\n".join(topics.values())
 
 
 def passages(tokens: Tensor, count: int, length: int) -> Tensor:

@@ -49,6 +49,14 @@ def test_the_demo_needs_no_home_folder(tmp_path, monkeypatch):
     assert output.startswith("1,080 words to learn from, vocabulary of 5\n")
 
 
+def test_the_sample_is_printed_in_an_encoding_that_lacks_its_letters(tmp_path):
+    text = tmp_path / "book.txt"
+    text.write_text("café " * 1200, encoding="utf-16")
+    ascii_only = {"PYTHONIOENCODING": "ascii"}
+    output, _ = python(*DEMO, "--text", text, "--seconds", "1", environment=ascii_only)
+    assert "caf? caf?" in output
+
+
 def test_a_tilde_that_names_no_user_is_part_of_the_name():
     result = python(*DEMO, "--text", "~$book.txt", status=1)
     assert result == ("", "error: ~$book.txt does not exist\n")

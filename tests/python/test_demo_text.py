@@ -12,7 +12,6 @@ from gradwire._demo.text import TextError, detokenize, load_corpus, read_text, t
 
 LINE = "“It’s a naïve café,” she said – for 5 €.\n"
 WORDS = ['"', "it's", "a", "naïve", "café", ",", '"', "she", "said", "–", "for", "5", "€", "."]
-WIDE_ENCODINGS = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 
 
 @pytest.fixture
@@ -25,27 +24,18 @@ def save(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("mark", ["", "\ufeff"])
-@pytest.mark.parametrize("encoding", ["utf-8", *WIDE_ENCODINGS])
-def test_unicode_encodings_give_the_same_words(save, encoding, mark, newline):
-    data = (mark + LINE.replace("\n", newline) * 3).encode(encoding)
-    assert tokenize(read_text(save(data))) == WORDS * 3
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_each_encoding_gives_the_same_words(save, encoding, capsys):
+    data = (LINE.replace("\n", "\r\n") * 100).encode(encoding)
+    assert tokenize(read_text(save(data))) == WORDS * 100
+    assert ("as Windows-1252" in capsys.readouterr().err) == (encoding == "cp1252")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", *WIDE_ENCODINGS])
-@pytest.mark.parametrize("line", ["все счастливые семьи похожи\n", "一 二 三 四\n", "नमस्ते दुनिया\n"])
-def test_other_scripts_need_no_mark(save, line, encoding):
-    assert tokenize(read_text(save(line.encode(encoding)))) == line.split()
-
-
-def test_windows_1252(save):
-    assert tokenize(read_text(save(LINE.encode("cp1252")))) == WORDS
-
-
-def test_files_of_several_encodings_joined_together(save):
-    data = LINE.encode("utf-8-sig") + LINE.encode("cp1252") + LINE.encode("utf-8-sig")
-    assert tokenize(read_text(save(data))) == WORDS * 3
+def test_a_rare_sign_in_utf_8_is_not_taken_for_two_letters(save):
+    content = '  std::printf("\\nA call takes %.2f× a futex round trip.\\n", call / trip);\n'
+    assert read_text(save(content.encode())) == content
 
 
 def test_stray_control_characters_are_not_words(save):
@@ -68,12 +58,12 @@ def test_detokenize_attaches_punctuation():
     assert detokenize(tokenize("Well, it's (nearly) done.")) == "well, it's (nearly) done."
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_a_long_file_is_cut_short(save, monkeypatch, encoding):
-    monkeypatch.setattr(text, "MAX_BYTES", 1000)
-    words = tokenize(read_text(save((LINE * 1000).encode(encoding))))
-    assert 100 < len(words) < 1000
-    assert words[:-1] == (WORDS * 1000)[: len(words) - 1]
+def test_a_long_file_is_cut_short_with_a_note(save, monkeypatch, capsys):
+    monkeypatch.setattr(text, "MAX_CHARACTERS", 10 * len(LINE))
+    assert tokenize(read_text(save(LINE.encode() * 10))) == WORDS * 10
+    assert capsys.readouterr().err == ""
+    assert tokenize(read_text(save(LINE.encode() * 11))) == WORDS * 10
+    assert "using the first 410 of the 451 characters" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -1,22 +1,24 @@
-"""Reads a text, however it was saved, and turns it into numbered words."""
+"""Reads a text file, and turns it into numbered words."""
 
-import codecs
 import re
+import sys
 import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
 
-MAX_BYTES = 8 << 20  # More than a minute of training gets through.
+import charset_normalizer
+
+MAX_CHARACTERS = 8_000_000  # More than a minute of training gets through.
 MIN_WORDS = 1_000
 MAX_HELD_OUT = 10_000
 UNKNOWN = "<unk>"  # Word 0: stands for every word outside the vocabulary.
 
-# UTF-32 comes first, since its little-endian mark starts with that of UTF-16.
-_WIDE_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
-_WINDOWS_1252 = {0xDC00 + b: bytes([b]).decode("cp1252", "replace") for b in range(128, 256)}
-_NOT_UTF8 = re.compile("[\udc80-\udcff]")
+_UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+# A guess between Windows-1252 and its relatives would garble letters, so only it is listed.
+# Without ASCII in the list, the library may prefer Windows-1252 to valid UTF-8.
+_ENCODINGS = ["ascii", "cp1252", *_UNICODE]
 _NOT_TEXT = re.compile("[\x00-\x08\x0e-\x1f\x7f\ufffd]")
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _INVISIBLE = re.compile("[\xad\u200b\u200e\u200f\u2060\ufeff]")
@@ -63,39 +65,33 @@ def default_text() -> str:
 
 
 def read_text(path: Path) -> str:
-    """Reads up to MAX_BYTES of UTF-8, UTF-16, UTF-32 or Windows-1252. Raises TextError."""
+    """Returns the file's first MAX_CHARACTERS, with a note if it has more. Raises TextError."""
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES)
+        decoded = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS).best()
     except FileNotFoundError:
         raise TextError(f"{path} does not exist") from None
     except IsADirectoryError:
         raise TextError(f"{path} is a directory, not a text file") from None
     except OSError as error:
         raise TextError(f"cannot read {path}: {error.strerror}") from None
+    if decoded is None:
+        raise TextError(f"{path} is binary, or in an unknown encoding; save it as UTF-8 text")
 
-    text = _COLOUR_CODE.sub("", _decode(data))
+    whole = str(decoded)
+    text = _COLOUR_CODE.sub("", whole[:MAX_CHARACTERS])
     if len(_NOT_TEXT.findall(text)) > len(text) / 50:
         raise TextError(f"{path} is binary, not plain text; unpack it or export it as text")
-    if len(_NOT_UTF8.findall(text)) > len(text) / 4:
-        raise TextError(f"{path} is in an unknown encoding; save it as UTF-8")
-    text = _INVISIBLE.sub("", _NOT_TEXT.sub(" ", text.translate(_WINDOWS_1252)))
+    text = _INVISIBLE.sub("", _NOT_TEXT.sub(" ", text))
     if not text.strip():
         raise TextError(f"{path} is empty")
+    if decoded.encoding == "cp1252":  # Any bytes may pass for it, so this is only a guess.
+        print(f"note: reading {path} as Windows-1252", file=sys.stderr)
+    if len(whole) > MAX_CHARACTERS:
+        print(
+            f"note: using the first {MAX_CHARACTERS:,} of the {len(whole):,} characters of {path}",
+            file=sys.stderr,
+        )
     return text
-
-
-def _decode(data: bytes) -> str:
-    """Decodes `data`, leaving bytes that should be UTF-8, but are not, as lone surrogates."""
-    for encoding in _WIDE_ENCODINGS:
-        if data.startswith("\ufeff".encode(encoding)):
-            return data.decode(encoding, "replace")
-    # Without a mark, only the right width and byte order yield spaces and line ends.
-    for encoding in _WIDE_ENCODINGS:
-        start = data[:4096].decode(encoding, "replace")
-        if start.count(" ") + start.count("\n") > len(start) / 100 > start.count("\ufffd"):
-            return data.decode(encoding, "replace")
-    return data.removeprefix(codecs.BOM_UTF8).decode("utf-8", "surrogateescape")
 
 
 def tokenize(text: str) -> list[str]:

@@ -1,5 +1,6 @@
 """Trains the split model, and shows what it has learnt."""
 
+import io
 import math
 import os
 import secrets
@@ -77,6 +78,8 @@ def run_trainer(corpus: Corpus, seconds: float) -> None:
 
 
 def demonstrate(text: Path | None, seconds: float, transport: Literal["auto", "tcp"]) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # The sample may have letters that stdout lacks.
     try:
         corpus = load_corpus(text)
     except TextError as error:

@@ -16,12 +16,10 @@ std::vector<int64_t> words_of(const std::string& bytes) {
   return split_rnn::read_text(folder.file("text"), 3).words;
 }
 
-TEST(SplitRnnText, EncodingAndLineEndsDoNotChangeTheWords) {
+TEST(SplitRnnText, AByteOrderMarkAndLineEndsDoNotChangeTheWords) {
   const std::vector<int64_t> expected{1, 2, 3, 1};
   EXPECT_EQ(words_of("A,\n\xC3\xA9 a"), expected);
   EXPECT_EQ(words_of("\xEF\xBB\xBF\x41,\r\n\xC3\xA9 a"), expected);
-  EXPECT_EQ(words_of("\xFF\xFE\x41\0,\0\n\0\xE9\0 \0a\0"s), expected);
-  EXPECT_EQ(words_of("\xFE\xFF\0A\0,\0\n\0\xE9\0 \0a"s), expected);
 }
 
 TEST(SplitRnnText, AnUnusableFileIsRefusedWithTheReason) {
@@ -32,7 +30,7 @@ TEST(SplitRnnText, AnUnusableFileIsRefusedWithTheReason) {
   EXPECT_TRUE(throws<Refusal>("it is empty", [] { words_of(""); }));
   EXPECT_TRUE(throws<Refusal>("it has 2 words", [] { words_of("too short"); }));
   EXPECT_TRUE(throws<Refusal>("not text", [] { words_of("a b\0c d"s); }));
-  EXPECT_TRUE(throws<Refusal>("not valid UTF-16", [] { words_of("\xFF\xFE\0\xDC \0"s); }));
+  EXPECT_TRUE(throws<Refusal>("in UTF-8; save it", [] { words_of("\xFF\xFEx\0 \0y\0"s); }));
 }
 
 }  // namespace
