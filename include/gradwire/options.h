@@ -40,7 +40,7 @@ struct GRADWIRE_API Options {
   /// A TCP link is always authenticated, and is encrypted unless both its ends turn this off.
   bool encrypt = true;
   /// Moves large tensors by UCX, to workers that set this too. Needs `encrypt` off. See
-  /// docs/ucx.md.
+  /// docs/guide/ucx.md.
   bool ucx = false;
 
   /// By the name of a callee: on which of its devices the tensors from each of this worker's

@@ -5,7 +5,7 @@ namespace gradwire {
 class Functions;
 
 /// Defines what an optimizer of either language calls on the owners of its parameters.
-/// docs/protocol.md lists those functions.
+/// docs/internals/protocol.md lists those functions.
 void define_optimizer_functions(Functions& functions);
 
 }  // namespace gradwire

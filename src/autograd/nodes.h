@@ -9,7 +9,7 @@
 #include "base/ids.h"
 #include "transport/blob.h"
 
-/// The two nodes by which a tensor's history crosses workers. docs/backward.md explains them.
+/// The two nodes by which a tensor's history crosses workers. See docs/internals/backward.md.
 namespace gradwire {
 
 /// The id's creator is the worker that has the Send.

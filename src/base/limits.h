@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-/// Every bound that a user or a peer can meet. docs/guarantees.md lists them.
+/// Bounds on messages, calls and names. docs/reference/guarantees.md lists those that users meet.
 namespace gradwire::limits {
 
 inline constexpr size_t kKiB = 1024;

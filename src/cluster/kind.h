@@ -6,7 +6,7 @@
 
 namespace gradwire {
 
-/// The first byte of every frame. docs/protocol.md gives the fields and the ordering rules.
+/// The first byte of every frame. docs/internals/protocol.md has the fields and ordering rules.
 enum class Kind : uint8_t {
   // cluster
   kPing,

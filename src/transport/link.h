@@ -13,7 +13,7 @@
 
 namespace gradwire {
 
-/// Changes with anything that an older worker would misread. docs/protocol.md describes it.
+/// Changes with anything that an older worker would misread. See docs/internals/protocol.md.
 inline constexpr uint32_t kProtocolVersion = 1;
 
 /// A frame on its way out. It borrows its bytes.

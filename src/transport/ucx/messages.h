@@ -10,7 +10,7 @@
 #include "transport/ucx/fabric.h"
 
 /// What two workers say about UCX, in the heads of frames on their authenticated link.
-/// docs/protocol.md has the order.
+/// docs/internals/protocol.md has the order.
 namespace gradwire::ucx {
 
 /// Blobs travel in pieces, so that copying one overlaps sending another, and a stall shows.

@@ -6,7 +6,11 @@ import re
 
 from folders import CHECKOUT
 
-PAGES = {path.name: path for path in [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]}
+_DOCS = sorted(CHECKOUT.glob("docs/**/*.md"))
+# A page under docs/ goes by its file's name, and any other by its path.
+PAGES = {name: CHECKOUT / name for name in ["README.md", "CHANGELOG.md", "benchmarks/README.md"]}
+PAGES |= {path.name: path for path in _DOCS}
+assert set(_DOCS) <= set(PAGES.values()), "two pages have one name"
 
 # Their commands install and build, and have tests of their own.
 _WITH_SAMPLES_TESTED_ELSEWHERE = ("installing.md", "contributing.md")
@@ -14,8 +18,12 @@ _FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```\n", re.MULTILINE | re.DOTALL)
 _HEADING = re.compile(r"^#+ (.*)", re.MULTILINE)
 
 
+def prose_in(path):
+    return _FENCE.sub("", path.read_text())
+
+
 def prose(page):
-    return _FENCE.sub("", PAGES[page].read_text())
+    return prose_in(PAGES[page])
 
 
 def spans(text):

@@ -21,7 +21,6 @@ DOES_NOT_RUN = {
     r"(apt|pip) install ": "changes the machine",
     r"gradwire demo$": "takes a minute; test_split_rnn.py runs it for a second",
     r"make ": "builds",
-    r"GRADWIRE_SEEDS=": "is a long run of another test",
     r"(sbatch|srun|mpirun|torchrun --nnodes) ": "needs several hosts; clusters/ makes some",
 }
 # The user's own program, where a page speaks of one.

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from pages import PAGES, anchors, prose, spans
+from pages import PAGES, anchors, prose, prose_in, spans
 
 from folders import CHECKOUT
 
@@ -17,7 +17,7 @@ def targets(page):
 def resolves(page, target):
     name, _, anchor = target.partition("#")
     path = PAGES[page].parent / name if name else PAGES[page]
-    return path.exists() and (not anchor or anchor in anchors(prose(path.name)))
+    return path.exists() and (not anchor or anchor in anchors(prose_in(path)))
 
 
 @each_page
@@ -28,7 +28,7 @@ def test_links_and_anchors_resolve(page):
 
 @each_page
 def test_the_files_that_it_names_exist(page):
-    path = re.compile(r"(benchmarks|examples|include|python|scripts|src|tests)/[\w./-]+")
+    path = re.compile(r"(benchmarks|docs|examples|include|python|scripts|src|tests)/[\w./-]+")
     named = filter(path.fullmatch, spans(prose(page)))
     assert [name for name in named if not (CHECKOUT / name).exists()] == []
 
@@ -43,4 +43,17 @@ def test_the_targets_and_benchmarks_that_it_names_exist(page):
 
 
 def test_the_readme_lists_every_page():
-    assert {f"docs/{page}" for page in PAGES if page != "README.md"} <= set(targets("README.md"))
+    listed = {CHECKOUT / target for target in [*targets("README.md"), "README.md"]}
+    assert set(PAGES.values()) <= listed
+
+
+def test_the_pages_that_the_sources_name_exist():
+    named = {
+        name
+        for folder in ("benchmarks", "examples", "include", "python", "scripts", "src", "tests")
+        for path in (CHECKOUT / folder).rglob("*")
+        if path.suffix in (".h", ".cpp", ".py", ".sh")
+        for name in re.findall(r"\bdocs/[\w/-]+\.md", path.read_text())
+    }
+    assert "docs/internals/protocol.md" in named
+    assert [name for name in named if not (CHECKOUT / name).exists()] == []

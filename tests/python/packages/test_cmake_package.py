@@ -24,7 +24,7 @@ def prefix(tmp_path_factory):
 
 
 def project_of_the_manual():
-    manual = (CHECKOUT / "docs" / "installing.md").read_text()
+    manual = (CHECKOUT / "docs" / "guide" / "installing.md").read_text()
     return re.search(r"```cmake\n(.*?)```", manual, re.DOTALL)[1]
 
 

@@ -135,7 +135,7 @@ TEST_P(UcxSetUp, ThatManyPeersNeverFinishFreesTheOldestProbes) {
 
 INSTANTIATE_TEST_SUITE_P(Transports, UcxSetUp, testing::Values("posix,cma", "tcp"));
 
-/// Over TCP, UCX 1.13 itself can abort here, as docs/ucx.md says.
+/// Over TCP, UCX 1.13 itself can abort here, as docs/guide/ucx.md says.
 class UcxSetUpInSharedMemory : public UcxSetUp {};
 
 TEST_P(UcxSetUpInSharedMemory, ThatAPeerResumesAfterTheOtherHasStoppedHarmsNeither) {
