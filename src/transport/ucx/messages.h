@@ -10,7 +10,7 @@
 #include "transport/ucx/fabric.h"
 
 /// The control messages of UCX, which travel in the heads of frames on the authenticated link.
-/// docs/protocol.md has the order.
+/// docs/internals/protocol.md has the order.
 namespace gradwire::ucx {
 
 /// Blobs travel in pieces, so that copying one overlaps sending another, and a stall shows.
