@@ -29,7 +29,7 @@ LAYERS = [
 HEIGHTS = {folder: height for height, row in enumerate(LAYERS) for folder in row}
 # The public headers include only each other. Most belong to src/api, which implements them.
 PUBLIC = "include/gradwire"
-LOWER_PUBLIC_HEADERS = {"error.h": "src/base", "status.h": "src/observe"}
+LOWER_PUBLIC_HEADERS = {"error.h": "src/base", "value.h": "src/wire", "status.h": "src/observe"}
 INCLUDE_PATH = [Path("src"), Path("include")]
 
 _WITH_TORCH = {PUBLIC, *HEIGHTS} - {"src/base", "src/transport", "src/cluster"}

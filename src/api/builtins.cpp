@@ -5,6 +5,7 @@
 #include "api/values.h"
 #include "autograd/backward.h"
 #include "base/text.h"
+#include "rref/local_tensor.h"
 
 namespace gradwire {
 
@@ -28,16 +29,6 @@ std::shared_ptr<Functions> make_builtins(const std::string& language) {
   });
   define_optimizer_functions(*functions);
   return functions;
-}
-
-at::Tensor local_tensor(const Reference& reference, std::string_view demand) {
-  const std::shared_ptr<Object> value = reference.table().await_value(reference, Duration::zero());
-  try {
-    // A payload holds its tensors themselves until it is sent.
-    return from_payload(value->encode_neutral()).as<at::Tensor>();
-  } catch (const std::runtime_error& error) {
-    throw Error(concat(demand, ": ", error.what()));
-  }
 }
 
 }  // namespace gradwire

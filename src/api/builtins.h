@@ -1,7 +1,5 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 #include <memory>
 #include <string>
 #include <string_view>
@@ -20,9 +18,5 @@ void check_function_name(std::string_view name);
 
 /// They hold no worker: each finds its own through the references that it is given.
 std::shared_ptr<Functions> make_builtins(const std::string& language);
-
-/// On the owner: the tensor itself, in whichever language it was made. Waits until it exists.
-/// For any other value, throws an Error that begins with `demand`.
-at::Tensor local_tensor(const Reference& reference, std::string_view demand);
 
 }  // namespace gradwire

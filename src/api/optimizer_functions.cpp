@@ -9,6 +9,7 @@
 #include "gradwire/ref.h"
 #include "optim/clipping.h"
 #include "optim/local_optimizer.h"
+#include "rref/local_tensor.h"
 
 namespace gradwire {
 namespace {

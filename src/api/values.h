@@ -2,12 +2,9 @@
 
 #include "gradwire/detail/box.h"
 #include "rpc/invocation.h"
+#include "wire/values.h"
 
-/// C++ values to and from payloads.
 namespace gradwire {
-
-Payload to_payload(const Value& value);
-Value from_payload(const Payload& payload);
 
 /// A C++ object as the value of a reference.
 class BoxedObject final : public Object {

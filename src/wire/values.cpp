@@ -1,6 +1,4 @@
-#include "api/values.h"
-
-#include <c10/util/Type.h>
+#include "wire/values.h"
 
 #include <array>
 #include <span>
@@ -135,19 +133,6 @@ namespace detail {
 void check_length(const Value::List& list, size_t expected, const char* what) {
   if (list.size() != expected)
     throw Error(concat("expected ", expected, " ", what, ", got ", list.size()));
-}
-
-Value Box::encode() const {
-  if (encode_ != nullptr) return encode_(item_.get());
-  throw Error(
-      concat("cannot send a ", c10::demangle(type_->name()),
-             "; keep it on its worker with remote(), or specialise gradwire::Codec for it"));
-}
-
-void Box::check_type(const std::type_info& expected) const {
-  if (*type_ == expected) return;
-  throw Error(concat("expected a ", c10::demangle(expected.name()), ", but the value is a ",
-                     c10::demangle(type_->name())));
 }
 
 }  // namespace detail

@@ -1,0 +1,18 @@
+#include "rref/local_tensor.h"
+
+#include "base/text.h"
+#include "wire/values.h"
+
+namespace gradwire {
+
+at::Tensor local_tensor(const Reference& reference, std::string_view demand) {
+  const std::shared_ptr<Object> value = reference.table().await_value(reference, Duration::zero());
+  try {
+    // A payload holds its tensors themselves until it is sent.
+    return from_payload(value->encode_neutral()).as<at::Tensor>();
+  } catch (const std::runtime_error& error) {
+    throw Error(concat(demand, ": ", error.what()));
+  }
+}
+
+}  // namespace gradwire
