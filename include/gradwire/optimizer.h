@@ -46,10 +46,12 @@ class GRADWIRE_API Optimizer {
   torch::optim::Optimizer& for_scheduler();
 
   /// Applies the context's gradients. A parameter without one is skipped. Steps from several
-  /// trainers do not overlap on one owner.
+  /// trainers do not overlap on one owner. After a step that may have run on only some owners,
+  /// every step throws until `load` succeeds.
   void step(const Context& context);
 
-  /// For plain `loss.backward()`: these apply, and clear, each parameter's `.grad`.
+  /// For plain `loss.backward()`: these apply, and clear, each parameter's `.grad`. Inside a
+  /// context, `zero_grad` clears that context's gradients too.
   void step();
   void zero_grad();
 
@@ -61,7 +63,8 @@ class GRADWIRE_API Optimizer {
   /// The options and the state, exactly as libtorch's optimizer with the same groups saves them.
   /// `torch::save(optimizer, path)` and `torch::load(optimizer, path)` call these.
   void save(torch::serialize::OutputArchive& archive) const;
-  /// The parameters may have other owners than when it was saved. If it throws, nothing changed.
+  /// The parameters may have other owners than when it was saved. If the archive does not fit,
+  /// throws and changes nothing. If the load fails halfway, steps throw until another succeeds.
   void load(torch::serialize::InputArchive& archive);
 
  private:

@@ -1,23 +1,23 @@
 #include <optional>
 #include <vector>
 
+#include "api/builtins.h"
 #include "bind.h"
-#include "optim/clipping.h"
+#include "optim/coordinator.h"
+#include "optimizer_shard.h"
+#include "optimizer_values.h"
 #include "values.h"
 
 namespace gradwire::python {
 namespace {
 
 py::object step(Runtime& runtime, int64_t context, const py::iterable& parameters,
-                py::handle routine, bool is_step) {
+                py::handle routine) {
   const std::vector<at::Tensor> tensors = to_tensors(parameters);
   py::object result;
   {
     const WithoutGil released;
     runtime.stepper.step(context, tensors, [&] {
-      std::optional<Span> span;
-      if (is_step)
-        span.emplace(runtime.env().timeline, Mark{.kind = Mark::Kind::kStep, .text = "step"});
       const WithGil gil;
       result = call(routine);
     });
@@ -25,35 +25,159 @@ py::object step(Runtime& runtime, int64_t context, const py::iterable& parameter
   return result;
 }
 
-py::object norms_of(const py::iterable& parameters, double norm_type) {
-  const std::vector<at::Tensor> tensors = to_tensors(parameters);
-  at::Tensor norms;
-  {
-    const WithoutGil released;
-    norms = gradient_norms(tensors, norm_type);
+/// An OptimizerSpec from the two objects of `gradwire.optim._spec`.
+class PythonSpec final : public OptimizerSpec {
+ public:
+  PythonSpec(References& references, py::handle spec, py::object twin)
+      : encoder_{references, /*summarize=*/false},
+        optimizer_(encoder_.encode(spec)),
+        twin_(std::move(twin)) {}
+
+  Value host_optimizer() const override { return optimizer_; }
+
+  std::string algorithm(const std::string& owner) const override {
+    const WithGil gil;
+    return call(twin_.get().attr("algorithm"), owner).cast<std::string>();
   }
-  return from_tensor(norms);
+
+  Record libtorch_defaults(const std::string& owner) const override {
+    const WithGil gil;
+    return encoder_.options(call(twin_.get().attr("defaults"), owner));
+  }
+
+  Record libtorch_options(const std::string& owner, Record options) const override {
+    const WithGil gil;
+    return encoder_.options(
+        call(twin_.get().attr("options"), owner, to_python_object(to_value(options))));
+  }
+
+ private:
+  const OptimizerValueEncoder encoder_;
+  const Value optimizer_;
+  const Held twin_;
+};
+
+/// Runs a method of the coordinator without the GIL.
+template <class Action>
+auto coordinate(const Action& action) {
+  try {
+    const WithoutGil released;
+    return action();
+  } catch (const InvalidArgument& error) {
+    throw py::value_error(error.what());
+  }
 }
 
-void scale(const py::iterable& parameters, double factor) {
-  const std::vector<at::Tensor> tensors = to_tensors(parameters);
-  const WithoutGil released;
-  scale_gradients(tensors, factor);
+/// 0 for None. Throws unless this thread may enter the context.
+GlobalId usable_context(const OptimizerCoordinator& self, py::handle context) {
+  if (context.is_none()) return 0;
+  const auto id = context.cast<GlobalId>();
+  const auto runtime = std::static_pointer_cast<Runtime>(self.references().env().owner.lock());
+  Scope::exchange_context(runtime->contexts.attach(id));
+  return id;
+}
+
+OptimizerValueEncoder encoder_for(const OptimizerCoordinator& self) {
+  return {self.references()};
+}
+
+// A ShardLayout's reference, whether it is of the host, and its groups, parameters and identities.
+using ShardParts =
+    std::tuple<Value, bool, std::vector<size_t>, std::vector<size_t>, std::vector<int64_t>>;
+
+py::tuple export_layout(const OptimizerCoordinator& self) {
+  const auto layout = coordinate([&] { return self.layout(); });
+  std::vector<ShardParts> shards;
+  for (const ShardLayout& shard : layout->shards) {
+    shards.emplace_back(Value{shard.reference}, shard.of_host, shard.groups, shard.parameters,
+                        std::vector(shard.identities.begin(), shard.identities.end()));
+  }
+  return py::make_tuple(to_python_object(to_value(shards)), layout->groups, layout->parameters);
+}
+
+OptimizerLayout import_layout(References& references, const py::tuple& exported) {
+  OptimizerLayout layout{{}, exported[1].cast<size_t>(), exported[2].cast<size_t>()};
+  for (const py::handle each : exported[0]) {
+    const auto shard = py::reinterpret_borrow<py::tuple>(each);
+    const auto [unused, of_host, groups, parameters, identities] =
+        from_value<ShardParts>(OptimizerValueEncoder{references}.encode(shard));
+    layout.shards.push_back({reference_in(py::object(shard[0])), of_host, groups, parameters,
+                             std::set(identities.begin(), identities.end())});
+  }
+  return layout;
+}
+
+std::unique_ptr<OptimizerCoordinator> make_coordinator(Runtime& runtime, py::handle spec,
+                                                       py::object twin, const py::object& layout) {
+  return std::make_unique<OptimizerCoordinator>(
+      shard_client(runtime, &python_shard_factory()),
+      std::make_shared<PythonSpec>(runtime.references, spec, std::move(twin)),
+      layout.is_none() ? OptimizerLayout() : import_layout(runtime.references, layout));
+}
+
+py::object add_groups(OptimizerCoordinator& self, const py::list& given) {
+  const OptimizerValueEncoder encoder = encoder_for(self);
+  std::vector<ParameterGroup> groups;
+  for (const py::handle each : given) {
+    ParameterGroup& group = groups.emplace_back(ParameterGroup{{}, encoder.options(each)});
+    for (const py::handle rref : each["params"]) group.parameters.push_back(reference_in(rref));
+    if (!each.contains("param_names")) continue;
+    for (const py::handle name : each["param_names"]) group.names.push_back(encoder.encode(name));
+  }
+  const auto added = coordinate([&] { return self.add_groups(groups); });
+  return to_python_object(to_value(std::tuple(added.kept, added.defaults, added.options)));
+}
+
+void bind_coordinator(py::module_& module) {
+  using Self = OptimizerCoordinator;
+  py::class_<Self>(module, "OptimizerCoordinator")
+      .def(py::init(&make_coordinator))
+      .def("layout", export_layout)
+      .def("add_groups", add_groups)
+      .def("sent_options",
+           [](const Self& self) {
+             return to_python_object(to_value(coordinate([&] { return self.sent_options(); })));
+           })
+      .def("set_sent_options",
+           [](Self& self, size_t first_group, py::handle groups) {
+             const std::vector<Record> options = encoder_for(self).all_options(groups);
+             coordinate([&] { self.set_sent_options(first_group, options); });
+           })
+      .def("step",
+           [](Self& self, py::handle context, py::handle groups) {
+             const GlobalId id = usable_context(self, context);
+             const std::vector<Record> options = encoder_for(self).all_options(groups);
+             coordinate([&] { self.step(id, options); });
+           })
+      .def("zero_grad", &Self::zero_grad, py::call_guard<WithoutGil>())
+      .def("clip",
+           [](Self& self, py::handle context, double max_norm, double norm_type, bool strict) {
+             const GlobalId id = usable_context(self, context);
+             return from_tensor(
+                 coordinate([&] { return self.clip(id, max_norm, norm_type, strict); }));
+           })
+      .def(
+          "unscale",
+          [](Self& self, py::handle context, double factor) {
+            const GlobalId id = usable_context(self, context);
+            return to_python_object(to_value(coordinate([&] { return self.unscale(id, factor); })));
+          })
+      .def("state",
+           [](Self& self, py::handle groups) {
+             const std::vector<Record> options = encoder_for(self).all_options(groups);
+             return to_python_object(to_value(coordinate([&] { return self.state(options); })));
+           })
+      .def("load", [](Self& self, const py::tuple& parts) {
+        const OptimizerState state = encoder_for(self).state(parts);
+        return to_python_object(to_value(coordinate([&] { return self.load(state); })));
+      });
 }
 
 }  // namespace
 
 void bind_optim(py::module_& module, WorkerClass& worker) {
-  worker.def("step", step, py::arg(), py::arg(), py::arg(), py::arg("is_step") = false);
-  module.def("gradient_norms", norms_of)
-      .def("scale_gradients", scale)
-      .def("total_norm",
-           [](py::handle norms, double norm_type) {
-             return from_tensor(total_norm(to_tensor(norms), norm_type));
-           })
-      .def("clipping_factor", [](py::handle total, double max_norm) {
-        return clipping_factor(to_tensor(total), max_norm);
-      });
+  worker.def("step", step);
+  bind_coordinator(module);
 }
 
 }  // namespace gradwire::python

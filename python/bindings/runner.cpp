@@ -5,6 +5,7 @@
 #include "function_names.h"
 #include "hooks.h"
 #include "neutral.h"
+#include "optimizer_shard.h"
 #include "values.h"
 #include "waits.h"
 
@@ -134,7 +135,7 @@ void PythonRunner::run(const std::shared_ptr<Invocation>& invocation) {
   }
 }
 
-NamedRunner::NamedRunner() : builtins_(make_builtins("python")) {}
+NamedRunner::NamedRunner() : builtins_(make_builtins("python", &python_shard_factory())) {}
 
 void NamedRunner::run(const std::shared_ptr<Invocation>& invocation) {
   const std::string& name = invocation->request().function;

@@ -1,10 +1,11 @@
 #include "api/builtins.h"
 
-#include "api/optimizer_functions.h"
 #include "api/runtime.h"
 #include "api/values.h"
 #include "autograd/backward.h"
 #include "base/text.h"
+#include "optim/call_all.h"
+#include "optim/host_objects.h"
 #include "rref/local_tensor.h"
 
 namespace gradwire {
@@ -17,7 +18,8 @@ void check_function_name(std::string_view name) {
   }
 }
 
-std::shared_ptr<Functions> make_builtins(const std::string& language) {
+std::shared_ptr<Functions> make_builtins(const std::string& language,
+                                         const ShardFactory* host_shards) {
   auto functions = std::make_shared<Functions>();
   functions->define_typed("gradwire.language", [language] { return language; });
   functions->define_typed("gradwire.backward", [](const Value& root, bool retain_graph) {
@@ -27,8 +29,19 @@ std::shared_ptr<Functions> make_builtins(const std::string& language) {
     Runtime::of(reference)->backward().run(Scope::current().context, {tensor}, {}, retain_graph,
                                            /*create_graph=*/false);
   });
-  define_optimizer_functions(*functions);
+  for (const std::string_view operation : ShardService::operations()) {
+    functions->define(concat(kShardFunctionPrefix, operation), [=](const Value::List& arguments) {
+      if (arguments.empty()) throw Error("expected a reference as the first argument");
+      const auto runtime = Runtime::of(*arguments.front().as<std::shared_ptr<Reference>>());
+      const ShardService service = shard_client(*runtime, host_shards).service;
+      return detail::Box::of(serialize_host_objects(service.run(operation, arguments)));
+    });
+  }
   return functions;
+}
+
+ShardClient shard_client(Runtime& runtime, const ShardFactory* host_shards) {
+  return {runtime.courier, {runtime.references, runtime.stepper, host_shards}};
 }
 
 }  // namespace gradwire

@@ -9,6 +9,10 @@
 /// The functions that every worker serves by name, whatever its language.
 namespace gradwire {
 
+class Runtime;
+class ShardFactory;
+struct ShardClient;
+
 inline bool is_builtin(std::string_view name) {
   return name.starts_with("gradwire.");
 }
@@ -17,6 +21,11 @@ inline bool is_builtin(std::string_view name) {
 void check_function_name(std::string_view name);
 
 /// They hold no worker: each finds its own through the references that it is given.
-std::shared_ptr<Functions> make_builtins(const std::string& language);
+/// `host_shards` is as in ShardService.
+std::shared_ptr<Functions> make_builtins(const std::string& language,
+                                         const ShardFactory* host_shards = nullptr);
+
+/// What an optimizer's coordinator needs of `runtime`.
+ShardClient shard_client(Runtime& runtime, const ShardFactory* host_shards);
 
 }  // namespace gradwire

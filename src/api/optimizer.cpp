@@ -2,8 +2,12 @@
 
 #include <ATen/ops/empty.h>
 
-#include "api/optimizer_shares.h"
+#include "api/builtins.h"
+#include "api/runtime.h"
 #include "base/text.h"
+#include "gradwire/worker.h"
+#include "optim/coordinator.h"
+#include "optim/libtorch_records.h"
 
 namespace gradwire {
 namespace {
@@ -25,11 +29,29 @@ std::vector<void*> keys_of(const Stock& stock) {
   return keys;
 }
 
+class LibtorchSpec final : public OptimizerSpec {
+ public:
+  explicit LibtorchSpec(std::string_view name) : name_(name) {}
+
+  std::string algorithm(const std::string& /*owner*/) const override { return name_; }
+
+ private:
+  const std::string name_;
+};
+
 }  // namespace
 
 struct Optimizer::State {
+  State(Worker& worker, const Algorithm::Options& options)
+      : algorithm(Algorithm::of(options)),
+        coordinator(shard_client(runtime_of(worker), nullptr),
+                    std::make_shared<LibtorchSpec>(algorithm.name)),
+        outline(algorithm.make({}, options)) {
+    outline->param_groups().clear();
+  }
+
   const Algorithm& algorithm;
-  OptimizerShares shares;
+  OptimizerCoordinator coordinator;
   /// Has the groups and their options, with a stand-in for each parameter, and no state.
   std::unique_ptr<Stock> outline;
 
@@ -39,25 +61,22 @@ struct Optimizer::State {
     return copy;
   }
 
-  OptimizerShares::Options options_of(Stock& stock) const {
-    OptimizerShares::Options all;
+  std::vector<Record> options_of(Stock& stock) const {
+    std::vector<Record> all;
     for (auto& group : stock.param_groups()) all.push_back(record_of(algorithm, group.options()));
     return all;
   }
 
-  double clip(int64_t context, double max_norm, double norm_type) const {
-    if (!(max_norm >= 0)) throw Error(concat("max_norm must be 0 or more, not ", max_norm));
-    return shares.clip(context, max_norm, norm_type);
+  double clip(int64_t context, double max_norm, double norm_type) {
+    return coordinator.clip(context, max_norm, norm_type, /*error_if_nonfinite=*/false)
+        .item<double>();
   }
 };
 
 Optimizer::Optimizer(Worker& worker, const std::vector<Ref<at::Tensor>>& parameters,
                      const torch::optim::OptimizerOptions& options) {
   if (parameters.empty()) throw Error("the optimizer got an empty list of parameters");
-  const Algorithm& algorithm = Algorithm::of(options);
-  state_ = std::make_unique<State>(
-      State{algorithm, {worker, std::string(algorithm.name)}, algorithm.make({}, options)});
-  state_->outline->param_groups().clear();
+  state_ = std::make_unique<State>(worker, options);
   add_group(parameters, options);
 }
 
@@ -74,7 +93,11 @@ size_t Optimizer::add_group(const std::vector<Ref<at::Tensor>>& parameters,
   }
   algorithm.make({}, options);  // checks them before any owner takes the group
   std::unique_ptr<Algorithm::Options> own = options.clone();
-  const size_t count = state_->shares.add_group(parameters, record_of(algorithm, *own));
+  ParameterGroup group{{}, record_of(algorithm, *own)};
+  for (const Ref<at::Tensor>& each : parameters) {
+    group.parameters.push_back(to_value(each).as<std::shared_ptr<Reference>>());
+  }
+  const size_t count = state_->coordinator.add_groups({group}).kept.front().size();
   auto& groups = state_->outline->param_groups();
   groups.emplace_back(stand_ins(count), std::move(own));
   return groups.size() - 1;
@@ -91,15 +114,15 @@ Stock& Optimizer::for_scheduler() {
 }
 
 void Optimizer::step(const Context& context) {
-  state_->shares.step(context.id(), state_->options_of(*state_->outline));
+  state_->coordinator.step(context.id(), state_->options_of(*state_->outline));
 }
 
 void Optimizer::step() {
-  state_->shares.step(0, state_->options_of(*state_->outline));
+  state_->coordinator.step(0, state_->options_of(*state_->outline));
 }
 
 void Optimizer::zero_grad() {
-  state_->shares.zero_grad();
+  state_->coordinator.zero_grad(/*set_to_none=*/true);
 }
 
 double Optimizer::clip_grad_norm(const Context& context, double max_norm, double norm_type) {
@@ -113,8 +136,9 @@ double Optimizer::clip_grad_norm(double max_norm, double norm_type) {
 void Optimizer::save(torch::serialize::OutputArchive& archive) const {
   const std::unique_ptr<Stock> whole = state_->copy_of_outline();
   const std::vector<void*> keys = keys_of(*whole);
-  for (auto& [number, record] : state_->shares.states()) {
-    auto state = state_from(state_->algorithm, std::move(record));
+  const OptimizerState saved = state_->coordinator.state(state_->options_of(*whole));
+  for (const auto& [number, record] : saved.parameters) {
+    auto state = state_from(state_->algorithm, from_value<Record>(record));
     if (state) whole->state()[keys.at(number)] = std::move(state);
   }
   whole->save(archive);
@@ -129,15 +153,15 @@ void Optimizer::load(torch::serialize::InputArchive& archive) {
     throw Error(concat("this archive does not fit this ", algorithm.name,
                        " and its groups: ", error.what_without_backtrace()));
   }
-  OptimizerShares::States states;
+  const std::vector<Record> loaded = state_->options_of(*whole);
+  OptimizerState state{.groups = loaded};
   const std::vector<void*> keys = keys_of(*whole);
   for (size_t number = 0; number < keys.size(); ++number) {
     const auto found = whole->state().find(keys[number]);
     if (found == whole->state().end() || !found->second) continue;
-    states[number] = record_of(algorithm, *found->second);
+    state.parameters[number] = to_value(record_of(algorithm, *found->second));
   }
-  const OptimizerShares::Options loaded = state_->options_of(*whole);
-  state_->shares.load(states, loaded);
+  state_->coordinator.load(state);
   // In place, since the user may hold a reference to them.
   for (size_t group = 0; group < loaded.size(); ++group) {
     for (const auto& [name, value] : loaded[group]) {

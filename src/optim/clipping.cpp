@@ -11,8 +11,6 @@
 namespace gradwire {
 namespace {
 
-constexpr int kNoGradient = -1;
-
 at::Tensor norm_of(const at::Tensor& gradient, double norm_type) {
   if (gradient.layout() == at::kStrided && gradient.numel() > 0) {
     return at::linalg_vector_norm(gradient, norm_type);
@@ -27,7 +25,8 @@ at::Tensor norm_of(const at::Tensor& gradient, double norm_type) {
 
 }  // namespace
 
-at::Tensor gradient_norms(const std::vector<at::Tensor>& parameters, double norm_type) {
+at::Tensor gradient_norms(const std::vector<at::Tensor>& parameters, double norm_type,
+                          const std::function<at::Tensor(const at::Tensor&)>& plain_norm) {
   const c10::NoGradGuard no_grad;
   if (parameters.empty()) return at::zeros({0});
   // Gathered on one device, so that the host waits for it once.
@@ -37,8 +36,10 @@ at::Tensor gradient_norms(const std::vector<at::Tensor>& parameters, double norm
   for (const at::Tensor& parameter : parameters) {
     const at::Tensor& gradient = parameter.grad();
     const auto real = at::dtype(c10::toRealValueType(parameter.scalar_type())).device(device);
-    norms.push_back(gradient.defined() ? norm_of(gradient, norm_type).to(device)
-                                       : at::full({}, kNoGradient, real));
+    const at::Tensor norm =
+        gradient.defined() ? norm_of(gradient, norm_type) : at::full({}, kNoGradient, real);
+    norms.push_back(
+        (norm.key_set().has(c10::DispatchKey::Python) ? plain_norm(norm) : norm).to(device));
   }
   return at::stack(norms).cpu();
 }

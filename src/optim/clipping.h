@@ -2,14 +2,20 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
 #include <vector>
 
 /// Clipping by the norm over all owners, in the order in which it is done. The functions that take
 /// parameters run on each owner, inside Stepper::step, and know only `.grad`.
 namespace gradwire {
 
-/// The norm of each parameter's gradient, or -1 where there is none, as one vector on the CPU.
-at::Tensor gradient_norms(const std::vector<at::Tensor>& parameters, double norm_type);
+/// Stands for the norm of a gradient that does not exist.
+inline constexpr int kNoGradient = -1;
+
+/// The norm of each parameter's gradient, as one vector on the CPU. A norm that is a subclass with
+/// its own dispatch, such as a DTensor, goes through `plain_norm`.
+at::Tensor gradient_norms(const std::vector<at::Tensor>& parameters, double norm_type,
+                          const std::function<at::Tensor(const at::Tensor&)>& plain_norm);
 
 /// The norm of all those gradients together. Given their norms in the order of the parameters, it
 /// has the same bits as in one process, wherever they live.

@@ -219,7 +219,7 @@ def test_lbfgs_and_a_grad_scaler_fail_before_any_weight_moves():
     scaler = torch.amp.GradScaler("cpu")
     with autograd.context():
         scaler.scale((local + far.to_here()).sum()).backward()
-    with pytest.raises(AssertionError):
+    with pytest.raises(TypeError, match="use gradwire.optim.GradScaler"):
         scaler.step(optimizer)
     assert local.tolist() == far.to_here().tolist() == [1, 1]
 

@@ -1,7 +1,9 @@
 """Parameter groups and schedulers, against a plain optimizer."""
 
+import threading
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -28,6 +30,17 @@ class Counting(torch.optim.Optimizer):
             group["count"] += 1
             for parameter in group["params"]:
                 parameter -= group["lr"] / group["count"] * parameter.grad
+
+
+class Shaped(torch.optim.Optimizer):
+    def __init__(self, parameters, rates, shape):
+        super().__init__(parameters, {"rates": rates, "shape": shape})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter -= float(group["rates"][0]) * group["shape"](parameter.grad)
 
 
 def two_groups(parameters):
@@ -74,6 +87,36 @@ def test_a_learning_rate_that_is_a_tensor_is_followed_as_it_changes_in_place():
     learn(whole, plain, batches, lr_scheduler.ExponentialLR(plain, 0.5))
     learn(split, optimizer, batches, lr_scheduler.ExponentialLR(optimizer, 0.5))
     exactly(split.state_dict(), whole.state_dict())
+
+
+@job(workers=3)
+def test_options_that_are_no_plain_data_travel_and_are_followed():
+    whole, batches = whole_model(), torch.randn(3, 4, 3)
+    split = spread(whole)
+    plain = Shaped(whole.parameters(), np.array([0.1]), lambda gradient: gradient.tanh())
+    optimizer = DistributedOptimizer(
+        Shaped, parameter_rrefs(split), np.array([0.1]), lambda gradient: gradient.tanh()
+    )
+    for model, each in ((whole, plain), (split, optimizer)):
+        learn(model, each, batches)
+        each.param_groups[0]["rates"] *= 3
+        each.param_groups[0]["shape"] = lambda gradient: gradient.sign()
+        learn(model, each, batches)
+        each.load_state_dict(each.state_dict())
+        learn(model, each, batches)
+    exactly(split.state_dict(), whole.state_dict())
+
+
+@job()
+def test_a_local_owner_gets_what_cannot_be_pickled():
+    lock, parameter = threading.Lock(), nn.Parameter(torch.ones(2))
+    optimizer = DistributedOptimizer(
+        Shaped, [{"params": parameter, "lock": lock}], [2], lambda g: lock and g
+    )
+    parameter.grad = torch.ones(2)
+    optimizer.step()
+    assert optimizer.param_groups[0]["lock"] is lock
+    assert parameter.tolist() == [-1, -1]
 
 
 @job(workers=3)
@@ -151,6 +194,10 @@ def test_bad_groups_are_refused_with_their_cause():
     ]:
         with pytest.raises(kind, match=text):
             DistributedOptimizer(torch.optim.SGD, groups)
+    optimizer = DistributedOptimizer(torch.optim.SGD, [far])
+    optimizer.param_groups[0]["params"].pop()
+    with pytest.raises(RuntimeError, match="or of the parameters in one, has changed"):
+        optimizer.step()
     optimizer = DistributedOptimizer(torch.optim.SGD, [far])
     optimizer.param_groups.append({"params": []})
     with pytest.raises(RuntimeError, match="use add_param_group"):

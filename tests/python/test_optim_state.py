@@ -6,7 +6,7 @@ import io
 import pytest
 import torch
 
-from gradwire import autograd
+from gradwire import autograd, rpc
 from gradwire.nn import parameter_rrefs
 from gradwire.optim import DistributedOptimizer
 from jobs import job
@@ -92,3 +92,79 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing():
     with pytest.raises(ValueError, match="not the state dict of an optimizer"):
         optimizer.load_state_dict(whole.state_dict())
     assert_same_optimizer_state(optimizer.state_dict(), before)
+
+
+class Clocked(torch.optim.Optimizer):
+    """Counts its steps once for all parameters, in one of the places that optimizers use."""
+
+    def __init__(self, parameters, place):
+        super().__init__(parameters, {"clock": 0})
+        self.place = place
+        self.extra = {"clock": 0}
+
+    def clock(self):
+        if self.place == "state":
+            return self.state.setdefault("all", {"clock": 0})
+        return self.param_groups[0] if self.place == "group" else self.extra
+
+    @torch.no_grad()
+    def step(self):
+        self.clock()["clock"] += 1
+        for parameter in self.param_groups[0]["params"]:
+            if parameter.grad is not None:
+                parameter -= 0.1 / self.clock()["clock"] * parameter.grad
+
+    def state_dict(self):
+        return super().state_dict() | {"extra": dict(self.extra)}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.extra = dict(state["extra"])
+
+
+@pytest.mark.parametrize("place", ["state", "group", "extra"])
+@job(workers=3)
+def test_state_that_belongs_to_no_parameter_resumes_on_every_owner(place):
+    whole, batches = whole_model(), torch.randn(2, 4, 3)
+    split = spread(whole)
+    plain = Clocked(whole.parameters(), place)
+    for _ in range(2):
+        optimizer = DistributedOptimizer(Clocked, parameter_rrefs(split), place)
+        optimizer.load_state_dict(plain.state_dict())
+        learn(whole, plain, batches)
+        learn(split, optimizer, batches)
+        assert optimizer.state_dict() == plain.state_dict()
+    exactly(split.state_dict(), whole.state_dict())
+
+
+class NamedAfterItsOwner(Clocked):
+    def step(self):
+        self.clock()["owner"] = rpc.get_worker_info().name
+
+
+@pytest.mark.parametrize("place", ["state", "group", "extra"])
+@job(workers=3)
+def test_a_state_dict_never_holds_one_owners_value_for_all(place):
+    rrefs = parameter_rrefs(spread(whole_model()))
+    optimizer = DistributedOptimizer(NamedAfterItsOwner, rrefs, place)
+    optimizer.step()
+    what = "'owner' of group 0" if place == "group" else "state that belongs to no parameter"
+    with pytest.raises(RuntimeError, match=f"on 'w1' and 'w0' differ in {what}"):
+        optimizer.state_dict()
+
+
+@job()
+def test_the_attribute_state_does_not_pass_for_empty():
+    parameter = torch.nn.Parameter(torch.ones(2))
+    optimizer = DistributedOptimizer(torch.optim.Adagrad, [parameter])
+    for use in (
+        lambda: optimizer.state[parameter],
+        lambda: optimizer.state.get(parameter),
+        lambda: list(optimizer.state.values()),
+        lambda: bool(optimizer.state),
+        optimizer.state.clear,
+        lambda: setattr(optimizer, "state", {}),
+    ):
+        with pytest.raises(RuntimeError, match=r"read it with state_dict\(\)"):
+            use()
+    assert "lr: 0.01" in repr(optimizer)

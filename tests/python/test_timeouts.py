@@ -199,7 +199,7 @@ def test_ctrl_c_interrupts_an_optimizer_step():
     latch = Latch()
     optimizer = DistributedOptimizer(StalledOptimizer, [rpc.remote("w1", torch.ones, (1,))], latch)
     with gradwire.autograd.context() as context:
-        assert_interrupted(lambda: optimizer.step(context), "run_errands")
+        assert_interrupted(lambda: optimizer.step(context), "step")
         latch.open()
 
 

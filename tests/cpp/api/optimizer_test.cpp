@@ -224,6 +224,32 @@ TEST_F(Optimizers, AnArchiveThatDoesNotFitIsRefusedAndChangesNothing) {
   EXPECT_TRUE(equal(fetch(parameters), expected));
 }
 
+TEST_F(Optimizers, AStepThatFailsOnOneOwnerStopsLaterStepsUntilALoad) {
+  const Tensors local = initial();
+  const Parameters parameters{trainer.make_ref(local[0]), place({local[1]})[0]};
+  Optimizer optimizer(trainer, parameters, optim::AdamOptions(0.1));
+  std::stringstream checkpoint;
+  torch::save(optimizer, checkpoint);
+  local[0].mutable_grad() = local[0].detach().to_sparse();  // which Adam refuses
+  EXPECT_TRUE(throws<RemoteError>("sparse", [&] { optimizer.step(); }));
+  local[0].mutable_grad() = local[0].detach().clone();
+  EXPECT_TRUE(throws<Error>("step of this optimizer failed on 'a'", [&] { optimizer.step(); }));
+  EXPECT_TRUE(local[0].equal(initial()[0]));
+  torch::load(optimizer, checkpoint);
+  optimizer.step();
+  EXPECT_TRUE(local[0].allclose(initial()[0] - 0.1));
+}
+
+TEST_F(Optimizers, ZeroGradInAContextClearsItsGradients) {
+  const Parameters parameters = place(initial());
+  Optimizer optimizer(trainer, parameters, optim::SGDOptions(1));
+  const Context context(trainer);
+  context.backward(loss_of(fetch(parameters)));
+  optimizer.zero_grad();
+  optimizer.step(context);
+  EXPECT_TRUE(equal(fetch(parameters), initial()));
+}
+
 TEST(OptimizersInADynamicGroup, AnOwnerThatHasBeenReplacedIsLost) {
   const Folder folder;
   const std::string store = "file://" + folder.file("store");

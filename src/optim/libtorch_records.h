@@ -1,20 +1,14 @@
 #pragma once
 
-#include <map>
 #include <memory>
 #include <string>
-#include <tuple>
-#include <vector>
 
-#include "gradwire/value.h"
 #include "optim/algorithms.h"
+#include "optim/shard_protocol.h"
 
-/// An optimizer's options and state as values, in the form that Python's optimizers give them.
+/// The options and state of libtorch's optimizers as records, in the form that Python's optimizers
+/// give them.
 namespace gradwire {
-
-using Record = std::map<std::string, Value>;
-/// A group's place in its owner's share, the name of an option, and its value.
-using Changes = std::vector<std::tuple<size_t, std::string, Value>>;
 
 Record record_of(const Algorithm& algorithm, Algorithm::Options& options);
 Record record_of(const Algorithm& algorithm, Algorithm::State& state);

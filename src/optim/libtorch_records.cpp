@@ -1,4 +1,4 @@
-#include "api/optimizer_values.h"
+#include "optim/libtorch_records.h"
 
 #include <ATen/ops/scalar_tensor.h>
 
