@@ -25,15 +25,20 @@ py::object step(Runtime& runtime, int64_t context, const py::iterable& parameter
   return result;
 }
 
-/// An OptimizerSpec from the two objects of `gradwire.optim._spec`.
+/// An OptimizerSpec from a `LibtorchTwin`, which also has the user's `spec`.
+///
+/// The twin is held weakly. A factory often refers to whatever holds the optimizer, and Python's
+/// collector cannot see a cycle that passes through here.
 class PythonSpec final : public OptimizerSpec {
  public:
-  PythonSpec(References& references, py::handle spec, py::object twin)
+  PythonSpec(References& references, py::handle twin)
       : encoder_{references, /*summarize=*/false},
-        optimizer_(encoder_.encode(spec)),
-        twin_(std::move(twin)) {}
+        twin_(checked(PyWeakref_NewProxy(twin.ptr(), nullptr))) {}
 
-  Value host_optimizer() const override { return optimizer_; }
+  Value host_optimizer() const override {
+    const WithGil gil;
+    return encoder_.encode(py::object(twin_.get().attr("spec")));
+  }
 
   std::string algorithm(const std::string& owner) const override {
     const WithGil gil;
@@ -53,7 +58,6 @@ class PythonSpec final : public OptimizerSpec {
 
  private:
   const OptimizerValueEncoder encoder_;
-  const Value optimizer_;
   const Held twin_;
 };
 
@@ -107,11 +111,11 @@ OptimizerLayout import_layout(References& references, const py::tuple& exported)
   return layout;
 }
 
-std::unique_ptr<OptimizerCoordinator> make_coordinator(Runtime& runtime, py::handle spec,
-                                                       py::object twin, const py::object& layout) {
+std::unique_ptr<OptimizerCoordinator> make_coordinator(Runtime& runtime, py::handle twin,
+                                                       const py::object& layout) {
   return std::make_unique<OptimizerCoordinator>(
       shard_client(runtime, &python_shard_factory()),
-      std::make_shared<PythonSpec>(runtime.references, spec, std::move(twin)),
+      std::make_shared<PythonSpec>(runtime.references, twin),
       layout.is_none() ? OptimizerLayout() : import_layout(runtime.references, layout));
 }
 

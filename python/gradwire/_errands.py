@@ -1,4 +1,4 @@
-"""Calls that manage modules and optimizers on their owners."""
+"""Calls that manage modules on their owners, and moving their values to the CPU."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -12,9 +12,8 @@ from gradwire._rref import DEFAULT_TIMEOUT, RRef
 
 T = TypeVar("T")
 
-# A reference that stands for its owner, a function, and its arguments. The function may be a
-# reference with the name of a method of its value, or the name under which it is defined there.
-Errand = tuple[RRef[Any], Callable[..., Any] | tuple[RRef[Any], str] | str, tuple[Any, ...]]
+# A reference that stands for its owner, a function, and its arguments.
+Errand = tuple[RRef[Any], Callable[..., Any], tuple[Any, ...]]
 
 
 def run_errands(errands: Sequence[Errand]) -> list[Any]:
@@ -26,14 +25,10 @@ def run_errands(errands: Sequence[Errand]) -> list[Any]:
     futures: dict[int, Future[Any]] = {}
     try:
         for i, (rref, function, args) in enumerate(errands):
-            if isinstance(function, str) or not rref._handle.is_owner():
+            if not rref._handle.is_owner():
                 futures[i] = rref._call_async(rref, function, args, None, DEFAULT_TIMEOUT)
         for i, (_, function, args) in enumerate(errands):
-            if i in futures:
-                continue
-            if isinstance(function, tuple):
-                results[i] = getattr(function[0]._handle.local_value(), function[1])(*args)
-            elif callable(function):
+            if i not in futures:
                 results[i] = function(*args)
     finally:
         for future in futures.values():

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <set>
+#include <utility>
 
 #include "base/text.h"
 #include "optim/clipping.h"
@@ -24,8 +26,9 @@ template <class... Items>
 std::vector<ShardRequest> request_to_all(const OptimizerLayout& layout, const Items&... arguments) {
   std::vector<ShardRequest> requests;
   requests.reserve(layout.shards.size());
-  for (const ShardLayout& shard : layout.shards)
+  for (const ShardLayout& shard : layout.shards) {
     requests.push_back(request_to(shard, arguments...));
+  }
   return requests;
 }
 
@@ -245,8 +248,14 @@ at::Tensor OptimizerCoordinator::norms(const OptimizerLayout& layout, double nor
   for (size_t i = 0; i < answers.size(); ++i) {
     const auto [own, own_pieces] = from_value<std::pair<at::Tensor, TensorPieces>>(answers[i]);
     const std::vector<size_t>& indices = layout.shards[i].parameters;
-    for (size_t k = 0; k < indices.size(); ++k)
+    if (std::cmp_not_equal(own.numel(), indices.size())) {
+      throw Error(concat("the optimizer on '", owner_name(layout.shards[i]), "' has ", own.numel(),
+                         " parameters, not ", indices.size(),
+                         ": another handle has added a group, or adding one has failed"));
+    }
+    for (size_t k = 0; k < indices.size(); ++k) {
       order[indices[k]] = offset + static_cast<int64_t>(k);
+    }
     for (const auto& [index, key, rank] : own_pieces) {
       pieces.emplace_back(indices.at(index), key, rank);
       int64_t& lowest = lowest_ranks.try_emplace(key, rank).first->second;

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import weakref
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 from callees import parameters_of
 from gradwire import _worker, autograd, rpc
 from gradwire.optim import DistributedOptimizer
-from jobs import job
+from jobs import assert_nothing_left, job
 
 pytestmark = pytest.mark.usefixtures("optimizers_imported")
 
@@ -276,6 +277,20 @@ def test_an_optimizer_sent_in_a_call_shares_the_state():
     assert rref.to_here().tolist() == [1 - 1 - 2 - 3] * 2
     with pytest.raises(RuntimeError, match="cannot copy"):
         copy.deepcopy(optimizer)
+
+
+@job()
+def test_an_optimizer_whose_factory_refers_to_its_holder_is_freed():
+    class Trainer:
+        def build(self, parameters):
+            return torch.optim.SGD(parameters, lr=1)
+
+    trainer = Trainer()
+    trainer.optimizer = DistributedOptimizer(trainer.build, [ones("w0"), ones("w1")])
+    freed = weakref.ref(trainer)
+    del trainer
+    assert_nothing_left(["w0", "w1"])
+    assert freed() is None
 
 
 @job()

@@ -115,6 +115,8 @@ def test_no_step_follows_a_group_that_only_some_owners_took():
     next_time("w1", "add")
     with pytest.raises(ArithmeticError):
         optimizer.add_param_group({"params": [rpc.remote(r, weight_with_gradient) for r in (1, 2)]})
+    with pytest.raises(RuntimeError, match="'w2' has 2 parameters, not 1"):
+        optimizer.clip_grad_norm_(1)
     with pytest.raises(ValueError, match="has 2 parameter groups, not 1"):
         optimizer.load_state_dict(checkpoint)
     with pytest.raises(RuntimeError, match="addition of a group.*failed on 'w1'"):

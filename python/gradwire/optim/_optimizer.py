@@ -205,7 +205,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
         return self._coordinator.unscale(_checked_context(context_id), factor)
 
     def _make_coordinator(self, layout: object) -> native.OptimizerCoordinator:
-        return native.OptimizerCoordinator(worker(), self._spec, LibtorchTwin(self._spec), layout)
+        self._twin = LibtorchTwin(self._spec)  # which the coordinator holds weakly
+        return native.OptimizerCoordinator(worker(), self._twin, layout)
 
     def _checked_groups(self) -> list[Group]:
         if _sizes_of(self.param_groups) != self._sizes:

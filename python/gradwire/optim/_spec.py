@@ -30,7 +30,7 @@ class LibtorchTwin:
     """Translates an OptimizerSpec for C++ owners. `owner` is a worker's name, for errors."""
 
     def __init__(self, spec: OptimizerSpec) -> None:
-        self._spec = spec
+        self.spec = spec
 
     def algorithm(self, owner: str) -> str:
         kind = type(self._sample)
@@ -61,7 +61,7 @@ class LibtorchTwin:
     @functools.cached_property
     def _sample(self) -> torch.optim.Optimizer:
         """Python's class checks the options and has the defaults, which are not all libtorch's."""
-        return self._spec.build([{"params": [torch.zeros(1, device="cpu")]}])
+        return self.spec.build([{"params": [torch.zeros(1, device="cpu")]}])
 
 
 def _number(value: Any) -> object:
