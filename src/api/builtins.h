@@ -1,7 +1,5 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 #include <memory>
 #include <string>
 #include <string_view>
@@ -11,6 +9,10 @@
 /// The functions that every worker serves by name, whatever its language.
 namespace gradwire {
 
+class Runtime;
+class ShardFactory;
+struct ShardClient;
+
 inline bool is_builtin(std::string_view name) {
   return name.starts_with("gradwire.");
 }
@@ -19,10 +21,11 @@ inline bool is_builtin(std::string_view name) {
 void check_function_name(std::string_view name);
 
 /// They hold no worker: each finds its own through the references that it is given.
-std::shared_ptr<Functions> make_builtins(const std::string& language);
+/// `host_shards` is as in ShardService.
+std::shared_ptr<Functions> make_builtins(const std::string& language,
+                                         const ShardFactory* host_shards = nullptr);
 
-/// On the owner: the tensor itself, in whichever language it was made. Waits until it exists.
-/// For any other value, throws an Error that begins with `demand`.
-at::Tensor local_tensor(const Reference& reference, std::string_view demand);
+/// What an optimizer's coordinator needs of `runtime`.
+ShardClient shard_client(Runtime& runtime, const ShardFactory* host_shards);
 
 }  // namespace gradwire
