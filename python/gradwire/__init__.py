@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from gradwire._compat import install
 from gradwire._exceptions import CallTimeout, WorkerLost
 from gradwire._torch_series import check_torch_series as _check_torch_series
 
@@ -24,11 +23,14 @@ _check_torch_series()
 
 if TYPE_CHECKING:  # which must not see `__getattr__`, or it would accept any name
     from gradwire import autograd, nn, optim, rpc
+    from gradwire._compat import install
     from gradwire._observing import status, trace
 else:
 
     def __getattr__(name: str) -> object:
         # The submodules import torch, which the command line should not have to wait for.
+        if name == "install":
+            return importlib.import_module("gradwire._compat").install
         if name in ("status", "trace"):
             return getattr(importlib.import_module("gradwire._observing"), name)
         if name in __all__:

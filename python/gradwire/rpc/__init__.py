@@ -1,8 +1,8 @@
 """Remote calls and remote references, with the names of `torch.distributed.rpc`."""
 
+from gradwire._backend_options import BackendType, TensorPipeRpcBackendOptions
 from gradwire._calls import remote, rpc_async, rpc_sync
 from gradwire._collectives import barrier
-from gradwire._compat.rpc import BackendType, TensorPipeRpcBackendOptions
 from gradwire._membership import get_worker_info, init_rpc, shutdown
 from gradwire._named import define
 from gradwire._options import Options

@@ -137,10 +137,62 @@ def test_gradwire_leaves_torch_alone_until_installed(tmp_path):
     source = """
         import sys
         import gradwire.nn, gradwire.optim, gradwire.rpc
+        from gradwire.rpc import BackendType, TensorPipeRpcBackendOptions
+        assert "gradwire._compat" not in sys.modules
         theirs = sys.modules.get("torch.distributed.rpc")
         print(getattr(theirs, "RRef", None) is gradwire.rpc.RRef)
     """
     assert python(write(tmp_path, source)) == ("False\n", "")
+
+
+@needs_torchs_rpc
+def test_every_public_name_of_the_replaced_modules_exists(tmp_path):
+    source = """
+        import importlib, sys, types
+        import torch.distributed.nn, torch.distributed.optim
+
+        HOMES = (
+            "torch.distributed.rpc",
+            "torch.distributed.autograd",
+            "torch.distributed.optim.optimizer",
+            "torch.distributed.nn.api.remote_module",
+            "torch._C._distributed_rpc",
+            "torch._C._distributed_autograd",
+        )
+
+        def is_public(name, value, module):
+            if name.startswith("_"):
+                return False
+            if name.isupper():
+                return len(name) > 1 and module.__name__.endswith("constants")
+            if not callable(value) or not hasattr(value, "__name__"):
+                return False
+            home = str(getattr(value, "__module__", ""))
+            # A package offers what it gathers, and a module what it defines.
+            return home.startswith(HOMES if hasattr(module, "__path__") else module.__name__)
+
+        theirs = {
+            name: (
+                set(getattr(module, "__all__", ())),
+                {key for key, value in vars(module).items() if is_public(key, value, module)},
+            )
+            for name, module in sys.modules.items()
+            if name.startswith(HOMES[:4])
+        }
+        assert "DistAutogradContext" in theirs["torch.distributed.autograd"][1]
+
+        import gradwire
+        gradwire.install()
+        for name, (exported, others) in theirs.items():
+            if exported or others:
+                starred = {}
+                exec(f"from {name} import *", starred)
+                ours = importlib.import_module(name)
+                assert ours.__name__.startswith("gradwire"), name
+                for missing in (exported - starred.keys()) | (others - set(dir(ours))):
+                    print(name, missing)
+    """
+    assert python(write(tmp_path, source))[0] == ""
 
 
 @needs_torchs_rpc

@@ -50,6 +50,20 @@ def test_a_value_that_cannot_be_sent_fails_the_gather_everywhere():
         other.wait()
 
 
+@job()
+def test_the_helpers_that_pytorch_exports_work():
+    assert isinstance(rpc._get_current_rpc_agent(), rpc.TensorPipeAgent)
+    rref = rpc.remote("w1", str, ("a",))
+    assert rpc.rref_proxy.RRefProxy(rref, rpc.rpc_async).upper().wait() == "A"
+    assert rpc.method_factory("owner_name", "")(rref) == "w1"
+    data, tensors = rpc.internal.serialize({"x": torch.ones(2)})
+    assert rpc.internal.deserialize(data, tensors)["x"] is tensors[0]
+    with pytest.raises(RuntimeError, match="only be sent in a call"):
+        rpc.internal.serialize(rref)
+    with pytest.raises(RuntimeError, match="call init_rpc"):
+        rpc.init_backend(rpc.BackendType.TENSORPIPE)
+
+
 def test_all_gather_states_start_empty():
     states = rpc.api.AllGatherStates()
     assert states.gathered_objects == {} and not states.proceed_signal.is_set()

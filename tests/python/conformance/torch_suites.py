@@ -6,7 +6,6 @@ gradwire into torch and turns TorchScript off, and one process because loading t
 """
 
 import contextlib
-import enum
 import importlib.util
 import json
 import os
@@ -37,15 +36,6 @@ MODULE_OF_SUITE = {
     "TensorPipeAgentRpcTest": "rpc.rpc_test",
     "ThreeWorkersRemoteModuleTest": "nn.api.remote_module_test",
 }
-
-
-class RPCExecMode(enum.Enum):
-    """The tests use it to choose among rpc_sync, rpc_async and remote."""
-
-    SYNC = "sync"
-    ASYNC = "async"
-    ASYNC_JIT = "async_jit"
-    REMOTE = "remote"
 
 
 class Backend:
@@ -86,11 +76,8 @@ def supply_unused_imports():
         )
 
     supply("rpc", "_get_debug_info _rref_context_get_debug_info")
-    internal = types.ModuleType("torch.distributed.rpc.internal")
-    internal.RPCExecMode = RPCExecMode
-    sys.modules[internal.__name__] = internal
     supply("rpc.api", "_thread_local_var _use_rpc_pickler _wait_all")
-    supply("rpc.internal", "PythonUDF _build_rpc_profiling_key _internal_rpc_pickler")
+    supply("rpc.internal", "_build_rpc_profiling_key _internal_rpc_pickler")
     supply("nn.api.remote_module", "_REMOTE_MODULE_PICKLED_ATTRIBUTES _RemoteModule")
     if importlib.util.find_spec("expecttest") is None:
         sys.modules["expecttest"] = types.ModuleType("expecttest")

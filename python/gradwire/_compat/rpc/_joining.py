@@ -3,8 +3,7 @@
 import torch
 
 from gradwire import _membership
-from gradwire._compat.rpc.backend_registry import BackendType
-from gradwire._compat.rpc.options import RpcBackendOptions, TensorPipeRpcBackendOptions
+from gradwire._backend_options import BackendType, RpcBackendOptions, TensorPipeRpcBackendOptions
 from gradwire._options import Options
 
 # The options of the latest init_rpc, for the agent to show.

@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 
@@ -22,6 +22,8 @@ __all__ = [
     "AllGatherStates",
     "PyRRef",
     "RRef",
+    "RpcAgent",
+    "TensorPipeAgent",
     "WorkerInfo",
     "_get_current_rpc_agent",
     "_is_current_rpc_agent_set",
@@ -29,6 +31,8 @@ __all__ = [
     "barrier",
     "get_rpc_timeout",
     "get_worker_info",
+    "method_factory",
+    "new_method",
     "remote",
     "rpc_async",
     "rpc_sync",
@@ -39,6 +43,21 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 PyRRef = RRef
+GenericWithOneTypeVar = Generic[T]  # type: ignore[index]
+
+
+def method_factory(method_name: str, docstring: str) -> Callable[..., Any]:
+    """A function that calls that method of `RRef`, for use as a method of a subclass."""
+
+    def method(rref: RRef[Any], *args: Any, **kwargs: Any) -> Any:
+        return getattr(RRef, method_name)(rref, *args, **kwargs)
+
+    method.__doc__ = docstring
+    return method
+
+
+# PyTorch exports the variable of the loop in which it makes the methods, of which this is the last.
+new_method = RRef.to_here
 
 
 class AllGatherStates:
@@ -49,7 +68,7 @@ class AllGatherStates:
         self.proceed_signal = threading.Event()
 
 
-class _Agent:
+class RpcAgent:
     """The part of PyTorch's agent that describes the group."""
 
     def __init__(self, here: native.Worker) -> None:
@@ -70,12 +89,16 @@ class _Agent:
         return dict(_joining.options_in_use.device_maps.get(worker.name, {}))
 
 
+class TensorPipeAgent(RpcAgent):
+    """The class of the current agent, since TensorPipe's name here means gradwire."""
+
+
 def _is_current_rpc_agent_set() -> bool:
     return _worker.current is not None
 
 
-def _get_current_rpc_agent() -> _Agent:
-    return _Agent(worker())
+def _get_current_rpc_agent() -> TensorPipeAgent:
+    return TensorPipeAgent(worker())
 
 
 def get_worker_info(worker_name: str | None = None) -> WorkerInfo:

@@ -1,16 +1,26 @@
 """Stands for `torch.distributed.rpc.backend_registry`. There is one backend."""
 
-import enum
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
 
+from gradwire._backend_options import BackendType, TensorPipeRpcBackendOptions
 from gradwire._compat.rpc.constants import DEFAULT_INIT_METHOD, DEFAULT_RPC_TIMEOUT_SEC
-from gradwire._compat.rpc.options import TensorPipeRpcBackendOptions
+
+__all__ = [
+    "BackendType",
+    "BackendValue",
+    "backend_registered",
+    "construct_rpc_backend_options",
+    "init_backend",
+    "register_backend",
+]
 
 
-class BackendType(enum.Enum):
-    """PyTorch's name for its backend, which here means gradwire."""
+class BackendValue(NamedTuple):
+    """The two functions that make up a backend in PyTorch."""
 
-    TENSORPIPE = "TENSORPIPE"
+    construct_rpc_backend_options_handler: Callable[..., Any]
+    init_backend_handler: Callable[..., Any]
 
 
 def backend_registered(backend_name: str) -> bool:
@@ -19,6 +29,10 @@ def backend_registered(backend_name: str) -> bool:
 
 def register_backend(backend_name: str, *handlers: object, **named: object) -> NoReturn:
     raise RuntimeError(f"cannot register {backend_name!r}: gradwire has no third-party agents")
+
+
+def init_backend(backend: BackendType, *args: object, **kwargs: object) -> NoReturn:
+    raise RuntimeError("gradwire has no agent to start apart from a worker; call init_rpc")
 
 
 def construct_rpc_backend_options(
