@@ -1,5 +1,6 @@
 """Remote references."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, Generic, NoReturn, TypeVar, cast
 
@@ -13,6 +14,11 @@ from gradwire._worker import WorkerInfo, worker
 T = TypeVar("T", covariant=True)
 
 DEFAULT_TIMEOUT = -1.0
+
+# One `copy.deepcopy` has a memo on each worker that it reaches. This key, in each of them, leads to
+# the others by their worker's name.
+_OTHER_MEMOS = "gradwire.memos"
+_Memos = dict[str, "RRef[dict[Any, Any]]"]
 
 
 class RRef(Generic[T]):
@@ -131,8 +137,18 @@ class RRef(Generic[T]):
     def __copy__(self) -> "RRef[T]":
         return self
 
-    def __deepcopy__(self, memo: object) -> "RRef[T]":
-        return self
+    def __deepcopy__(self, memo: dict[Any, Any]) -> "RRef[T]":
+        """A reference to a deep copy of the value, on the same owner."""
+        if self.is_owner():
+            return RRef(_copy_of_value(self, memo))
+        here = self._handle.worker()
+        name = here.identity()[0]
+        memos: _Memos = memo.get(_OTHER_MEMOS, {}) | {name: RRef(memo)}
+        with outside_context():
+            twin, memos = here.call(self, _copy_on_owner, (self, memos), None, None)
+        del memos[name]  # a memo that held a reference to itself would never be freed
+        memo[_OTHER_MEMOS] = memos
+        return cast("RRef[T]", twin)
 
     def __reduce__(self) -> NoReturn:
         raise RuntimeError(
@@ -163,6 +179,30 @@ class _Proxy:
 
 def _type_of(rref: RRef[T]) -> type[T]:
     return type(rref.local_value())
+
+
+def _copy_of_value(rref: RRef[T], memo: dict[Any, Any]) -> T:
+    value = rref.local_value()
+    try:
+        return copy.deepcopy(value, memo)
+    except TypeError as error:
+        raise RuntimeError(
+            f"cannot deep-copy the {type(value).__name__} that an RRef refers to: {error}. To "
+            "share it instead, put the reference in the memo: deepcopy(x, {id(rref): rref})"
+        ) from error
+
+
+def _copy_on_owner(rref: RRef[T], memos: _Memos) -> tuple[RRef[T], _Memos]:
+    """Takes and returns the memos of all workers, so that ties and cycles among them are kept."""
+    name = rref.owner_name()
+    own = memos.pop(name, None) or RRef({})
+    memo = own.local_value()
+    before = memo.get(_OTHER_MEMOS, {})
+    memo[_OTHER_MEMOS] = memos
+    try:
+        return RRef(_copy_of_value(rref, memo)), memo[_OTHER_MEMOS] | {name: own}
+    finally:
+        memo[_OTHER_MEMOS] = before  # memos that held each other would never be freed
 
 
 def _nothing(future: Future[Any]) -> None:

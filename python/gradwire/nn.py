@@ -7,7 +7,6 @@ from typing import Any, NoReturn, TypeVar
 import torch
 
 from gradwire import _worker
-from gradwire._calls import remote
 from gradwire._future import Future
 from gradwire._nn import checkpoints, placement
 from gradwire._nn.building import build_in_turn
@@ -156,13 +155,10 @@ class RemoteModule(ModuleHandle):
             unexpected_keys += [key for key in rest if key not in state] + unexpected
 
     def __deepcopy__(self: M, memo: dict[Any, Any]) -> M:
-        """Copies the module on its owner. One memo there keeps weights tied between handles."""
+        """Copying the reference copies the module on its owner, and keeps tied weights tied."""
         twin = memo[id(self)] = type(self).__new__(type(self))
         vars(twin).update(copy.deepcopy(vars(self), memo))
-        key = (RemoteModule, self.module_rref.owner_name())
-        if key not in memo:
-            memo[key] = remote(self.module_rref.owner(), dict)
-        twin.module_rref = self._on_owner(placement.duplicate, memo[key])
+        self._on_owner(placement.note_copy, twin.module_rref)
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -175,7 +175,7 @@ def test_a_pipeline_of_references_runs_on_one_thread_each():
 @job()
 def test_a_reference_can_be_copied_but_not_saved():
     rref = rpc.remote("w1", Counter)
-    assert copy.deepcopy([rref])[0].rpc_sync().add() == 1
+    assert copy.copy(rref).rpc_sync().add() == 1
     assert rref.rpc_sync().add() == 2
     with pytest.raises(RuntimeError, match="only be sent in a call"):
         pickle.dumps(rref)

@@ -1,6 +1,5 @@
 """Runs and moves a module on its owner's device."""
 
-import copy
 import itertools
 import weakref
 from collections.abc import Callable
@@ -64,12 +63,10 @@ def settle(module: Module, device: str) -> str:
     return device
 
 
-def duplicate(rref: RRef[Module], memo: RRef[dict[int, Any]]) -> RRef[Module]:
-    module = rref.local_value()
-    twin = copy.deepcopy(module, memo.local_value())
-    if module in _moved:
-        _moved[twin] = _moved[module]
-    return RRef(twin)
+def note_copy(rref: RRef[Module], twin: RRef[Module]) -> None:
+    """A deep copy is on the device of its original."""
+    if (module := rref.local_value()) in _moved:
+        _moved[twin.local_value()] = _moved[module]
 
 
 def place(module: Module, device: str) -> None:
