@@ -27,7 +27,7 @@ auto send_call(Runtime& runtime, py::handle to, py::handle function, py::handle 
   const std::shared_ptr<Reference> reference = reference_in(to);
   const PeerId callee = reference ? reference->owner() : find_member(runtime, to).id;
   const std::optional<Duration> timeout = to_timeout(seconds);
-  EncodedCall call = encode_call(function, args, kwargs);
+  EncodedCall call = encode_call(callee, function, args, kwargs);
   profiled.range.emplace(profiled.verb, call.request, runtime.peers, callee);
   const WithoutGilIfLarge maybe_released(call.arguments);
   return send(reference, callee, std::move(call.request), call.arguments, timeout);

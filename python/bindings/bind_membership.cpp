@@ -1,5 +1,7 @@
 #include <pybind11/stl.h>
 
+#include <set>
+
 #include "bind.h"
 #include "host.h"
 #include "runner.h"
@@ -31,18 +33,35 @@ Options to_options(const py::object& source, std::optional<int> rank,
 }
 
 std::shared_ptr<Runtime> join(const std::string& name, std::optional<int> rank,
-                              std::optional<int> world_size, const py::object& source) {
+                              std::optional<int> world_size, const py::object& source,
+                              const py::bytes& summary) {
   static const auto& runner = *new std::shared_ptr<Runner>(std::make_shared<PythonRunner>());
   static const auto& named = *new std::shared_ptr<Runner>(std::make_shared<NamedRunner>());
   const Options options = to_options(source, rank, world_size);
+  std::string program = summary;
+  program.resize(std::min(program.size(), Member::kProgramBytes));
   PythonHost::set_main_thread(
       py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>());
   const WithoutGil released;
-  std::shared_ptr<Runtime> runtime = Runtime::join(name, options, std::make_shared<PythonHost>());
+  std::shared_ptr<Runtime> runtime =
+      Runtime::join(name, options, std::make_shared<PythonHost>(), std::move(program));
   runtime->calls.set_runner(Request::Language::kPython, runner);
   runtime->calls.set_runner(Request::Language::kRegistered, named);
   teach_backward_about_ddp(*runtime);
   return runtime;
+}
+
+/// The distinct programs of `reader`, or without one of all members. Leaves this worker out.
+py::list programs_of(Runtime& runtime, std::optional<PeerId> reader) {
+  runtime.env().refuse_if_inherited();
+  Peers& peers = runtime.peers;
+  std::set<std::string_view> distinct;
+  for (const Member* member : reader ? std::vector{&peers.member(*reader)} : peers.members()) {
+    if (member->id != peers.self().id) distinct.insert(member->program);
+  }
+  py::list programs;
+  for (const std::string_view program : distinct) programs.append(py::bytes(program));
+  return programs;
 }
 
 Barriers::Meeting to_meeting(Runtime& runtime, const py::iterable& workers, uint64_t topic) {
@@ -107,6 +126,7 @@ void bind_membership(py::module_& module, WorkerClass& worker) {
                members.append(name_and_rank(*member));
              return members;
            })
+      .def("programs", programs_of)
       .def("link_kind",
            [](Runtime& self, py::handle who) {
              return self.peers.link_kind(find_member(self, who).id);

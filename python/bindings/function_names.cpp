@@ -2,6 +2,8 @@
 
 #include <unordered_map>
 
+#include "hooks.h"
+
 namespace gradwire::python {
 namespace {
 
@@ -59,9 +61,7 @@ std::string text_attribute(py::handle object, const char* name) {
   return py::bytes(checked(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "backslashreplace")));
 }
 
-}  // namespace
-
-FunctionName name_of(py::handle function) {
+FunctionName local_name_of(py::handle function) {
   // An address may be reused, which is harmless since every name is checked before it is trusted.
   auto& names = cache<PyObject*, std::string>();
   if (const auto known = names.find(function.ptr()); known != names.end()) {
@@ -80,6 +80,17 @@ FunctionName name_of(py::handle function) {
     }
   }
   return {qualified.empty() ? Py_TYPE(function.ptr())->tp_name : qualified, false};
+}
+
+}  // namespace
+
+FunctionName name_of(py::handle function, PeerId callee) {
+  FunctionName name = local_name_of(function);
+  const bool in_main = name.text.starts_with("__main__:") || name.text.starts_with("__mp_main__:");
+  if (name.importable && in_main) {
+    name.importable = call(hooks().is_defined_on, function, callee).ptr() == Py_True;
+  }
+  return name;
 }
 
 py::object find_function(const std::string& name) {

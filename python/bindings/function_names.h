@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "base/ids.h"
 #include "gil.h"
 
 /// Functions that travel as "module:attribute.path", which spares pickle on both sides. The name is
@@ -14,7 +15,8 @@ struct FunctionName {
   bool importable;
 };
 
-FunctionName name_of(py::handle function);
+/// A name in `__main__` is importable only if `callee` has the same definition.
+FunctionName name_of(py::handle function, PeerId callee);
 
 /// Imports the module if need be. Throws what Python throws.
 py::object find_function(const std::string& name);

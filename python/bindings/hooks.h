@@ -9,6 +9,7 @@ namespace gradwire::python {
 struct Hooks {
   py::handle dumps;
   py::handle loads;
+  py::handle is_defined_on;
   py::handle describe_error;
   py::handle rebuild_error;
   py::handle as_runtime_error;

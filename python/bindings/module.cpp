@@ -10,6 +10,7 @@ void install_hooks(const py::object& source) {
   const auto kept = [&](const char* name) { return py::object(source.attr(name)).release(); };
   hooks() = {.dumps = kept("dumps"),
              .loads = kept("loads"),
+             .is_defined_on = kept("is_defined_on"),
              .describe_error = kept("describe_error"),
              .rebuild_error = kept("rebuild_error"),
              .as_runtime_error = kept("as_runtime_error"),

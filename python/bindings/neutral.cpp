@@ -27,9 +27,7 @@ class NeutralEncoder {
   void encode(py::handle value) {
     PyObject* object = value.ptr();
     if (THPVariable_Check(object)) {
-      const at::Tensor& tensor = THPVariable_Unpack(object);
-      if (tensor.unsafeGetTensorImpl()->is_python_dispatch()) refuse_type(value);
-      packer_.pack_tensor(tensor);
+      encode_tensor(value);
     } else if (value.is_none()) {
       packer_->pack_nil();
     } else if (PyBool_Check(object)) {
@@ -67,6 +65,17 @@ class NeutralEncoder {
  private:
   [[noreturn]] static void refuse_type(py::handle value) {
     throw Unreadable{concat("of type ", Py_TYPE(value.ptr())->tp_name)};
+  }
+
+  void encode_tensor(py::handle value) {
+    const at::Tensor& tensor = THPVariable_Unpack(value.ptr());
+    if (!tensor.unsafeGetTensorImpl()->is_python_dispatch()) return packer_.pack_tensor(tensor);
+    if (std::string_view(Py_TYPE(value.ptr())->tp_name) != "AsyncCollectiveTensor") {
+      refuse_type(value);
+    }
+    // Its copy waits for the collective, and is a plain tensor in the same graph.
+    const at::AutoGradMode recording(true);
+    packer_.pack_tensor(to_tensor(call(value.attr("clone"))));
   }
 
   void encode_map(const py::list& entries) {

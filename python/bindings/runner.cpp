@@ -102,7 +102,7 @@ EncodedCall encode_call_by_name(py::handle name, py::handle args, py::handle kwa
 
 }  // namespace
 
-EncodedCall encode_call(py::handle function, py::handle args, py::handle kwargs) {
+EncodedCall encode_call(PeerId callee, py::handle function, py::handle args, py::handle kwargs) {
   Request request{.language = Request::Language::kPython};
   py::handle target = function;
   if (PyTuple_CheckExact(function.ptr()) && PyTuple_GET_SIZE(function.ptr()) == 2 &&
@@ -110,7 +110,7 @@ EncodedCall encode_call(py::handle function, py::handle args, py::handle kwargs)
     target = PyTuple_GET_ITEM(function.ptr(), 0);
     request.function = py::str(PyTuple_GET_ITEM(function.ptr(), 1));
   } else if (PyCallable_Check(function.ptr()) != 0) {
-    FunctionName name = name_of(function);
+    FunctionName name = name_of(function, callee);
     request.function = std::move(name.text);
     if (name.importable) target = Py_None;
   } else if (PyUnicode_Check(function.ptr())) {
@@ -120,7 +120,7 @@ EncodedCall encode_call(py::handle function, py::handle args, py::handle kwargs)
                          std::string(py::repr(function)));
   }
   return {std::move(request),
-          encode(py::make_tuple(target, positional_of(args), keywords_of(kwargs)))};
+          encode(py::make_tuple(target, positional_of(args), keywords_of(kwargs)), callee)};
 }
 
 void PythonRunner::run(const std::shared_ptr<Invocation>& invocation) {
@@ -155,8 +155,8 @@ void finish(Invocation& invocation, py::object result) {
     invocation.finish(std::make_shared<PythonObject>(std::move(result)));
     return;
   }
-  const Payload payload =
-      invocation.request().is_neutral() ? encode_neutral(result) : encode(result);
+  const Payload payload = invocation.request().is_neutral() ? encode_neutral(result)
+                                                            : encode(result, invocation.caller());
   const WithoutGilIfLarge maybe_released(payload);
   invocation.reply(payload);
 }

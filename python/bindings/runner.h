@@ -14,7 +14,7 @@ struct EncodedCall {
 };
 
 /// `function` is a callable, a name, or a pair of an RRef and the name of a method. Needs the GIL.
-EncodedCall encode_call(py::handle function, py::handle args, py::handle kwargs);
+EncodedCall encode_call(PeerId callee, py::handle function, py::handle args, py::handle kwargs);
 
 class PythonRunner final : public Runner {
  public:

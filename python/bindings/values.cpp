@@ -163,11 +163,12 @@ py::object decode_plain(const msgpack::object& object, const Payload& payload) {
 
 }  // namespace
 
-Payload encode(py::handle value) {
+Payload encode(py::handle value, std::optional<PeerId> reader) {
   Payload payload;
   if (PlainEncoder(payload).encode(value.ptr())) return payload;
 
-  const py::tuple parts = call(hooks().dumps, value);
+  const py::tuple parts =
+      call(hooks().dumps, value, reader ? py::object(py::int_(*reader)) : py::none());
   payload = {Payload::Format::kPickle, py::bytes(parts[0])};
   for (const py::handle tensor : parts[1]) payload.tensors.push_back(to_tensor(tensor));
   for (const py::handle rref : parts[2]) payload.references.push_back(reference_in(rref));

@@ -10,8 +10,8 @@
 namespace gradwire::python {
 
 /// Plain data, tensors and references go as MessagePack, which is several times faster for small
-/// values. Anything else is pickled.
-Payload encode(py::handle value);
+/// values. Anything else is pickled, for `reader` or without one for any member.
+Payload encode(py::handle value, std::optional<PeerId> reader = std::nullopt);
 py::object decode(const Payload& payload);
 
 /// Null unless `value` is an RRef.

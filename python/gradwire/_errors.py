@@ -19,6 +19,7 @@ from gradwire._error_parts import (
 )
 from gradwire._exceptions import CallTimeout, RemoteTraceback, WorkerLost
 from gradwire._extension import native
+from gradwire._fingerprints import MAIN_NAMES
 from gradwire._pickling import dumps_by_value
 from gradwire._torch_objects import LoadedFunction
 
@@ -81,6 +82,11 @@ def as_runtime_error(error: BaseException) -> BaseException:
 def missing_function(name: str, error: BaseException) -> None:
     """Raises the error for a function that this worker could not look up."""
     kind = type(error) if isinstance(error, (AttributeError, ImportError)) else RuntimeError
+    if name.partition(":")[0] in MAIN_NAMES:
+        raise widened(kind)(
+            f"cannot find the function {name}: {error}. This worker was expected to have it, since "
+            "it runs the same script or another version of Python; define it there before init_rpc"
+        ) from error
     raise widened(kind)(
         f"cannot find the function {name}: {error}. The RPC pickler does not serialize functions "
         "that have a name; define it on both workers, in a module that both can import"

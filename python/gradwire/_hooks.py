@@ -8,6 +8,7 @@ import torch
 from gradwire import _pickling
 from gradwire._deferred import finish_later
 from gradwire._errors import as_runtime_error, describe_error, missing_function, rebuild_error
+from gradwire._main_definitions import is_defined_on
 from gradwire._named import defined_function
 from gradwire._rref import RRef, wrap_handle
 
@@ -19,6 +20,7 @@ __all__ = [
     "dumps",
     "finish_later",
     "inform",
+    "is_defined_on",
     "loads",
     "missing_function",
     "rebuild_error",
@@ -28,10 +30,10 @@ __all__ = [
 ]
 
 
-def dumps(value: object) -> tuple[bytes, list[torch.Tensor], list[RRef[Any]]]:
+def dumps(value: object, reader: int | None) -> tuple[bytes, list[torch.Tensor], list[RRef[Any]]]:
     """What this and `loads` raise is a RuntimeError too, as it is for a result in PyTorch."""
     try:
-        return _pickling.dumps(value)
+        return _pickling.dumps(value, reader)
     except RuntimeError:
         raise
     except Exception as error:

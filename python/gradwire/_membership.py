@@ -6,6 +6,7 @@ import threading
 
 from gradwire import _hooks, _options, _worker
 from gradwire._extension import native
+from gradwire._main_definitions import summarize_program
 from gradwire._options import Options
 from gradwire._torch_futures import keep_contexts_in_callbacks
 from gradwire._worker import WorkerInfo, worker
@@ -47,7 +48,7 @@ def init_rpc(
         _worker.mapped_devices = {
             to: list(map(str, devices.values())) for to, devices in options.device_maps.items()
         }
-        joined = _worker.current = native.join(name, *rank_and_size, options)
+        joined = _worker.current = native.join(name, *rank_and_size, options, summarize_program())
         joined.start()
     except BaseException:
         _worker.forget(joined)

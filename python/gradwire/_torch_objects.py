@@ -1,9 +1,14 @@
 """Teaches pickle the objects of torch that it cannot send by itself."""
 
 import functools
+import importlib
+import sys
+import types
 from typing import Any
 
 import torch
+
+from gradwire._compiled_code import is_compiler, reduce_compiler
 
 
 class LoadedFunction:
@@ -32,11 +37,22 @@ def reduce_torch_object(obj: object) -> Any:
         return _find_operator, (str(obj),)
     if isinstance(obj, torch._ops.OpOverloadPacket):
         return _find_operator, (obj._qualified_op_name.replace("::", "."),)
+    if isinstance(obj, torch._library.custom_ops.CustomOpDef):
+        return _find_operator, (str(obj._opoverload),)
     if isinstance(obj, (torch.finfo, torch.iinfo)):
         return type(obj), (getattr(torch, obj.dtype),)
     if type(obj) is torch.UntypedStorage:
         elements = torch.empty(0, dtype=torch.uint8, device=obj.device).set_(obj)
         return torch.Tensor.untyped_storage, (elements,)
+    if isinstance(obj, types.ModuleType) and sys.modules.get(obj.__name__) is obj:
+        # `torch.backends.cudnn` and the configs are of subclasses, which cloudpickle does not know.
+        return (
+            NotImplemented
+            if type(obj) is types.ModuleType
+            else (importlib.import_module, (obj.__name__,))
+        )
+    if is_compiler(obj):
+        return reduce_compiler(obj)
     return NotImplemented
 
 

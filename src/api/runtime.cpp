@@ -38,7 +38,7 @@ void check_callees(const DeviceMaps& maps, Peers& peers) {
 }  // namespace
 
 std::shared_ptr<Runtime> Runtime::join(const std::string& name, const Options& options,
-                                       std::shared_ptr<Host> host) {
+                                       std::shared_ptr<Host> host, std::string program) {
   check_options(options);
   const auto point = MeetingPoint::parse(options.init_method, options.rank, options.world_size);
   const std::string full_name = name_for_rank(name, point.rank);
@@ -46,7 +46,7 @@ std::shared_ptr<Runtime> Runtime::join(const std::string& name, const Options& o
   const OwnAddress address = OwnAddress::choose(point);
   std::unique_ptr<Machine> machine = make_real_machine(options, address, key, *host);
   auto rendezvous = std::make_shared<Rendezvous>(point, key, options.join_timeout, *host);
-  Roster roster = rendezvous->join(full_name, machine->network().address());
+  Roster roster = rendezvous->join(full_name, machine->network().address(), std::move(program));
   if (address.needs_only_loopback(roster)) {
     machine->keep_to_loopback();
     rendezvous->keep_to_loopback();

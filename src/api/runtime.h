@@ -32,9 +32,9 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   Environment env_;
 
  public:
-  /// Finds the other workers. Nothing is served until `start`.
+  /// Finds the other workers. Nothing is served until `start`. See Member for `program`.
   static std::shared_ptr<Runtime> join(const std::string& name, const Options& options,
-                                       std::shared_ptr<Host> host);
+                                       std::shared_ptr<Host> host, std::string program = {});
 
   /// On any machine, with the workers known. Of `options`, only `rpc_timeout`,
   /// `failure_timeout` and the device maps count.

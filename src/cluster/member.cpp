@@ -29,7 +29,7 @@ std::string name_for_rank(std::string name, int rank) {
 }
 
 void Member::write(Writer& out) const {
-  out.put(id).put(rank).put(name).put(address);
+  out.put(id).put(rank).put(name).put(address).put(program);
 }
 
 Member Member::read(Reader& in) {
@@ -38,6 +38,8 @@ Member Member::read(Reader& in) {
   member.rank = in.get<int32_t>();
   member.name = in.get_text();
   member.address = in.get_text();
+  member.program = in.get_text();
+  if (member.program.size() > kProgramBytes) throw ProtocolError("a program's summary too long");
   if (member.id >= kMaxPeers || member.rank < 0) throw ProtocolError("an impossible member");
   check_worker_name(member.name);
   return member;

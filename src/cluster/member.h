@@ -22,6 +22,11 @@ struct Member {
   std::string name;
   /// For Network::connect.
   std::string address;
+  /// The host language's summary of the code that this worker has. The core does not read it.
+  std::string program = {};
+
+  /// A member must fit in the greeting of a link.
+  static constexpr size_t kProgramBytes = 2048;
 
   void write(Writer& out) const;
   static Member read(Reader& in);

@@ -45,8 +45,10 @@ Rendezvous::~Rendezvous() {
   }
 }
 
-Roster Rendezvous::join(const std::string& name, const std::string& address) {
-  JoinRecord own{{.rank = point_.rank, .name = name, .address = address}, point_.world_size};
+Roster Rendezvous::join(const std::string& name, const std::string& address, std::string program) {
+  JoinRecord own{
+      {.rank = point_.rank, .name = name, .address = address, .program = std::move(program)},
+      point_.world_size};
   const auto give_up = [&](const std::string& reason) {
     own.gave_up = reason;
     try {

@@ -25,7 +25,7 @@ class Rendezvous {
   ~Rendezvous();
 
   /// In a fixed group, waits for every rank. Throws an Error that says what is wrong.
-  Roster join(const std::string& name, const std::string& address);
+  Roster join(const std::string& name, const std::string& address, std::string program = {});
 
   /// Closes the store to other hosts, if it is this worker's.
   void keep_to_loopback() { store_->keep_to_loopback(); }

@@ -172,11 +172,18 @@ at::Tensor read_mkldnn(Reader& in, IncomingBlobs& blobs) {
   return dense.to_mkldnn();
 }
 
-Form form_of(const at::Tensor& tensor) {
-  if (!tensor.defined()) return Form::kUndefined;
-  if (tensor.unsafeGetTensorImpl()->is_python_dispatch()) {
+/// A gradient may be the pending result of a collective, whose copy waits and is a plain tensor.
+at::Tensor plain_copy_of(const at::Tensor& subclass) {
+  const c10::AutoGradMode no_grad(false);
+  at::Tensor copy = subclass.clone();
+  if (copy.unsafeGetTensorImpl()->is_python_dispatch()) {
     throw Error("cannot send the gradient of a tensor subclass that has __torch_dispatch__");
   }
+  return copy;
+}
+
+Form form_of(const at::Tensor& tensor) {
+  if (!tensor.defined()) return Form::kUndefined;
   if (!tensor.is_cpu() && !tensor.is_meta() && !is_on_accelerator(tensor)) {
     throw Error(concat("cannot send a tensor on ", tensor.device(), "; move it to the CPU"));
   }
@@ -252,6 +259,12 @@ at::Tensor read_form(Form form, Reader& in, IncomingBlobs& blobs, c10::Device de
 
 void write_tensor(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs,
                   const DeviceMap& devices) {
+  if (tensor.defined() && tensor.unsafeGetTensorImpl()->is_python_dispatch()) {
+    at::Tensor copy = plain_copy_of(tensor);
+    write_tensor(copy, out, blobs, devices);
+    blobs.temporaries.push_back(std::move(copy));
+    return;
+  }
   const Form form = form_of(tensor);
   const bool movable = form != Form::kUndefined && form != Form::kMkldnn && !tensor.is_meta();
   const DeviceId to =

@@ -47,6 +47,11 @@ def affine(x, by: int = 2):
     return x * by + 1
 
 
+@torch.library.custom_op("gradwire_tests::plus_five", mutates_args=())
+def plus_five(x: torch.Tensor) -> torch.Tensor:
+    return x + 5
+
+
 def echoed(value):
     return rpc.rpc_sync("w1", echo, (value,))
 
@@ -162,6 +167,7 @@ def test_torch_functions_take_any_arguments_and_give_any_results():
     assert call(torch.result_type, x, 1) is torch.float32
     assert call(torch.nn.functional.max_pool1d, x, 2).tolist() == [[5], [4]]
     assert call(torch.ops.aten.add, x, 1).equal(call(torch.ops.aten.add.Scalar, x, 1))
+    assert call(plus_five, x).equal(x + 5)
     seeded = call(torch.rand, 3, generator=torch.Generator().manual_seed(1))
     assert seeded.equal(torch.rand(3, generator=torch.Generator().manual_seed(1)))
     assert call(torch.finfo, torch.half).max == 65504
