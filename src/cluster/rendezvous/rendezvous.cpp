@@ -45,8 +45,10 @@ Rendezvous::~Rendezvous() {
   }
 }
 
-MemberList Rendezvous::join(const std::string& name, const std::string& address) {
-  JoinRecord own{{.rank = config_.rank, .name = name, .address = address}, config_.world_size};
+MemberList Rendezvous::join(const std::string& name, const std::string& address, std::string program) {
+  JoinRecord own{
+      {.rank = config_.rank, .name = name, .address = address, .program = std::move(program)},
+      config_.world_size};
   const auto give_up = [&](const std::string& reason) {
     own.gave_up = reason;
     try {
