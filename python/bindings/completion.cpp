@@ -24,6 +24,7 @@ std::shared_ptr<Completion> Completion::of(std::shared_ptr<Runtime> runtime, py:
                                            std::shared_ptr<Call> call) {
   auto self = std::make_shared<Completion>(std::move(runtime), future);
   self->call_ = std::move(call);
+  self->probe_ = SavedHooksProbe::of_this_thread();
   self->duty_ = std::make_shared<Duty>();
   if (self->call_->done().is_set() && self->call_->failure()) {
     // This worker may have stopped, and its pool with it.
@@ -99,6 +100,7 @@ void Completion::complete() {
     // The reply to a creation says only that the value exists.
     if (call_->request.service != Request::Service::kCreate) {
       const Payload reply = reply_of(*runtime_, *call_);
+      std::exchange(probe_, {}).attach_to(reply);
       result = decode(reply);
       on_read = on_read_of_reply(reply);
     }

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "api/runtime.h"
+#include "saved_hooks.h"
 #include "torch_future.h"
 
 namespace gradwire::python {
@@ -62,6 +63,7 @@ class Completion {
   // Both null for a future that Python completes.
   std::shared_ptr<Call> call_;
   std::shared_ptr<Duty> duty_;
+  SavedHooksProbe probe_;       // guarded by the GIL
   bool claimed_ = false;        // guarded by the GIL
   bool has_callbacks_ = false;  // guarded by the GIL
 };

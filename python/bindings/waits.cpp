@@ -1,6 +1,7 @@
 #include "waits.h"
 
 #include "rpc/call_wait.h"
+#include "saved_hooks.h"
 #include "values.h"
 
 namespace gradwire::python {
@@ -47,7 +48,9 @@ py::object await_result(Runtime& runtime, Call& call) {
     runtime.calls.cancel_if_unsent(call);
     throw;
   }
-  return decode(reply_of(runtime, call));
+  const Payload reply = reply_of(runtime, call);
+  SavedHooksProbe::of_this_thread().attach_to(reply);
+  return decode(reply);
 }
 
 py::object await_local_value(const Reference& reference, Duration timeout) {

@@ -1,0 +1,65 @@
+#include "saved_hooks.h"
+
+#include <ATen/SavedTensorHooks.h>
+#include <ATen/ops/linspace.h>
+#include <torch/csrc/autograd/saved_variable.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <atomic>
+
+#include "gil.h"
+#include "rpc/scope.h"
+
+namespace gradwire::python {
+namespace {
+
+/// No shorter type of number holds these.
+at::Tensor probe_values() {
+  return at::linspace(-3.1, 2.7, 64, at::kFloat);
+}
+
+bool has_users_saved_hooks() {
+  if (at::SavedTensorDefaultHooks::get_tls_state().stack.empty()) return false;
+  const auto hooks = at::SavedTensorDefaultHooks::get_hooks();
+  if (!hooks) return false;
+  const py::handle pack = hooks->first.ptr(&hooks->first.pyinterpreter());
+  const std::string module = py::str(py::getattr(pack, "__module__", py::none()));
+  return !module.starts_with("torch.");
+}
+
+}  // namespace
+
+struct SavedHooksProbe::Saved {
+  const torch::autograd::SavedVariable variable{probe_values(), /*is_output=*/false};
+  std::atomic<bool> passed = false;
+
+  /// Unpacks only once, since hooks may free what they return.
+  void check() {
+    if (passed.exchange(true)) return;
+    const at::Tensor unpacked = variable.unpack();
+    if (unpacked.scalar_type() == at::kFloat && unpacked.cpu().equal(probe_values())) return;
+    passed = false;
+    throw Error(
+        "a remote call was made under saved-tensor hooks that change the values they save. Hooks "
+        "do not follow a call, so the gradients would differ from those of one process. Make the "
+        "call outside the hooks, and enter them inside the remote function");
+  }
+};
+
+SavedHooksProbe SavedHooksProbe::of_this_thread() {
+  SavedHooksProbe probe;
+  if (has_users_saved_hooks() && c10::GradMode::is_enabled() && Scope::current().context != 0) {
+    probe.saved_ = std::make_shared<Saved>();
+  }
+  return probe;
+}
+
+void SavedHooksProbe::attach_to(const Payload& reply) const {
+  if (!saved_) return;
+  for (const at::Tensor& tensor : reply.tensors) {
+    if (!tensor.defined() || !tensor.grad_fn()) continue;
+    tensor.register_hook([saved = saved_](const at::Tensor&) { saved->check(); });
+  }
+}
+
+}  // namespace gradwire::python
