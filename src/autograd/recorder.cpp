@@ -51,7 +51,8 @@ void Recorder::attach(PeerId to, Scope scope, const Payload& payload, Writer& se
     if (scope.context == 0) {
       const bool cut_off = scope.grad_enabled && !tensor.is_leaf();
       section.put(index).put(cut_off ? Arrival::kCutOff : Arrival::kLeaf);
-    } else if (scope.grad_enabled) {
+    } else {
+      // Also under no_grad, which leaves a tensor its history: the receiver may turn gradients on.
       Edge history = torch::autograd::impl::gradient_edge(tensor);
       if (!history.is_valid()) continue;  // a view made under no_grad only claims to need one
       if (!state) state = contexts_.find(scope.context);
@@ -59,8 +60,6 @@ void Recorder::attach(PeerId to, Scope scope, const Payload& payload, Writer& se
       if (!state) state = std::make_shared<ContextState>();
       record_send(to, scope.context, *state, std::move(history),
                   section.put(index).put(Arrival::kRecorded).put(id_of(tensor.device())));
-    } else if (tensor.is_leaf()) {
-      section.put(index).put(Arrival::kLeaf);
     }
   }
 }

@@ -8,7 +8,8 @@ from gradwire import rpc
 
 def crossed(value):
     if isinstance(value, torch.Tensor):
-        return value.clone()
+        with torch.inference_mode(False), torch.enable_grad():  # in any mode it keeps its history
+            return value.clone()
     if isinstance(value, dict):
         return {key: crossed(item) for key, item in value.items()}
     return [crossed(item) for item in value] if isinstance(value, list) else value

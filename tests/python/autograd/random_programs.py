@@ -158,7 +158,7 @@ class Body:
 
     def call_unrecorded(self):
         with self.random.choice((torch.no_grad, torch.inference_mode))():
-            results = call(self.run, self.worker(), serve, self.new_label(), self.some())
+            results = call(self.run, self.worker(), serve_copies, self.new_label(), self.some())
         assert not any(result.requires_grad for result in results)
         self.add(results[0].clone() * self.pick())
 
@@ -211,6 +211,11 @@ def serve(run, here, label, values):
         time.sleep(delay)
     body.play(body.random.randint(1, 2))
     return body.some()
+
+
+def serve_copies(run, here, label, values):
+    """`serve` may return an argument or a leaf, which keeps its history in any mode."""
+    return [result * 1 for result in serve(run, here, label, values)]
 
 
 @rpc.functions.async_execution
