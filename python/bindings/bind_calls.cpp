@@ -78,6 +78,7 @@ std::shared_ptr<Reference> call_remote(Runtime& runtime, py::handle to, py::hand
 }  // namespace
 
 void bind_calls(py::module_& module, WorkerClass& worker) {
+  prepare_runners();
   module.def("check_function_name", check_function_name);
 
   py::class_<Completion, std::shared_ptr<Completion>>(module, "Completion")

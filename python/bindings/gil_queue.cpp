@@ -38,6 +38,7 @@ void GilQueue::drain(Calls& calls) {
     is_summoning_relief = true;
     summon_if_needed(calls, std::move(lock));
     is_summoning_relief = false;
+    const ThreadReset reset = calls.reset_thread_afterwards();
     const ScopeGuard scope(entry.scope);
     entry.job();
   }

@@ -5,11 +5,14 @@
 #include "function_names.h"
 #include "hooks.h"
 #include "neutral.h"
+#include "rpc/thread_reset.h"
 #include "values.h"
 #include "waits.h"
 
 namespace gradwire::python {
 namespace {
+
+py::handle frame_maker;  // set at import, and never released
 
 py::object function_of(const py::object& target, const std::string& name) {
   if (target.is_none()) {
@@ -23,6 +26,17 @@ py::object function_of(const py::object& target, const std::string& name) {
   const std::shared_ptr<Reference> reference = reference_in(target);
   if (!reference) return target;
   return await_local_value(*reference, Duration::zero()).attr(name.c_str());
+}
+
+/// A pool thread has no Python frame, which `eval`, `globals` and other functions written in C look
+/// for. So they are called from a frame whose globals are those of `__main__`.
+py::object call_in_frame(py::handle function, py::handle positional,
+                         py::handle keywords = nullptr) {
+  if (PyFunction_Check(function.ptr()) || PyMethod_Check(function.ptr())) {
+    return call_with(function, positional, keywords);
+  }
+  if (keywords) return call(frame_maker, function, positional, keywords);
+  return call(frame_maker, function, positional, py::dict());
 }
 
 bool is_asynchronous(py::handle function, py::handle result) {
@@ -46,7 +60,7 @@ void invoke(const std::shared_ptr<Invocation>& invocation, const py::tuple& part
     function = function_of(parts[0], invocation->request().function);
     const py::tuple positional = parts[1];
     const py::object keywords = parts[2].is_none() ? py::object() : py::dict(parts[2]);
-    conclude(invocation, function, call_with(function, positional, keywords));
+    conclude(invocation, function, call_in_frame(function, positional, keywords));
   } catch (const std::exception&) {
     invocation->fail_here(describe(to_exception(std::current_exception()), function));
   }
@@ -63,6 +77,7 @@ bool postpone(const std::shared_ptr<Invocation>& invocation, const py::tuple& pa
   const auto rest =
       std::make_shared<Job>([invocation, &table, held = std::make_shared<Held>(parts)] {
         if (table.peers().is_lost(table.peers().self().id)) return;
+        const ThreadReset reset(table.env(), table.peers());
         const ScopeGuard scope(invocation->scope());
         const WithGil gil;
         invoke(invocation, held->get());
@@ -72,6 +87,15 @@ bool postpone(const std::shared_ptr<Invocation>& invocation, const py::tuple& pa
     table.env().scheduler.post(Lane::kHandler, std::exchange(*rest, nullptr));
   });
   return true;
+}
+
+void forget_default_device() {
+  if (Py_IsInitialized() == 0) return;
+  const WithGil gil;
+  try {
+    call(py::module_::import("torch").attr("set_default_device"), py::none());
+  } catch (const py::error_already_set&) {  // ignored: the modes are dropped all the same
+  }
 }
 
 py::object positional_of(py::handle args) {
@@ -101,6 +125,14 @@ EncodedCall encode_call_by_name(py::handle name, py::handle args, py::handle kwa
 }
 
 }  // namespace
+
+void prepare_runners() {
+  const char* const source = "lambda __f, __args, __kwargs: __f(*__args, **__kwargs)";
+  const py::object code = checked(Py_CompileString(source, "<remote call>", Py_eval_input));
+  const py::object globals = py::module_::import("__main__").attr("__dict__");
+  frame_maker = checked(PyEval_EvalCode(code.ptr(), globals.ptr(), globals.ptr())).release();
+  ThreadReset::before_dropping_function_modes(forget_default_device);
+}
 
 EncodedCall encode_call(py::handle function, py::handle args, py::handle kwargs) {
   Request request{.language = Request::Language::kPython};
@@ -144,7 +176,7 @@ void NamedRunner::run(const std::shared_ptr<Invocation>& invocation) {
   try {
     const py::tuple positional = decode(*std::exchange(arguments, std::nullopt));
     const py::object function = call(hooks().defined_function, to_text(name));
-    conclude(invocation, function, call_with(function, positional));
+    conclude(invocation, function, call_in_frame(function, positional));
   } catch (const std::exception&) {
     invocation->fail_here(describe(to_exception(std::current_exception())));
   }

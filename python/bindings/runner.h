@@ -13,6 +13,9 @@ struct EncodedCall {
   Payload arguments;
 };
 
+/// For the import of the module.
+void prepare_runners();
+
 /// `function` is a callable, a name, or a pair of an RRef and the name of a method. Needs the GIL.
 EncodedCall encode_call(py::handle function, py::handle args, py::handle kwargs);
 

@@ -131,6 +131,24 @@ void lead_home_streams() {
     StreamEvent(side).precede(home_stream(side.device()));
 }
 
+void reset_device_and_streams() noexcept {
+  try {
+    const std::optional<c10::DeviceType> type = accelerator_in_use();
+    if (!type) return;
+    const c10::impl::DeviceGuardImplInterface& backend = *getDeviceGuardImpl(*type);
+    const c10::DeviceIndex count = backend.deviceCount();
+    for (c10::DeviceIndex i = 0; i < count; ++i) {
+      const c10::Stream home = home_stream({*type, i});
+      if (backend.getStream(home.device()) == home) continue;
+      const c10::Stream left = backend.exchangeStream(home);
+      if (!is_capturing(backend, left)) StreamEvent(left).precede(home);
+    }
+    // Unlike setDevice, this makes no CUDA context on a device that the process does not use.
+    if (count > 1 && backend.getDevice().index() != 0) backend.uncheckedSetDevice({*type, 0});
+  } catch (const std::exception&) {  // ignored: the driver has failed, as its next user will hear
+  }
+}
+
 void keep_for(const at::Tensor& tensor, c10::Stream stream) {
   if (tensor.is_sparse()) {
     const c10::AutoGradMode no_grad(false);

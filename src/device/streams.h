@@ -54,6 +54,10 @@ class StreamEvent {
 void follow_home_streams();
 void lead_home_streams();
 
+/// Puts this thread on the first device and on the home streams, which then wait for the work on
+/// the streams that it leaves.
+void reset_device_and_streams() noexcept;
+
 /// Once `tensor` is freed, its memory is not reused before what `stream` was given until then.
 void keep_for(const at::Tensor& tensor, c10::Stream stream);
 /// For this thread's stream on the tensor's device, if it is on an accelerator.

@@ -6,6 +6,7 @@
 #include "base/printable.h"
 #include "base/text.h"
 #include "rpc/profiler_range.h"
+#include "rpc/thread_reset.h"
 
 namespace gradwire {
 
@@ -60,7 +61,12 @@ std::shared_ptr<Call> Calls::start(PeerId to, Request request, const Payload& ar
                                    std::optional<Duration> timeout, Job settled) {
   env_.refuse_if_inherited();
   request.devices = devices_for(to);
-  auto call = std::make_shared<Call>(next_number_++, to, std::move(request), Scope::current(),
+  const Scope scope = Scope::current();
+  if (scope.modes && request.service != Request::Service::kFetch) {
+    request.autocast = scope.modes->autocast;
+    request.checkpoint = scope.modes->checkpoint.tag_call(to, request.function);
+  }
+  auto call = std::make_shared<Call>(next_number_++, to, std::move(request), scope,
                                      timeout.value_or(default_timeout_));
   Outgoing outgoing = pack(*call, arguments);
   env_.timeline.begin({Mark::Kind::kCall, to, call->number, call->request.name()});
@@ -258,6 +264,7 @@ void Calls::on_request(PeerId from, Reader& in, Frame& frame) {
   env_.scheduler.post(Lane::kHandler, [this, size, invocation = std::move(invocation)] {
     flow_.started(invocation->caller(), size);
     if (peers_.is_lost(peers_.self().id)) return;  // a worker that has stopped starts nothing
+    const ThreadReset reset(env_, peers_);
     const ScopeGuard scope(invocation->scope());
     invocation->place.note_started();
     const Span span(env_.timeline, {Mark::Kind::kRun, invocation->caller(), invocation->number(),
@@ -288,12 +295,13 @@ void Calls::on_lost(PeerId lost) {
 }
 
 void Calls::post(Scope scope, Job job) {
-  env_.scheduler.post(
-      Lane::kPrompt,
-      [scope, job = std::move(job), token = std::make_shared<Activity::Token>(activity_.begin())] {
-        const ScopeGuard guard(scope);
-        job();
-      });
+  env_.scheduler.post(Lane::kPrompt,
+                      [this, scope, job = std::move(job),
+                       token = std::make_shared<Activity::Token>(activity_.begin())] {
+                        const ThreadReset reset(env_, peers_);
+                        const ScopeGuard guard(scope);
+                        job();
+                      });
 }
 
 bool Calls::has_calls_to(PeerId callee) {

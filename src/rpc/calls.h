@@ -12,6 +12,7 @@
 #include "base/unheard.h"
 #include "rpc/flow_control.h"
 #include "rpc/invocation.h"
+#include "rpc/thread_reset.h"
 
 namespace gradwire {
 
@@ -70,6 +71,9 @@ class Calls {
 
   /// Runs `job` on a pool thread, in `scope`. A graceful shutdown waits for it.
   void post(Scope scope, Job job);
+
+  /// For each part of a posted job that runs users' code, if there are several.
+  ThreadReset reset_thread_afterwards() const { return {env_, peers_}; }
 
   Duration default_timeout() const { return default_timeout_; }
   void set_default_timeout(Duration timeout) { default_timeout_ = timeout; }

@@ -1,6 +1,7 @@
 #include "rpc/invocation.h"
 
 #include "base/text.h"
+#include "rpc/draw_log.h"
 
 namespace gradwire {
 namespace {
@@ -34,6 +35,12 @@ void send_or_withdraw(Peers& peers, const Courier& courier, PeerId caller, const
   }
 }
 
+Scope scope_of_request(Scope scope, const Request& request, const DrawLog* draws) {
+  const CheckpointTag& tag = request.checkpoint;
+  scope.modes = {request.autocast, {tag.phase, tag.retained, 0, draws ? draws->id() : 0}};
+  return scope;
+}
+
 }  // namespace
 
 Invocation::Invocation(const Environment& env, Peers& peers, const Courier& courier, Outbox& outbox,
@@ -46,7 +53,11 @@ Invocation::Invocation(const Environment& env, Peers& peers, const Courier& cour
       caller_(caller),
       call_(call),
       request_(std::move(request)),
-      scope_(parcel.scope),
+      draws_(
+          request_.checkpoint.phase == CheckpointPhase::kNone
+              ? nullptr
+              : DrawLog::open(caller, peers.self().id, parcel.scope.context, request_.checkpoint)),
+      scope_(scope_of_request(parcel.scope, request_, draws_.get())),
       parcel_(std::move(parcel)),
       token_(std::move(token)) {}
 
@@ -65,6 +76,7 @@ void Invocation::finish(std::shared_ptr<Object> result) {
   if (ended_) return;
   try {
     if (keeps_result()) {
+      close_draws();
       result->handover.give();
       slot_->succeed(std::move(result));
       reply({});
@@ -79,6 +91,7 @@ void Invocation::finish(std::shared_ptr<Object> result) {
 void Invocation::reply(const Payload& result) {
   Outgoing outgoing;
   try {
+    close_draws();
     outgoing = pack(result);
   } catch (const std::exception&) {
     fail_here(std::current_exception());
@@ -95,6 +108,11 @@ void Invocation::reply(const Payload& result) {
   } catch (const std::exception& error) {
     send_failure(peers_, caller_, call_, unsent_result(peers_, request_.describe(), error.what()));
   }
+}
+
+void Invocation::close_draws() const {
+  if (!draws_) return;
+  if (const std::optional<std::string> error = draws_->close()) throw Error(*error);
 }
 
 Outgoing Invocation::pack(const Payload& result) const {
@@ -127,6 +145,7 @@ void Invocation::fail_here(Failure description) {
 void Invocation::fail(const Failure& failure) {
   if (ended_.exchange(true)) return;
   const Activity::Token token = std::move(token_);
+  if (draws_) draws_->close();  // the region may catch the failure and go on
   if (slot_) slot_->fail(failure);
   send_failure(peers_, caller_, call_, failure);
 }

@@ -15,6 +15,8 @@
 
 namespace gradwire {
 
+class DrawLog;
+
 /// A value of the host's language that stays on its worker.
 class Object {
  public:
@@ -49,7 +51,7 @@ class Invocation {
   uint64_t number() const { return call_; }
   bool has_ended() const { return ended_; }
   const Request& request() const { return request_; }
-  Scope scope() const { return scope_; }
+  const Scope& scope() const { return scope_; }
 
   /// Call it at most once.
   Payload take_arguments() { return courier_.open(std::move(parcel_)); }
@@ -71,6 +73,7 @@ class Invocation {
   Serving::Place place;
 
  private:
+  void close_draws() const;
   Outgoing pack(const Payload& result) const;
   void send_from_device(Outgoing outgoing) const;
 
@@ -81,6 +84,7 @@ class Invocation {
   const PeerId caller_;
   const uint64_t call_;
   const Request request_;
+  const std::shared_ptr<DrawLog> draws_;  // null unless the call is in a checkpoint
   const Scope scope_;
   Parcel parcel_;
   std::atomic<bool> ended_ = false;

@@ -6,6 +6,8 @@
 #include "base/bytes.h"
 #include "base/ids.h"
 #include "device/device_map.h"
+#include "rpc/autocast.h"
+#include "rpc/checkpoint.h"
 
 namespace gradwire {
 
@@ -35,14 +37,21 @@ struct Request {
   GlobalId subject = 0;
   /// The caller's map for the callee, which Calls fills in. The reply takes its inverse.
   DeviceMap devices = {};
+  /// These two come from the caller's Scope, and are filled in too.
+  Autocast autocast = {};
+  CheckpointTag checkpoint = {};
 
   void write(Writer& out) const {
     devices.write(out.put(service).put(language).put(function).put(subject));
+    autocast.write(out);
+    checkpoint.write(out);
   }
 
   static Request read(Reader& in) {
     return {in.get_enum(Service::kFetch), in.get_enum(Language::kPython),
-            std::string(in.get_text()), in.get<GlobalId>(), DeviceMap::read(in)};
+            std::string(in.get_text()),   in.get<GlobalId>(),
+            DeviceMap::read(in),          Autocast::read(in),
+            CheckpointTag::read(in)};
   }
 
   /// For traces and tables.

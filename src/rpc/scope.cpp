@@ -13,7 +13,8 @@ thread_local bool had_device_threads = true;
 }  // namespace
 
 Scope Scope::current() {
-  return {current_context, c10::GradMode::is_enabled()};
+  return {current_context, c10::GradMode::is_enabled(),
+          Modes{Autocast::current(), CheckpointState::current()}};
 }
 
 GlobalId Scope::exchange_context(GlobalId context) {
@@ -23,6 +24,18 @@ GlobalId Scope::exchange_context(GlobalId context) {
     engine.set_multithreading_enabled(context == 0 && had_device_threads);
   }
   return std::exchange(current_context, context);
+}
+
+ScopeGuard::ScopeGuard(const Scope& scope)
+    : context_before_(Scope::exchange_context(scope.context)),
+      grad_mode_(scope.context == 0 || scope.grad_enabled) {
+  if (!scope.modes) return;
+  autocast_.emplace(scope.modes->autocast);
+  checkpoint_.emplace(scope.modes->checkpoint);
+}
+
+ScopeGuard::~ScopeGuard() {
+  Scope::exchange_context(context_before_);
 }
 
 }  // namespace gradwire

@@ -2,7 +2,11 @@
 
 #include <c10/core/GradMode.h>
 
+#include <optional>
+
 #include "base/ids.h"
+#include "rpc/autocast.h"
+#include "rpc/checkpoint.h"
 
 namespace gradwire {
 
@@ -11,6 +15,13 @@ struct Scope {
   /// The autograd context, or 0.
   GlobalId context = 0;
   bool grad_enabled = true;
+
+  struct Modes {
+    Autocast autocast;
+    CheckpointState checkpoint;
+  };
+  /// If this is empty, a thread that enters the scope keeps its own.
+  std::optional<Modes> modes = std::nullopt;
 
   static Scope current();
 
@@ -25,16 +36,16 @@ struct Scope {
 /// outside one, programs expect their functions to run with gradients, as in PyTorch.
 class ScopeGuard {
  public:
-  explicit ScopeGuard(Scope scope)
-      : context_before_(Scope::exchange_context(scope.context)),
-        grad_mode_(scope.context == 0 || scope.grad_enabled) {}
+  explicit ScopeGuard(const Scope& scope);
   ScopeGuard(const ScopeGuard&) = delete;
   ScopeGuard& operator=(const ScopeGuard&) = delete;
-  ~ScopeGuard() { Scope::exchange_context(context_before_); }
+  ~ScopeGuard();
 
  private:
   const GlobalId context_before_;
   const c10::AutoGradMode grad_mode_;
+  std::optional<AutocastGuard> autocast_;
+  std::optional<CheckpointGuard> checkpoint_;
 };
 
 }  // namespace gradwire

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging.handlers
 import queue
+import threading
 
 import pytest
 import torch
@@ -427,3 +428,30 @@ def test_the_memory_of_a_value_is_kept_for_whoever_reads_it():
 
     with side_stream():
         assert_outlives_its_kernels(get, disturb)
+
+
+def where_this_thread_is():
+    streams = [torch.accelerator.current_stream(each).stream_id for each in (FIRST, SECOND)]
+    return threading.get_ident(), torch.accelerator.current_device_index(), streams
+
+
+def leave_a_stream_set():
+    torch.accelerator.set_stream(side_stream(SECOND))
+    torch.accelerator.set_device_index(SECOND)
+    kept.append(late(VALUES, SECOND))
+    return threading.get_ident()
+
+
+def read_kept_here():
+    return where_this_thread_is(), kept[-1].cpu()
+
+
+@job(num_worker_threads=1)
+def test_a_stream_or_device_that_a_function_leaves_set_holds_for_no_later_one():
+    _, *expected = rpc.rpc_sync("w1", where_this_thread_is)
+    dirtied, thread = set(), None
+    while thread not in dirtied:
+        dirtied.add(rpc.rpc_sync("w1", leave_a_stream_set))
+        (thread, *seen), values = rpc.rpc_sync("w1", read_kept_here)
+        assert seen == expected
+    assert_is(values, VALUES)

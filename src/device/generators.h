@@ -1,0 +1,33 @@
+#pragma once
+
+#include <ATen/core/Generator.h>
+
+#include <cstdint>
+#include <optional>
+
+namespace at {
+struct RecordFunction;
+}
+
+/// torch's default random generators: one for each device, shared by all threads of a process.
+namespace gradwire {
+
+/// The default generator that the operator in `op` is about to draw from, if any. An operator that
+/// only calls other operators has none. `op` must have its inputs.
+std::optional<at::Generator> default_generator_of(const at::RecordFunction& op);
+
+/// A hash of the generator's position in its stream.
+uint64_t position_of(at::Generator generator);
+
+/// Whether nothing has been drawn from the generator since it was seeded.
+bool is_freshly_seeded(at::Generator generator);
+
+/// Adds `step` to a 31-bit counter inside the state of the default CPU generator, and returns a
+/// hash of the counter and the position from before.
+///
+/// Whatever saves and restores the generator's state, as a checkpoint does, restores the counter.
+/// The random numbers do not depend on it: it occupies the low bits of the Mersenne Twister's first
+/// word, which has always been output already, and of which the next twist reads only the top bit.
+uint64_t advance_generator_counter(uint32_t step);
+
+}  // namespace gradwire

@@ -1,0 +1,107 @@
+"""What a call does under the caller's autocast, grad mode and saved-tensor hooks."""
+
+import asyncio
+
+import pytest
+import torch
+from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
+from twins import equals_one_process, layer
+
+from gradwire import autograd, rpc
+from jobs import job
+
+
+def product(a):
+    return a @ a
+
+
+def relayed_product(a):
+    return rpc.rpc_sync("w2", product, (a,))
+
+
+async def product_after_await(a):
+    await asyncio.sleep(0)
+    return a @ a
+
+
+@rpc.functions.async_execution
+def product_in_callback(a):
+    return rpc.rpc_async("w2", torch.clone, (a,)).then(lambda done: product(done.value()))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@job(workers=3, num_worker_threads=1)
+def test_autocast_follows_every_call_and_ends_with_it(dtype):
+    a = torch.randn(4, 4)
+    functions = product, relayed_product, product_after_await, product_in_callback, torch.matmul
+    for function in functions:
+        arguments = (a, a) if function is torch.matmul else (a,)
+        for enabled in (True, False):
+            with torch.autocast("cpu", dtype, enabled=enabled):
+                expected = product(a)
+                results = [
+                    rpc.rpc_sync("w1", function, arguments),
+                    rpc.rpc_async("w1", function, arguments).wait(),
+                    rpc.remote("w1", function, arguments).to_here(),
+                ]
+            torch.testing.assert_close(results, [expected] * 3, rtol=0, atol=0)
+
+
+def layer_with_gradients(world, x, name):
+    with torch.enable_grad():
+        return layer(world, x, name)
+
+
+@equals_one_process("x", "inner")
+def test_a_callee_can_turn_gradients_back_on(world):
+    x = world.weight("x").sin()
+    with torch.no_grad():
+        y = world.call(1, layer_with_gradients, x, "inner")
+    world.backward(y.sum())
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@equals_one_process("far")
+def test_a_parameter_fetched_without_gradients_still_leads_to_the_original(world, mode):
+    def fetch(world):
+        with torch.inference_mode(False):
+            return world.weight("far")
+
+    with mode():
+        weight = world.call(1, fetch)
+    world.backward(weight.square().sum())
+
+
+CALLS = (
+    lambda x: rpc.rpc_sync("w1", torch.sin, (x,)),
+    lambda x: rpc.rpc_async("w1", torch.sin, (x,)).wait(),
+    lambda x: rpc.remote("w1", torch.sin, (x,)).to_here(),
+)
+
+
+@job()
+def test_saved_tensor_hooks_that_keep_the_values_change_no_gradient():
+    stored = []
+
+    def pack(tensor):
+        stored.append(tensor.clone())
+
+    for call in CALLS:
+        for hooks in (save_on_cpu(), saved_tensors_hooks(pack, lambda _: stored.pop())):
+            x = torch.randn(5, requires_grad=True)
+            with autograd.context():
+                with hooks:
+                    y = call(x.exp()).exp()
+                y.sum().backward()
+            assert not stored
+            torch.testing.assert_close(x.grad, torch.autograd.grad(x.exp().sin().exp().sum(), x)[0])
+
+
+@job()
+def test_saved_tensor_hooks_that_change_the_values_are_refused():
+    for call in CALLS:
+        with autograd.context():
+            with saved_tensors_hooks(lambda t: t.bfloat16(), lambda t: t.float()):
+                y = call(torch.randn(5, requires_grad=True))
+            with pytest.raises(RuntimeError, match="enter them inside the remote function"):
+                y.sum().backward()
