@@ -9,14 +9,14 @@ namespace gradwire::python {
 namespace {
 
 py::object step(Runtime& runtime, int64_t context, const py::iterable& parameters,
-                py::handle routine, bool is_step) {
-  const std::vector<at::Tensor> tensors = to_tensors(parameters);
+                py::handle routine, Access access) {
+  std::vector<at::Tensor> tensors = to_tensors(parameters);
   py::object result;
   {
     const WithoutGil released;
-    runtime.stepper.step(context, tensors, [&] {
+    runtime.stepper.step(context, tensors, access, [&] {
       std::optional<Span> span;
-      if (is_step)
+      if (access == Access::kStep)
         span.emplace(runtime.env().timeline, Mark{.kind = Mark::Kind::kStep, .text = "step"});
       const WithGil gil;
       result = call(routine);
@@ -44,7 +44,13 @@ void scale(const py::iterable& parameters, double factor) {
 }  // namespace
 
 void bind_optim(py::module_& module, WorkerClass& worker) {
-  worker.def("step", step, py::arg(), py::arg(), py::arg(), py::arg("is_step") = false);
+  py::enum_<Access>(module, "Access")
+      .value("STATE", Access::kState)
+      .value("CLEAR", Access::kClear)
+      .value("NORM", Access::kNorm)
+      .value("STEP", Access::kStep)
+      .value("LOAD", Access::kLoad);
+  worker.def("step", step, py::arg(), py::arg(), py::arg(), py::arg("access") = Access::kState);
   module.def("gradient_norms", norms_of)
       .def("scale_gradients", scale)
       .def("total_norm",

@@ -64,6 +64,8 @@ bool postpone(const std::shared_ptr<Invocation>& invocation, const py::tuple& pa
       std::make_shared<Job>([invocation, &table, held = std::make_shared<Held>(parts)] {
         if (table.peers().is_lost(table.peers().self().id)) return;
         const ScopeGuard scope(invocation->scope());
+        const ParameterLock::Reader reader(table.env().parameter_lock, invocation->scope().context,
+                                           invocation->caller());
         const WithGil gil;
         invoke(invocation, held->get());
       });

@@ -123,7 +123,7 @@ class Worker:
         parameters: Iterable[torch.Tensor],
         step: Callable[[], _T],
         /,
-        is_step: bool = False,
+        access: Access = ...,
     ) -> _T: ...
 
 class OwnAddress:
@@ -145,6 +145,16 @@ class MeetingPoint:
 
 PROTOCOL_VERSION: Final[int]
 
+class Access:
+    STATE: ClassVar[Access]
+    CLEAR: ClassVar[Access]
+    NORM: ClassVar[Access]
+    STEP: ClassVar[Access]
+    LOAD: ClassVar[Access]
+
+def hold_parameters() -> None: ...
+def is_stepping() -> bool: ...
+def stashed_weights() -> int: ...
 def openssl_version() -> str: ...
 def launcher() -> str: ...
 def key_origin() -> str: ...

@@ -1,7 +1,9 @@
 """A module that lives on another worker."""
 
 import copy
+import sys
 from collections.abc import Callable, Iterable, Mapping
+from types import FrameType
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -13,6 +15,7 @@ from gradwire._nn import checkpoints, placement
 from gradwire._nn.building import build_in_turn
 from gradwire._nn.modes import current_modes
 from gradwire._nn.tree import ModuleHandle, find_parameters, loading_metadata, teach_parents
+from gradwire._nn.untrained import watch_optimizers
 from gradwire._rref import DEFAULT_TIMEOUT, RRef
 from gradwire._worker import worker
 
@@ -20,6 +23,7 @@ __all__ = ["RemoteModule", "named_parameter_rrefs", "parameter_rrefs"]
 
 M = TypeVar("M", bound="RemoteModule")
 
+_HANDLE_FIELDS = {"on", "device", "module_rref", *vars(torch.nn.Module())} - {"training"}
 _REPR_TIMEOUT = 5
 _NOT_PICKLABLE = (
     "Cannot pickle RemoteModule in python pickler. RemoteModule can only be pickled when using RPC"
@@ -60,6 +64,7 @@ class RemoteModule(ModuleHandle):
     ) -> None:
         super().__init__()
         teach_parents()
+        watch_optimizers()
         self.on, self.device = _parse(remote_device)
         recipe = (module_cls, tuple(args or ()), dict(kwargs or {}), self.device)
         self.module_rref = build_in_turn(worker().find(self.on)[0], *recipe)
@@ -147,13 +152,46 @@ class RemoteModule(ModuleHandle):
         if metadata is not None:
             metadata = {k: v for k, v in metadata.items() if f"{k}.".startswith(prefix)}
         assign = local_metadata.get("assign_to_params_buffers", False)
-        missing, unexpected, errors, self.device = self._on_owner(
-            checkpoints.load, self.device, prefix, state, metadata, assign
-        )
+
+        def load() -> checkpoints.Problems:
+            (missing, unexpected, errors), self.device = self._on_owner(
+                checkpoints.load, self.device, prefix, state, metadata, assign
+            )
+            return missing, [key for key in rest if key not in state] + unexpected, errors
+
+        if (postponed := checkpoints.postponed_loads.get()) is not None:
+            postponed.append(load)
+            return
+        missing, unexpected, errors = load()
         error_msgs += errors
         if strict:
             missing_keys += missing
-            unexpected_keys += [key for key in rest if key not in state] + unexpected
+            unexpected_keys += unexpected
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Sets the attribute on the module too, unless it is the handle's or a subclass's own."""
+        if self._is_of_the_module(name, sys._getframe(1)):
+            if not isinstance(value, torch.nn.Module | torch.nn.Parameter):
+                # Libraries tag modules with private names, and with values that cannot travel.
+                if not name.startswith("_") or self._on_owner(_has_attribute, name):
+                    self._on_owner(_set_attribute, name, value)
+            elif self._on_owner(_has_attribute, name):
+                raise AttributeError(
+                    f"cannot assign a {type(value).__name__} to '{name}' of a RemoteModule: the "
+                    "module on the owner would get a copy, which no longer shares its weights. "
+                    "Assign it on the owner, through get_module_rref(), or use load_state_dict"
+                )
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        if self._is_of_the_module(name, sys._getframe(1)):
+            self._on_owner(_delete_attribute, name)
+
+    def _is_of_the_module(self, name: str, setter: FrameType) -> bool:
+        is_built = "module_rref" in vars(self)
+        is_own = name in _HANDLE_FIELDS or hasattr(type(self), name)
+        return is_built and not is_own and setter.f_locals.get("self") is not self
 
     def __deepcopy__(self: M, memo: dict[Any, Any]) -> M:
         """Copies the module on its owner. One memo there keeps weights tied between handles."""
@@ -187,9 +225,10 @@ def _assemble(
     kind: type[M], on: str | int, device: str, rref: RRef[torch.nn.Module], training: bool
 ) -> M:
     teach_parents()
+    watch_optimizers()
     module = kind.__new__(kind)
     torch.nn.Module.__init__(module)
-    module.on, module.device, module.module_rref, module.training = on, device, rref, training
+    vars(module).update(on=on, device=device, module_rref=rref, training=training)
     return module
 
 
@@ -218,3 +257,16 @@ def _apply(rref: RRef[torch.nn.Module], fn: Callable[[torch.nn.Module], None]) -
 
 def _repr(rref: RRef[torch.nn.Module]) -> str:
     return repr(rref.local_value())
+
+
+def _has_attribute(rref: RRef[torch.nn.Module], name: str) -> bool:
+    return hasattr(rref.local_value(), name)
+
+
+def _set_attribute(rref: RRef[torch.nn.Module], name: str, value: object) -> None:
+    setattr(rref.local_value(), name, value)
+
+
+def _delete_attribute(rref: RRef[torch.nn.Module], name: str) -> None:
+    if _has_attribute(rref, name):
+        delattr(rref.local_value(), name)

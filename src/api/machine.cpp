@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/text.h"
+#include "base/parameter_lock.h"
 #include "base/thread_pool.h"
 #include "cluster/own_address.h"
 #include "device/staging.h"
@@ -60,7 +61,11 @@ class RealMachine final : public Machine, private Scheduler {
   TimePoint now() override { return Clock::now(); }
   void at(TimePoint when, Job job) override { network_.loop().at(when, std::move(job)); }
   void post(Lane lane, Job job) override { pool_.post(lane, std::move(job)); }
-  bool wait(Event& event, TimePoint deadline) override { return pool_.wait(event, deadline); }
+  bool wait(Event& event, TimePoint deadline) override {
+    if (event.is_set()) return true;
+    const ParameterLock::Pause pause;
+    return pool_.wait(event, deadline);
+  }
   bool is_pool_thread() override { return pool_.is_pool_thread(); }
 
   SocketNetwork network_;

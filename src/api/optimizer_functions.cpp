@@ -52,10 +52,10 @@ void change(LocalOptimizer& optimizer, const Changes& changes) {
 
 /// Runs `work(optimizer, parameters)` while nothing else steps here, on the gradients of `context`.
 template <class Work>
-void exclusively(const Share& share, GlobalId context, const Work& work) {
+void exclusively(const Share& share, GlobalId context, const Work& work, Access access = Access::kState) {
   LocalOptimizer& optimizer = *share.local_value();
-  const Tensors parameters = optimizer.parameters();
-  Runtime::of(reference_in(to_value(share)))->stepper.step(context, parameters, [&] {
+  Tensors parameters = optimizer.parameters();
+  Runtime::of(reference_in(to_value(share)))->stepper.step(context, parameters, access, [&] {
     work(optimizer, parameters);
   });
 }
@@ -96,7 +96,7 @@ void step(const Share& share, const Changes& changes) {
     const Span span(reference_in(to_value(share)).table().env().timeline,
                     {.kind = Mark::Kind::kStep, .text = "step"});
     optimizer.step();
-  });
+  }, Access::kStep);
 }
 
 void zero_grad(const Share& share, bool set_to_none) {

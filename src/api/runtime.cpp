@@ -80,7 +80,7 @@ Runtime::Runtime(std::unique_ptr<Machine> machine, std::shared_ptr<Host> host, R
       calls(env_, peers, courier, activity, options.rpc_timeout),
       contexts(env_, peers),
       references(env_, peers, courier, calls, activity),
-      stepper(env_, contexts),
+      stepper(env_, peers.self().id, contexts),
       backward_(std::make_unique<Backward>(env_, peers, courier, calls, contexts, activity)),
       observer_(std::make_unique<Observer>(
           env_, peers, StatusService::Sources{calls, references, contexts, *backward_, barriers})),

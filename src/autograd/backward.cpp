@@ -147,6 +147,7 @@ void Backward::run(GlobalId context, const std::vector<at::Tensor>& roots,
 
   const Activity::Token token = activity_.begin();
   const ScopeGuard scope({context, true});  // for calls that hooks and checkpoints make
+  const ParameterLock::Reader reader(env_.parameter_lock, context, peers_.self().id);
   const std::shared_ptr<Pass> pass = start(std::move(plan), part);
   run_part(pass, part, edges, std::move(gradients));
   table_.end_as_root(*pass);
@@ -181,6 +182,7 @@ std::shared_ptr<Pass> Backward::start_linked(Recv& first) {
         "gradwire: this backward pass is not repeatable, because torch's device threads run "
         "it. Start it inside its autograd context, and leave multithreading off there.");
   }
+  note_plain_pass(plan);
   Activity::Token token = activity_.begin();
   env_.timeline.begin(mark_of_task(torch::autograd::get_current_graph_task_id()));
   std::shared_ptr<Pass> pass = start(std::move(plan), part);
@@ -223,7 +225,10 @@ void Backward::run_part(const std::shared_ptr<Pass>& pass, const Part& part, con
     std::optional<Capture> capture;
     if (pass->plan.into_context) {
       state = contexts_.get(pass->plan.context);
-      capture.emplace(part, state->gradients, find_replicated_);
+      capture.emplace(env_, part, state->gradients, find_replicated_);
+      note_context_pass(pass->plan.context, *state, *capture);
+    } else {
+      note_plain_pass(pass->plan);
     }
     run_gated(*pass, part, roots, std::move(gradients), capture ? &*capture : nullptr, hooks);
   } catch (const std::exception&) {
@@ -233,6 +238,22 @@ void Backward::run_part(const std::shared_ptr<Pass>& pass, const Part& part, con
   if (!task) return;
   set_pass_of_task(*task, nullptr);
   if (failed) flush_engine_queue();
+}
+
+void Backward::note_plain_pass(const Plan& plan) {
+  const std::shared_ptr<ContextState> state = plan.wanted ? nullptr : contexts_.find(plan.context);
+  if (state) state->had_plain_pass = true;
+}
+
+void Backward::note_context_pass(GlobalId context, ContextState& state, const Capture& capture) {
+  state.had_context_pass = true;
+  if (capture.has_custom_function()) state.had_custom_function = true;
+  std::vector<const void*> leaves;
+  leaves.reserve(capture.captured().size());
+  for (const Edge& end : capture.captured()) {
+    leaves.push_back(leaf_of(*end.function)->unsafeGetTensorImpl());
+  }
+  contexts_.unused_gradients.add(context, leaves);
 }
 
 void Backward::fail_here(Pass& pass, const std::exception_ptr& error) {

@@ -42,6 +42,8 @@ class Backward final : private NodeActions {
   void serve(const std::shared_ptr<Pass>& pass, const Frontier& seeds);
   void run_part(const std::shared_ptr<Pass>& pass, const Part& part, const edge_list& roots,
                 variable_list gradients);
+  void note_plain_pass(const Plan& plan);
+  void note_context_pass(GlobalId context, ContextState& state, const Capture& capture);
   void fail_here(Pass& pass, const std::exception_ptr& error);
 
   std::shared_ptr<Pass> pass_of_current_task();

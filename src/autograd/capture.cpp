@@ -4,6 +4,8 @@
 
 #include <string_view>
 
+#include "autograd/grad_lock.h"
+
 namespace gradwire {
 namespace {
 
@@ -17,22 +19,23 @@ bool is_replicated(Node& accumulator) {
   });
 }
 
-/// Does what the engine does around an accumulator that it runs.
-void accumulate(AccumulateGrad& node, const at::Tensor& gradient, Gradients& gradients) {
-  const auto add = [&](const at::Tensor& total) {
-    if (total.defined() && node.variable.requires_grad()) gradients.add(node.variable, total);
-  };
-  if (node.pre_hooks().empty() && node.post_hooks().empty()) return add(gradient);
-  variable_list inputs{gradient};
-  for (const auto& hook : node.pre_hooks()) inputs = (*hook)(inputs);
-  add(inputs.front());
-  for (const auto& hook : node.post_hooks()) (*hook)({}, inputs);
+/// FSDP computes with a gathered copy of each parameter. It moves the copy's `.grad` to the
+/// parameter's shard, and frees the copy's memory, before the pass ends.
+bool has_been_resharded(const at::Tensor& leaf) {
+  return leaf.layout() == at::kStrided && leaf.has_storage() && !leaf.is_nested() &&
+         leaf.numel() > 0 && leaf.storage().nbytes() == 0;
 }
 
 }  // namespace
 
-Capture::Capture(const Part& part, Gradients& gradients, const FindReplicated& find_replicated)
-    : gradients_(gradients) {
+Capture::Capture(const Environment& env, const Part& part, Gradients& gradients,
+                 const FindReplicated& find_replicated)
+    : env_(env), gradients_(gradients) {
+  if (std::ranges::any_of(part.others, [](Node* node) { return is_custom_function(*node); })) {
+    observer_.emplace(NodeObserver::Reach::kThread, [this](Node& node, bool inner) {
+      if (const at::Tensor* leaf = inner ? leaf_of(node) : nullptr) written_.emplace_back(leaf->getIntrusivePtr());
+    });
+  }
   std::vector<at::Tensor> replicated;
   for (const Edge& end : part.ends) {
     auto* accumulator = node_as<AccumulateGrad>(end.function.get());
@@ -49,9 +52,10 @@ Capture::Capture(const Part& part, Gradients& gradients, const FindReplicated& f
 }
 
 void Capture::finish(const variable_list& results, bool create_graph) {
+  refuse_writers_of_grad();
   const c10::AutoGradMode grad_mode(create_graph);
   for (size_t i = 0; i < captured_.size(); ++i) {
-    accumulate(static_cast<AccumulateGrad&>(*captured_[i].function), results[i], gradients_);
+    accumulate(*captured_[i].function, results[i]);
   }
   if (!replicated_) return;
   for (const at::Tensor& leaf : replicated_->leaves()) {
@@ -60,6 +64,49 @@ void Capture::finish(const variable_list& results, bool create_graph) {
     if (gradient.defined())
       gradients_.replace(leaf, gradient.is_view() ? gradient.clone() : gradient);
   }
+}
+
+void Capture::refuse_writers_of_grad() {
+  // An inner pass over tensors that it made itself, and has dropped, loses nothing.
+  for (const WeakTensor& each : std::exchange(written_, {})) {
+    const auto leaf = each.lock();
+    if (!leaf || !leaf->requires_grad()) continue;
+    throw Error(
+        "the backward of a custom autograd Function ran a pass of its own, which wrote the `.grad` "
+        "of a parameter and not its gradient in the context. Use loss.backward() and step() "
+        "without the context");
+  }
+  for (const Edge& end : captured_) {
+    if (!has_been_resharded(*leaf_of(*end.function))) continue;
+    throw Error(
+        "an FSDP module cannot keep its gradients in a context, since it reads and writes `.grad` "
+        "itself. Use loss.backward() and step() without the context");
+  }
+}
+
+/// Does what the engine does around an accumulator that it runs.
+void Capture::accumulate(Node& accumulator, const at::Tensor& gradient) {
+  const at::Tensor& leaf = *leaf_of(accumulator);
+  const auto add = [&](const at::Tensor& total) {
+    if (!total.defined() || !leaf.requires_grad()) return false;
+    gradients_.add(leaf, total);
+    return true;
+  };
+  if (accumulator.pre_hooks().empty() && accumulator.post_hooks().empty() &&
+      !has_post_accumulate_hook(leaf)) {
+    add(gradient);
+    return;
+  }
+  variable_list inputs{gradient};
+  for (const auto& hook : accumulator.pre_hooks()) inputs = (*hook)(inputs);
+  const bool added = add(inputs.front());
+  if (accumulator.post_hooks().empty() && !has_post_accumulate_hook(leaf)) return;
+  GradLock lock(env_);
+  lock.lock_leaves({leaf});
+  with_gradients_in_place(gradients_, {leaf}, [&] {
+    if (added) run_post_accumulate_hook(leaf);
+    for (const auto& hook : accumulator.post_hooks()) (*hook)({}, inputs);
+  });
 }
 
 }  // namespace gradwire

@@ -6,6 +6,8 @@
 
 #include "autograd/discovery.h"
 #include "autograd/gradients.h"
+#include "autograd/torch_engine.h"
+#include "base/environment.h"
 
 namespace gradwire {
 
@@ -16,23 +18,36 @@ using FindReplicated = std::function<std::vector<at::Tensor>(Node&)>;
 /// Takes the gradients of a part's leaves into a context, and leaves `.grad` alone.
 ///
 /// The engine captures them, so nodes that other passes share are never touched and a failed pass
-/// adds nothing. DDP is the exception: its hooks must run in the engine and know only `.grad`.
+/// adds nothing. A leaf's hooks run afterwards, while its `.grad` stands in for the context's
+/// gradient. DDP is the exception: its hooks must run in the engine. Anything else that needs
+/// `.grad` during the pass is refused. It must live on the thread that runs the pass.
 class Capture {
  public:
-  Capture(const Part& part, Gradients& gradients, const FindReplicated& find_replicated);
+  Capture(const Environment& env, const Part& part, Gradients& gradients,
+          const FindReplicated& find_replicated);
 
   /// The leaves that the engine must capture, and the ends that it must run.
   const edge_list& captured() const { return captured_; }
   const edge_list& executed() const { return executed_; }
+  bool has_custom_function() const { return observer_.has_value(); }
 
   /// `results` begins with the gradients of `captured`.
   void finish(const variable_list& results, bool create_graph);
 
  private:
+  using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
+  void refuse_writers_of_grad();
+  void accumulate(Node& accumulator, const at::Tensor& gradient);
+
+  const Environment& env_;
   Gradients& gradients_;
   edge_list captured_;
   edge_list executed_;
   std::optional<GradientsInPlace> replicated_;
+  /// The leaves whose `.grad` an inner pass has written.
+  std::vector<WeakTensor> written_;
+  std::optional<NodeObserver> observer_;
 };
 
 }  // namespace gradwire

@@ -5,6 +5,7 @@
 
 #include "autograd/frontiers.h"
 #include "autograd/gradients.h"
+#include "autograd/weight_stash.h"
 
 namespace gradwire {
 
@@ -14,6 +15,13 @@ class ContextState {
  public:
   Frontiers frontiers;
   Gradients gradients;
+  WeightStash weights;
+
+  /// Which passes have run here: into `.grad`, into `gradients`, and the latter through a custom
+  /// Function. An optimizer can tell from these that it was pointed at the wrong gradients.
+  std::atomic<bool> had_plain_pass = false;
+  std::atomic<bool> had_context_pass = false;
+  std::atomic<bool> had_custom_function = false;
 
   void add_send(GlobalId id, NodePtr send) {
     const std::lock_guard lock(mutex_);
@@ -28,6 +36,18 @@ class ContextState {
       if (const auto found = sends_.find(id); found != sends_.end()) send = &found->second;
     }
     return send != nullptr ? *send : NodePtr();  // entries never move or go
+  }
+
+  std::vector<NodePtr> sends() {
+    std::vector<const NodePtr*> found;
+    {
+      const std::lock_guard lock(mutex_);
+      for (const auto& [id, send] : sends_) found.push_back(&send);
+    }
+    std::vector<NodePtr> sends;  // copied outside the lock, since that may take the GIL
+    sends.reserve(found.size());
+    for (const NodePtr* send : found) sends.push_back(*send);
+    return sends;
   }
 
  private:

@@ -31,6 +31,7 @@ Contexts::Contexts(const Environment& env, Peers& peers) : env_(env), peers_(pee
   });
   peers.on_lost([this](PeerId lost) {
     drop_if(lost, [](GlobalId) { return true; });
+    unused_gradients.forget(lost);
     const std::lock_guard lock(mutex_);
     censuses_.erase(lost);
   });
@@ -111,9 +112,21 @@ void Contexts::drop_if(PeerId creator, const std::function<bool(GlobalId)>& rele
   if (!states.empty()) env_.discard(std::move(states));
 }
 
+/// False if the context is not here.
+bool Contexts::note_message(GlobalId id) {
+  const std::lock_guard lock(mutex_);
+  const auto entry = entries_.find(id);
+  if (entry != entries_.end()) entry->second.state->weights.note_message();
+  return entry != entries_.end();
+}
+
 void Contexts::note_outgoing(PeerId to, GlobalId id) {
   const PeerId self = peers_.self().id;
-  if (creator_of(id) != self || to == self) return;
+  if (creator_of(id) != self) {
+    note_message(id);
+    return;
+  }
+  if (to == self) return;
   std::unique_lock lock(mutex_);
   if (const auto entry = entries_.find(id); entry != entries_.end()) {
     entry->second.reached.insert(to);
@@ -126,7 +139,7 @@ void Contexts::note_outgoing(PeerId to, GlobalId id) {
 
 void Contexts::note_incoming(PeerId from, GlobalId id) {
   const PeerId creator = creator_of(id);
-  if (creator == peers_.self().id || contains(id) || !peers_.watch(creator)) return;
+  if (creator == peers_.self().id || note_message(id) || !peers_.watch(creator)) return;
   {
     const std::lock_guard lock(mutex_);
     const auto census = censuses_.find(creator);
@@ -159,6 +172,14 @@ Failure Contexts::not_found(GlobalId id) const {
                             peers_.self().name,
                             "'. It has been left, or never came here. A backward pass must run "
                             "inside the context of its calls; detach tensors that outlive theirs")};
+}
+
+std::vector<std::pair<GlobalId, std::shared_ptr<ContextState>>> Contexts::all() {
+  std::vector<std::pair<GlobalId, std::shared_ptr<ContextState>>> all;
+  const std::lock_guard lock(mutex_);
+  all.reserve(entries_.size());
+  for (const auto& [id, entry] : entries_) all.emplace_back(id, entry.state);
+  return all;
 }
 
 size_t Contexts::size() {

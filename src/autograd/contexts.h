@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "autograd/unused_gradients.h"
 #include "cluster/peers.h"
 
 namespace gradwire {
@@ -47,6 +48,9 @@ class Contexts {
   void note_incoming(PeerId from, GlobalId id);
 
   size_t size();
+  std::vector<std::pair<GlobalId, std::shared_ptr<ContextState>>> all();
+
+  UnusedGradients unused_gradients;
 
  private:
   struct Entry {
@@ -61,6 +65,7 @@ class Contexts {
     bool is_released(GlobalId id) const;
   };
 
+  bool note_message(GlobalId id);
   void release(GlobalId id);
   Writer take_census();
   void on_census(PeerId creator, Census census);

@@ -1,7 +1,6 @@
 #include "autograd/gates.h"
 
 #include <ATen/EmptyTensor.h>
-#include <c10/core/AutogradState.h>
 #include <torch/csrc/autograd/engine.h>
 
 #include <tuple>
@@ -67,20 +66,6 @@ class Turnstile {
   std::vector<Pass::Arrival> level_;
 };
 
-/// Keeps accelerator nodes in this thread's queue, where a gate can wait for them to run dry.
-class OneQueue {
- public:
-  OneQueue() { state().set_multithreading_enabled(false); }
-  OneQueue(const OneQueue&) = delete;
-  OneQueue& operator=(const OneQueue&) = delete;
-  ~OneQueue() { state().set_multithreading_enabled(before_); }
-
- private:
-  static c10::AutogradState& state() { return c10::AutogradState::get_tls_state(); }
-
-  const bool before_ = state().get_multithreading_enabled();
-};
-
 /// Given outputs, the engine runs only what leads to them, and them not. This makes it run `ends`,
 /// and keep nothing of theirs. It is safe from the first node of a task that has one thread.
 void execute_instead_of_capturing(const edge_list& ends) {
@@ -98,7 +83,7 @@ variable_list execute(edge_list edges, Step::Body body, const Plan& plan,
   const at::Tensor token(at::detail::empty_cpu({}, at::kFloat));
   const NodePtr start = make_node<Step>("gradwire::Start", std::move(edges), std::move(body));
   start->add_input_metadata(token);
-  const OneQueue one_queue;
+  const SingleThreadGuard single_thread;  // so that a gate can wait for the queue to run dry
   return torch::autograd::Engine::get_default_engine().execute(
       {Edge(start, 0)}, {token}, plan.keep_graph, plan.create_graph,
       /*accumulate_grad=*/outputs.empty(), outputs);

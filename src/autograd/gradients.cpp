@@ -33,6 +33,11 @@ void Gradients::replace(const at::Tensor& leaf, at::Tensor gradient) {
   if (!leaf.is_cpu()) lead_home_streams();
 }
 
+bool Gradients::holds(const at::Tensor& leaf) {
+  const std::lock_guard lock(mutex_);
+  return positions_.contains(leaf.unsafeGetTensorImpl());
+}
+
 at::Tensor Gradients::of(const at::Tensor& leaf) {
   const std::lock_guard lock(mutex_);
   const auto position = positions_.find(leaf.unsafeGetTensorImpl());
@@ -63,6 +68,19 @@ GradientsInPlace::GradientsInPlace(Gradients& gradients, std::vector<at::Tensor>
 // Backwards, in case a leaf is listed twice.
 GradientsInPlace::~GradientsInPlace() {
   for (size_t i = leaves_.size(); i-- > 0;) leaves_[i].mutable_grad() = std::move(set_aside_[i]);
+}
+
+void with_gradients_in_place(Gradients& gradients, const std::vector<at::Tensor>& leaves,
+                             const std::function<void()>& function) {
+  const GradientsInPlace in_place(gradients, leaves);
+  std::vector<at::Tensor> before;
+  before.reserve(leaves.size());
+  for (const at::Tensor& leaf : leaves) before.push_back(leaf.mutable_grad());
+  function();
+  for (size_t i = 0; i < leaves.size(); ++i) {
+    const at::Tensor& after = leaves[i].mutable_grad();
+    if (!after.is_same(before[i])) gradients.replace(leaves[i], after);
+  }
 }
 
 }  // namespace gradwire

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
 #include <mutex>
 #include <unordered_map>
 #include <utility>
@@ -18,6 +19,8 @@ class Gradients {
   void add(const at::Tensor& leaf, const at::Tensor& gradient);
   void replace(const at::Tensor& leaf, at::Tensor gradient);
 
+  /// Whether the leaf has had a gradient here, even if that has been cleared.
+  bool holds(const at::Tensor& leaf);
   /// Undefined if the leaf has none.
   at::Tensor of(const at::Tensor& leaf);
   /// Leaves with their gradients, in the order in which they got them.
@@ -46,5 +49,9 @@ class GradientsInPlace {
   const std::vector<at::Tensor> leaves_;
   std::vector<at::Tensor> set_aside_;
 };
+
+/// Runs `function` under GradientsInPlace. What it makes of those gradients stays in `gradients`.
+void with_gradients_in_place(Gradients& gradients, const std::vector<at::Tensor>& leaves,
+                             const std::function<void()>& function);
 
 }  // namespace gradwire

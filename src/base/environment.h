@@ -5,6 +5,7 @@
 
 #include "base/host.h"
 #include "base/log.h"
+#include "base/parameter_lock.h"
 #include "base/process.h"
 #include "base/scheduler.h"
 #include "base/timeline.h"
@@ -20,6 +21,9 @@ struct Environment {
   ProcessMark process = {};
   mutable Timeline timeline = {};
   mutable Log log = {scheduler, host};
+  mutable ParameterLock parameter_lock = {};
+  /// Taken through GradLock. It also keeps the writers of `parameter_lock` apart.
+  mutable std::recursive_mutex grad_mutex = {};
 
   /// For handles that may outlive their worker: keeps every layer in memory, though not running.
   template <class Layer>

@@ -259,6 +259,8 @@ void Calls::on_request(PeerId from, Reader& in, Frame& frame) {
     flow_.started(invocation->caller(), size);
     if (peers_.is_lost(peers_.self().id)) return;  // a worker that has stopped starts nothing
     const ScopeGuard scope(invocation->scope());
+    const ParameterLock::Reader reader(env_.parameter_lock, invocation->scope().context,
+                                       invocation->caller());
     invocation->place.note_started();
     const Span span(env_.timeline, {Mark::Kind::kRun, invocation->caller(), invocation->number(),
                                     invocation->request().name()});
@@ -290,8 +292,9 @@ void Calls::on_lost(PeerId lost) {
 void Calls::post(Scope scope, Job job) {
   env_.scheduler.post(
       Lane::kPrompt,
-      [scope, job = std::move(job), token = std::make_shared<Activity::Token>(activity_.begin())] {
+      [this, scope, job = std::move(job), token = std::make_shared<Activity::Token>(activity_.begin())] {
         const ScopeGuard guard(scope);
+        const ParameterLock::Reader reader(env_.parameter_lock, scope.context, peers_.self().id);
         job();
       });
 }

@@ -1,6 +1,8 @@
 """Saves and loads a module on its owner, under the keys that it has in the caller's tree."""
 
+import contextvars
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,17 +10,28 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from gradwire._errands import on_cpu
+from gradwire._extension import native
 from gradwire._nn import placement
 from gradwire._rref import RRef
+from gradwire._worker import worker
 
 State = dict[str, Any]
+
+# The missing keys, the unexpected ones, and other errors.
+Problems = tuple[list[str], list[str], list[str]]
+
+# While an owner loads a module: the loads of the RemoteModules inside it. They wait until the owner
+# has unlocked its parameters, since they may lead back to it.
+postponed_loads = contextvars.ContextVar[list[Callable[[], Problems]] | None]("loads", default=None)
 
 _ERRORS = "Error(s) in loading state_dict for "
 
 
 def save(rref: RRef[Module], prefix: str) -> tuple[State, State]:
     """The state and its metadata."""
-    state = rref.local_value().state_dict(prefix=prefix)
+    module = rref.local_value()
+    native.hold_parameters()  # no other trainer steps until the reply has copied them
+    state = module.state_dict(prefix=prefix)
     return travelling(state), dict(getattr(state, "_metadata", {}))
 
 
@@ -36,8 +49,8 @@ def travelling(state: State) -> State:
 
 def load(
     rref: RRef[Module], device: str, prefix: str, state: State, metadata: State | None, assign: bool
-) -> tuple[list[str], list[str], list[str], str]:
-    """The missing keys, the unexpected ones, other errors, and the module's device afterwards."""
+) -> tuple[Problems, str]:
+    """Also returns the module's device afterwards."""
     module = top = rref.local_value()
     for name in reversed(prefix.split(".")[:-1]):
         child, top = top, Module()
@@ -45,15 +58,27 @@ def load(
     whole = OrderedDict(state)
     if metadata is not None:
         whole._metadata = metadata  # type: ignore[attr-defined]
-    try:
-        missing, unexpected = top.load_state_dict(whole, strict=False, assign=assign)
-    except RuntimeError as error:
-        if not str(error).startswith(_ERRORS):
-            raise
-        return [], [], [str(error).partition("\n\t")[2]], device
-    if assign:
+    nested: list[Callable[[], Problems]] = []
+
+    def load_here() -> Problems:
+        before = postponed_loads.set(nested)
+        try:
+            missing, unexpected = top.load_state_dict(whole, strict=False, assign=assign)
+        except RuntimeError as error:
+            if not str(error).startswith(_ERRORS):
+                raise
+            return [], [], [str(error).partition("\n\t")[2]]
+        finally:
+            postponed_loads.reset(before)
+        return missing, unexpected, []
+
+    problems = worker().step(0, module.parameters(), load_here, native.Access.LOAD)
+    for load_there in nested:
+        for found, more in zip(problems, load_there(), strict=True):
+            found += more
+    if assign and not problems[2]:
         device = placement.settle(module, device)
-    return missing, unexpected, [], device
+    return problems, device
 
 
 def _identity_of(value: object) -> object:

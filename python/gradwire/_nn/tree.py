@@ -2,13 +2,16 @@
 
 import contextvars
 import functools
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch.nn import Module, Parameter
 
 from gradwire._contexts import outside_context
 from gradwire._errands import run_errands
+from gradwire._extension import native
 from gradwire._rref import DEFAULT_TIMEOUT, RRef
 from gradwire._worker import worker
 
@@ -18,6 +21,9 @@ Found = dict[tuple[str, int], tuple[str, RRef[Parameter]]]
 # The versions in the state dict that this thread is loading, by the prefix of each module.
 loading_metadata = contextvars.ContextVar[Mapping[str, Any] | None]("metadata", default=None)
 
+# The modules that hold a handle, and whose parameters or modules have been listed.
+listed_parents = weakref.WeakSet[Module]()
+
 _zero_local_grads = Module.zero_grad
 
 
@@ -26,12 +32,31 @@ class ModuleHandle(Module):
 
     module_rref: RRef[Module]
 
+    def named_modules(
+        self, memo: set[Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Module]]:
+        if memo and not torch.compiler.is_compiling():
+            self._note_parent(memo, prefix)
+        return super().named_modules(memo, prefix, remove_duplicate)
+
+    def _note_parent(self, visited: set[Module], prefix: str) -> None:
+        """Finds the module whose listing has reached this handle, among those that it visited."""
+        if any(each in visited and _child_at(each, prefix) is self for each in list(listed_parents)):
+            return
+        listed_parents.update(each for each in visited if _child_at(each, prefix) is self)
+
     def _on_owner(
         self, function: Callable[..., Any], *args: object, timeout: float = DEFAULT_TIMEOUT
     ) -> Any:
         rref = self.module_rref
         with outside_context():
             return worker().call(rref, function, (rref, *args), None, timeout)
+
+
+def _child_at(module: Module | None, path: str) -> Module | None:
+    for name in path.split("."):
+        module = None if module is None else module._modules.get(name)
+    return module
 
 
 def find_parameters(module: Module, prefix: str = "", recurse: bool = True) -> Found:
@@ -91,8 +116,8 @@ def _find_parameters(rref: RRef[Module], prefix: str, recurse: bool) -> Found:
 
 def _zero_grad(rref: RRef[Module], set_to_none: bool) -> None:
     module = rref.local_value()
-    # During another trainer's step, `.grad` holds the gradients of that trainer's context.
-    worker().step(0, (), lambda: _zero_local_grads(module, set_to_none))
+    clear = functools.partial(_zero_local_grads, module, set_to_none)
+    worker().step(0, module.parameters(), clear, native.Access.CLEAR)
     _tell_handles(module, _zero_grad, set_to_none)
 
 

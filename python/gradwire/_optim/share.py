@@ -87,17 +87,17 @@ class Share:
             self._optimizer.step()
 
         routine = change_and_step if changes else self._optimizer.step
-        worker().step(native.current_context(), self._parameters, routine, is_step=True)
+        worker().step(native.current_context(), self._parameters, routine, native.Access.STEP)
 
     def zero_grad(self, set_to_none: bool) -> None:
         """Clears `.grad`, and the gradients in the call's context too."""
         # A class of the user's may be older than the argument.
         arguments = () if set_to_none else (False,)
         for context in {0, native.current_context()}:
-            worker().step(context, self._parameters, lambda: self._optimizer.zero_grad(*arguments))
+            worker().step(context, self._parameters, lambda: self._optimizer.zero_grad(*arguments), native.Access.CLEAR)
 
     def norms(self, norm_type: float) -> torch.Tensor:
-        return self._locked(lambda: native.gradient_norms(self._parameters, norm_type))
+        return worker().step(native.current_context(), self._parameters, lambda: native.gradient_norms(self._parameters, norm_type), native.Access.NORM)
 
     def scale(self, factor: float) -> None:
         self._locked(lambda: native.scale_gradients(self._parameters, factor))

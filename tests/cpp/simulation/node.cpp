@@ -73,6 +73,7 @@ void Node::stop_pool() {
 bool Node::wait(Event& event, TimePoint deadline) {
   if (Strands::is_inside()) {
     if (deadline != kNever) at(deadline, [] {});
+    const ParameterLock::Pause pause;
     Strands::wait([&] { return event.is_set() || now() >= deadline; });
     return event.is_set();
   }

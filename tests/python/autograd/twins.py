@@ -1,6 +1,5 @@
 """Runs one program in one process and on workers, and compares all that it can observe."""
 
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -19,8 +18,9 @@ KINDS = ("plain", "context")
 both_kinds = pytest.mark.parametrize("kind", KINDS)
 NOT_FOUND = "Could not find autograd context with id"
 
-_weights = collections.defaultdict(dict)
-_notes = collections.defaultdict(lambda: collections.defaultdict(list))
+# Threads fill these through `setdefault`, which is atomic for keys that run no Python code.
+_weights = {}
+_notes = {}
 _events = {}
 
 
@@ -60,17 +60,21 @@ class World:
     def local(self):
         return self.kind == "local"
 
+    @property
+    def key(self):
+        return self.kind, self.context
+
     def weight(self, name, *shape):
         """A parameter of the worker that asks. Use each name on one worker only."""
         return self.own(name, torch.nn.Parameter(numbers(name, *shape)))
 
     def own(self, name, leaf):
-        return _weights[self].setdefault(name, leaf)
+        return _weights.setdefault(self.key, {}).setdefault(name, leaf)
 
     def note(self, name, value=None):
         if isinstance(value, torch.Tensor):
             value = value.detach().clone()
-        _notes[self][name].append(value)
+        _notes.setdefault(self.key, {}).setdefault(name, []).append(value)
 
     def call(self, to, function, *arguments):
         if self.local:
@@ -90,7 +94,7 @@ class World:
 
     def gradients(self):
         """Of this worker's weights, by name."""
-        weights = _weights[self]
+        weights = _weights.get(self.key, {})
         if self.kind != "context":
             return {name: leaf.grad for name, leaf in weights.items() if leaf.grad is not None}
         assert all(leaf.grad is None for leaf in weights.values())
@@ -99,7 +103,8 @@ class World:
 
     def observations(self):
         gradients = {name: each.detach() for name, each in self.gradients().items()}
-        return gradients | {name: list(values) for name, values in _notes[self].items()}
+        notes = _notes.get(self.key, {})
+        return gradients | {name: list(values) for name, values in notes.items()}
 
 
 def layer(world, x, name):

@@ -1,0 +1,394 @@
+#include "autograd/weight_stash.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "autograd/context_state.h"
+#include "autograd/contexts.h"
+#include "base/text.h"
+#include "device/streams.h"
+#include "rpc/scope.h"
+
+namespace gradwire {
+namespace {
+
+/// The most versions of one parameter that a context holds for graphs that cannot be found.
+constexpr ptrdiff_t kMostHeldVersions = 8;
+/// The most views and casts between a parameter and the operation that saves it.
+constexpr int kMostViews = 3;
+
+constexpr std::string_view kStaleCheckpoint =
+    "another trainer updated a shared parameter between this trainer's forward and backward "
+    "passes, and an activation checkpoint or a saved-tensor hook would use the new value. Turn "
+    "those off for the shared module, or let the trainers take turns";
+
+std::atomic<size_t> live_copies = 0;
+
+bool has_plain_storage(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.layout() == at::kStrided && tensor.has_storage() &&
+         !tensor.is_nested() && !tensor.is_meta() &&
+         !tensor.key_set().has(c10::DispatchKey::Python);
+}
+
+std::pair<size_t, size_t> bytes_of(const at::Tensor& tensor) {
+  return {tensor.storage_offset() * tensor.itemsize(),
+          at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                           tensor.storage_offset())};
+}
+
+bool overlaps(const at::Tensor& tensor, const c10::Storage& storage, size_t first, size_t end) {
+  if (!tensor.storage().is_alias_of(storage)) return false;
+  const auto [own_first, own_end] = bytes_of(tensor);
+  return own_first < end && first < own_end;
+}
+
+std::shared_ptr<const c10::Storage> copy_of(const c10::Storage& storage) {
+  const c10::NoGradGuard no_grad;
+  const at::Tensor bytes =
+      at::empty({0}, at::TensorOptions(at::kByte).device(storage.device())).set_(storage);
+  const auto* copy = new c10::Storage(bytes.clone().storage());
+  ++live_copies;
+  return {copy, [](const c10::Storage* each) {
+            delete each;
+            --live_copies;
+          }};
+}
+
+/// Gives a node the stashed weight in place of the parameter, or the view of it, that it saved.
+class StashedTensor final : public torch::autograd::SavedVariableHooks {
+ public:
+  StashedTensor(const at::Tensor& saved, std::shared_ptr<StashedWeight> weight)
+      : weight_(std::move(weight)), tensor_(with_storage(saved, *weight_->copy)) {}
+
+  void call_pack_hook(const at::Tensor& /*tensor*/) override {}
+
+  at::Tensor call_unpack_hook() override {
+    TORCH_CHECK(!weight_->overwritten,
+                "one of the variables needed for gradient computation has been modified by an "
+                "inplace operation: this trainer updated a parameter of shape ",
+                tensor_.sizes(), " between its forward and backward passes");
+    if (!tensor_.is_cpu()) follow_home_streams();
+    keep_for_current_stream(tensor_);
+    return tensor_;
+  }
+
+  static void install(SavedVariable& saved, std::shared_ptr<StashedWeight> weight) {
+    saved.register_hooks(std::make_unique<StashedTensor>(data_of(saved), std::move(weight)));
+  }
+
+ private:
+  const std::shared_ptr<StashedWeight> weight_;
+  const at::Tensor tensor_;
+};
+
+bool lies_with_user_hooks(const SavedVariable& saved) {
+  const auto* hooks = hooks_of(saved);
+  return hooks != nullptr && typeid(*hooks) != typeid(StashedTensor);
+}
+
+class StaleCheckpoint final : public torch::autograd::FunctionPreHook {
+ public:
+  variable_list operator()(const variable_list& /*gradients*/) override {
+    throw Error(std::string(kStaleCheckpoint));
+  }
+};
+
+/// Adds to `nodes` all that `starts` lead to and `seen` lacks.
+void walk(const std::vector<NodePtr>& starts, std::unordered_set<Node*>& seen,
+          std::vector<Node*>& nodes) {
+  size_t next = nodes.size();
+  for (const NodePtr& start : starts) {
+    if (seen.insert(start.get()).second) nodes.push_back(start.get());
+  }
+  for (; next < nodes.size(); ++next) {
+    for (const Edge& edge : nodes[next]->next_edges()) {
+      Node* node = edge.function.get();
+      if (node != nullptr && seen.insert(node).second) nodes.push_back(node);
+    }
+  }
+}
+
+/// Whether one of `accumulators` is an input of `node`, or of a chain of views that is one.
+bool takes_any(const Node& node, const std::unordered_set<Node*>& accumulators) {
+  return std::ranges::any_of(node.next_edges(), [&](const Edge& edge) {
+    Node* input = edge.function.get();
+    for (int views = 0; input != nullptr && views <= kMostViews; ++views) {
+      if (accumulators.contains(input)) return true;
+      bool saves = false;
+      visit_saved(*input, [&](SavedVariable&) { saves = true; });
+      input = !saves && input->num_outputs() == 1 ? input->next_edge(0).function.get() : nullptr;
+    }
+    return false;
+  });
+}
+
+}  // namespace
+
+struct WeightStash::State {
+  struct Held {
+    std::shared_ptr<StashedWeight> weight;
+    uint64_t messages;
+  };
+
+  /// Points the saved tensors of `node` that are out of date at the weights in `held`.
+  void restore(Node& node) {
+    visit_saved(node, [this](SavedVariable& saved) {
+      const at::Tensor& data = data_of(saved);
+      if (!has_plain_storage(data) || version_of(saved) == data._version()) return;
+      if (auto weight = find_held(data, version_of(saved))) {
+        StashedTensor::install(saved, std::move(weight));
+      }
+    });
+  }
+
+  std::shared_ptr<StashedWeight> find_held(const at::Tensor& saved, uint32_t version) {
+    const std::lock_guard lock(mutex);
+    const auto [first, last] = held.equal_range(saved.storage().unsafeGetStorageImpl());
+    for (const auto& [storage, each] : std::ranges::subrange(first, last)) {
+      const StashedWeight& weight = *each.weight;
+      if (weight.version == version &&
+          overlaps(saved, weight.original, weight.first_byte, weight.end_byte)) {
+        return each.weight;
+      }
+    }
+    return nullptr;
+  }
+
+  void before_node(Node& node, bool inner) {
+    restore(node);
+    const at::Tensor* leaf = inner ? leaf_of(node) : nullptr;
+    if (leaf == nullptr) return;
+    const std::lock_guard lock(mutex);
+    if (updated.contains(leaf->unsafeGetTensorImpl())) throw Error(std::string(kStaleCheckpoint));
+  }
+
+  /// All that the context has had. Guarded by the lock that orders updates.
+  std::unordered_multimap<const c10::StorageImpl*, std::weak_ptr<StashedWeight>> all;
+
+  std::mutex mutex;  // guards the rest
+  std::unordered_multimap<const c10::StorageImpl*, Held> held;
+  /// The parameters that were updated while the context had a custom Function, whose backward may
+  /// repeat a forward pass, as a reentrant checkpoint does.
+  std::unordered_set<const c10::TensorImpl*> updated;
+};
+
+WeightStash::WeightStash() = default;
+WeightStash::~WeightStash() = default;
+
+struct WeightUpdate::Weight {
+  const at::Tensor* parameter;  // dangles once the constructor is done
+  c10::Storage storage;
+  std::pair<size_t, size_t> bytes;
+  uint32_t version;
+  std::shared_ptr<const c10::Storage> copy = nullptr;
+  /// The known references to its accumulator: the caller's, and the edges of the graphs found.
+  size_t edges = 0;
+};
+
+struct WeightUpdate::Graph {
+  GlobalId context;
+  std::shared_ptr<ContextState> state;
+  /// By the index of the weight.
+  std::unordered_map<size_t, std::shared_ptr<StashedWeight>> stashed = {};
+  std::vector<std::shared_ptr<StashedWeight>> to_hold = {};
+  std::vector<const c10::TensorImpl*> updated = {};
+
+  WeightStash::State& stash() const {
+    auto& stash = state->weights.state_;
+    if (!stash) stash = std::make_shared<WeightStash::State>();
+    return *stash;
+  }
+};
+
+WeightUpdate::WeightUpdate(Contexts& contexts, PeerId self, PeerId trainer,
+                           const std::vector<const at::Tensor*>& parameters, bool holds_accumulators)
+    : self_(self), trainer_(trainer) {
+  bool any_other = false;
+  bool any_stashed = false;
+  for (auto& [context, state] : contexts.all()) {
+    any_other = any_other || creator_of(context) != trainer;
+    any_stashed = any_stashed || state->weights.state_;
+    graphs_.push_back({context, std::move(state)});
+  }
+  if (!any_other && !any_stashed) return;
+  for (const at::Tensor* each : parameters) {
+    if (has_plain_storage(*each) && !each->is_inference()) {
+      weights_.push_back(
+          {each, each->storage(), bytes_of(*each), static_cast<uint32_t>(each->_version())});
+    }
+  }
+  if (!any_other) return;
+
+  // The trainer's own graphs come first, so that a node which it shares stays its own.
+  std::ranges::stable_partition(
+      graphs_, [&](const Graph& graph) { return creator_of(graph.context) == trainer; });
+  std::unordered_set<Node*> seen;
+  std::vector<std::vector<NodePtr>> sends;  // keeps the nodes in `seen` alive
+  for (Graph& graph : graphs_) {
+    std::vector<Node*> nodes;
+    walk(sends.emplace_back(graph.state->sends()), seen, nodes);
+    if (creator_of(graph.context) != trainer) stash_reachable(graph, nodes);
+  }
+
+  std::unordered_map<const Node*, size_t*> edges;
+  for (Weight& weight : weights_) {
+    if (const NodePtr node = existing_accumulator(*weight.parameter)) {
+      weight.edges = holds_accumulators ? 1 : 0;
+      edges.emplace(node.get(), &weight.edges);
+    }
+  }
+  for (const Node* node : seen) {
+    for (const Edge& edge : node->next_edges()) {
+      if (const auto found = edges.find(edge.function.get()); found != edges.end()) {
+        ++*found->second;
+      }
+    }
+  }
+
+  for (size_t i = 0; i < weights_.size(); ++i) {
+    if (!may_be_saved_elsewhere(weights_[i])) continue;
+    for (Graph& graph : graphs_) {
+      if (creator_of(graph.context) == trainer) continue;
+      WeightStash::State& stash = graph.stash();
+      std::unique_lock lock(stash.mutex);
+      ptrdiff_t versions = 0;
+      bool has_grown = true;
+      const auto [first, last] = stash.held.equal_range(weights_[i].storage.unsafeGetStorageImpl());
+      for (const auto& [storage, held] : std::ranges::subrange(first, last)) {
+        if (held.weight->first_byte != weights_[i].bytes.first) continue;
+        ++versions;
+        has_grown = has_grown && held.messages != graph.state->weights.messages_;
+      }
+      lock.unlock();
+      // The graphs of this worker's own contexts grow without a message.
+      if ((has_grown || creator_of(graph.context) == self) && versions < kMostHeldVersions) {
+        graph.to_hold.push_back(this->stash(graph, i));
+      }
+    }
+  }
+}
+
+WeightUpdate::~WeightUpdate() = default;
+
+void WeightUpdate::stash_reachable(Graph& graph, const std::vector<Node*>& nodes) {
+  std::unordered_multimap<const c10::StorageImpl*, size_t> by_storage;
+  for (size_t i = 0; i < weights_.size(); ++i) {
+    by_storage.emplace(weights_[i].storage.unsafeGetStorageImpl(), i);
+  }
+  std::vector<Node*> with_user_hooks;
+  bool has_custom_function = false;
+  for (Node* node : nodes) {
+    if (graph.state->weights.state_) graph.stash().restore(*node);
+    bool has_user_hooks = false;
+    visit_saved(*node, [&](SavedVariable& saved) {
+      has_user_hooks = has_user_hooks || lies_with_user_hooks(saved);
+      const at::Tensor& data = data_of(saved);
+      if (!has_plain_storage(data) || version_of(saved) != data._version()) return;
+      const auto [first, last] = by_storage.equal_range(data.storage().unsafeGetStorageImpl());
+      const auto found = std::find_if(first, last, [&](const auto& entry) {
+        const Weight& weight = weights_[entry.second];
+        return overlaps(data, weight.storage, weight.bytes.first, weight.bytes.second);
+      });
+      if (found != last) StashedTensor::install(saved, stash(graph, found->second));
+    });
+    if (has_user_hooks) with_user_hooks.push_back(node);
+    has_custom_function = has_custom_function || is_custom_function(*node);
+  }
+
+  std::unordered_set<Node*> accumulators;
+  for (const Weight& weight : weights_) {
+    if (has_custom_function) graph.updated.push_back(weight.parameter->unsafeGetTensorImpl());
+    if (!with_user_hooks.empty()) accumulators.insert(existing_accumulator(*weight.parameter).get());
+  }
+  for (Node* node : with_user_hooks) {
+    if (takes_any(*node, accumulators)) node->add_pre_hook(std::make_unique<StaleCheckpoint>());
+  }
+}
+
+/// A graph that was not found shows in the counts of references. If it uses the parameter, the
+/// accumulator has more edges than were found. If it saved the parameter, or a view of it, then the
+/// parameter or its memory has more holders than are known.
+bool WeightUpdate::may_be_saved_elsewhere(const Weight& weight) const {
+  const at::Tensor& parameter = *weight.parameter;
+  const NodePtr accumulator = existing_accumulator(parameter);
+  if (!accumulator || static_cast<size_t>(accumulator.use_count()) <= weight.edges + 1) {
+    return false;
+  }
+  size_t known = 3;  // the program, the caller and the accumulator
+  for (const Graph& graph : graphs_) known += graph.state->gradients.holds(parameter) ? 1 : 0;
+  // `weight` and the parameter hold the memory, as does each stash.
+  size_t known_of_memory = 2;
+  for (const Graph& graph : graphs_) {
+    if (!graph.state->weights.state_) continue;
+    const auto [first, last] = graph.stash().all.equal_range(weight.storage.unsafeGetStorageImpl());
+    known_of_memory +=
+        std::count_if(first, last, [](const auto& entry) { return !entry.second.expired(); });
+  }
+  return parameter.use_count() > known || weight.storage.use_count() > known_of_memory;
+}
+
+std::shared_ptr<StashedWeight> WeightUpdate::stash(Graph& graph, size_t index) {
+  std::shared_ptr<StashedWeight>& stashed = graph.stashed[index];
+  if (stashed) return stashed;
+  Weight& weight = weights_[index];
+  if (!weight.copy) {
+    weight.copy = copy_of(weight.storage);
+    // Parameters may be views of one buffer.
+    if (weight.storage.nbytes() > weight.bytes.second - weight.bytes.first) {
+      for (Weight& other : weights_) {
+        if (other.storage.is_alias_of(weight.storage)) other.copy = weight.copy;
+      }
+    }
+  }
+  stashed.reset(new StashedWeight{weight.storage, weight.bytes.first, weight.bytes.second,
+                                  weight.version, weight.copy});
+  graph.stash().all.emplace(weight.storage.unsafeGetStorageImpl(), stashed);
+  return stashed;
+}
+
+void WeightUpdate::finish(const std::function<bool(GlobalId)>& overlapped) {
+  std::unordered_set<const c10::StorageImpl*> storages;
+  for (const Weight& weight : weights_) storages.insert(weight.storage.unsafeGetStorageImpl());
+  for (Graph& graph : graphs_) {
+    WeightStash& weights = graph.state->weights;
+    const PeerId creator = creator_of(graph.context);
+    if (weights.state_) {
+      std::erase_if(weights.state_->all, [&](const auto& entry) {
+        const auto weight = entry.second.lock();
+        if (weight && creator == trainer_ && storages.contains(entry.first)) {
+          weight->overwritten = true;
+        }
+        return !weight;
+      });
+    }
+    if (!graph.to_hold.empty() && overlapped(graph.context)) graph.to_hold.clear();
+    if (graph.to_hold.empty() && graph.updated.empty()) continue;
+
+    WeightStash::State& stash = graph.stash();
+    {
+      const std::lock_guard lock(stash.mutex);
+      for (const auto& weight : graph.to_hold) {
+        stash.held.emplace(weight->original.unsafeGetStorageImpl(),
+                           WeightStash::State::Held{weight, weights.messages_});
+      }
+      stash.updated.insert(graph.updated.begin(), graph.updated.end());
+    }
+    if (weights.observer_) continue;
+    weights.observer_.emplace(
+        NodeObserver::Reach::kProcess,
+        [state = weights.state_, context = graph.context, is_own = creator == self_](Node& node,
+                                                                                     bool inner) {
+          const GlobalId current = Scope::current().context;
+          if (current == context || (current == 0 && is_own)) state->before_node(node, inner);
+        });
+  }
+}
+
+size_t WeightUpdate::copies() {
+  return live_copies;
+}
+
+}  // namespace gradwire
