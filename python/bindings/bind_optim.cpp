@@ -12,12 +12,12 @@ namespace gradwire::python {
 namespace {
 
 py::object step(Runtime& runtime, int64_t context, const py::iterable& parameters,
-                py::handle routine) {
-  const std::vector<at::Tensor> tensors = to_tensors(parameters);
+                py::handle routine, Access access) {
+  std::vector<at::Tensor> tensors = to_tensors(parameters);
   py::object result;
   {
     const WithoutGil released;
-    runtime.stepper.step(context, tensors, [&] {
+    runtime.stepper.step(context, tensors, access, [&] {
       const WithGil gil;
       result = call(routine);
     });
@@ -180,7 +180,13 @@ void bind_coordinator(py::module_& module) {
 }  // namespace
 
 void bind_optim(py::module_& module, WorkerClass& worker) {
-  worker.def("step", step);
+  py::enum_<Access>(module, "Access")
+      .value("STATE", Access::kState)
+      .value("CLEAR", Access::kClear)
+      .value("NORM", Access::kNorm)
+      .value("STEP", Access::kStep)
+      .value("LOAD", Access::kLoad);
+  worker.def("step", step, py::arg(), py::arg(), py::arg(), py::arg("access") = Access::kState);
   bind_coordinator(module);
 }
 

@@ -80,6 +80,8 @@ bool postpone(const std::shared_ptr<Invocation>& invocation, const py::tuple& pa
         if (table.peers().is_lost(table.peers().self().id)) return;
         const ThreadReset reset(table.env(), table.peers());
         const ScopeGuard scope(invocation->scope());
+        const ParameterLock::Reader reader(table.env().parameter_lock, invocation->scope().context,
+                                           invocation->caller());
         const WithGil gil;
         invoke(invocation, held->get());
       });

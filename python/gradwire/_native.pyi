@@ -119,7 +119,12 @@ class Worker:
     ) -> None: ...
     def gradients(self, context: int, /) -> dict[torch.Tensor, torch.Tensor]: ...
     def step(
-        self, context: int, parameters: Iterable[torch.Tensor], step: Callable[[], _T], /
+        self,
+        context: int,
+        parameters: Iterable[torch.Tensor],
+        step: Callable[[], _T],
+        /,
+        access: Access = ...,
     ) -> _T: ...
 
 _Group = dict[str, Any]
@@ -161,6 +166,16 @@ class MeetingPoint:
 
 PROTOCOL_VERSION: Final[int]
 
+class Access:
+    STATE: ClassVar[Access]
+    CLEAR: ClassVar[Access]
+    NORM: ClassVar[Access]
+    STEP: ClassVar[Access]
+    LOAD: ClassVar[Access]
+
+def hold_parameters() -> None: ...
+def is_stepping() -> bool: ...
+def stashed_weights() -> int: ...
 def openssl_version() -> str: ...
 def launcher() -> str: ...
 def key_origin() -> str: ...

@@ -38,10 +38,10 @@ const ShardFactory& factory_for(const ShardService& service, bool of_host) {
 /// Runs `work(shard, parameters)` while nothing else steps here, on the gradients of `context`.
 template <class Work>
 void with_shard(const ShardService& service, const Arguments& arguments, GlobalId context,
-                const Work& work) {
+                const Work& work, Access access = Access::kState) {
   const auto shard = object_in<OptimizerShard>(arguments[0]);
-  const Parameters parameters = shard->parameters();
-  service.stepper.step(context, parameters, [&] { work(*shard, parameters); });
+  Parameters parameters = shard->parameters();
+  service.stepper.step(context, parameters, access, [&] { work(*shard, parameters); });
 }
 
 Value serve_identify(const ShardService& service, const Arguments& arguments) {
@@ -77,7 +77,8 @@ Value serve_add_groups(const ShardService& service, const Arguments& arguments) 
 Value serve_step(const ShardService& service, const Arguments& arguments) {
   const auto shard = object_in<OptimizerShard>(arguments[0]);
   const auto changes = from_value<OptionChanges>(arguments[1]);
-  service.stepper.step(Scope::current().context, shard->parameters(), [&] {
+  Parameters parameters = shard->parameters();
+  service.stepper.step(Scope::current().context, parameters, Access::kStep, [&] {
     if (!shard->inconsistency.empty()) throw Error(shard->inconsistency);
     if (!changes.empty()) shard->set_options(changes);
     const Span span(service.references.env().timeline, {.kind = Mark::Kind::kStep, .text = "step"});
@@ -90,9 +91,9 @@ Value serve_zero_grad(const ShardService& service, const Arguments& arguments) {
   const auto clear = [&](OptimizerShard& shard, const Parameters&) {
     shard.zero_grad(arguments[1].as<bool>());
   };
-  with_shard(service, arguments, 0, clear);
+  with_shard(service, arguments, 0, clear, Access::kClear);
   if (const GlobalId context = Scope::current().context) {
-    with_shard(service, arguments, context, clear);
+    with_shard(service, arguments, context, clear, Access::kClear);
   }
   return {};
 }
@@ -105,7 +106,7 @@ Value serve_norms(const ShardService& service, const Arguments& arguments) {
                    gradient_norms(parameters, from_value<double>(arguments[1]),
                                   [&](const at::Tensor& norm) { return shard.plain_norm(norm); });
                result = to_value(std::pair(norms, shard.pieces()));
-             });
+             }, Access::kNorm);
   return result;
 }
 

@@ -246,11 +246,11 @@ void Calls::expire() {
   }
 }
 
-Failure Calls::timed_out(PeerId worker, Duration timeout, std::string_view activity) {
+Failure Calls::timed_out(PeerId worker, Duration timeout, std::string_view work_tracker) {
   const std::string& name = peers_.member(worker).name;
   return {Failure::Kind::kTimeout,
           concat("RPC ran for more than set timeout (", to_milliseconds(timeout), " ms): worker '",
-                 name, "' has not finished ", activity),
+                 name, "' has not finished ", work_tracker),
           name};
 }
 
@@ -267,6 +267,8 @@ void Calls::on_request(PeerId from, Reader& in, Frame& frame) {
     if (peers_.is_lost(peers_.self().id)) return;  // a worker that has stopped starts nothing
     const ThreadReset reset(env_, peers_);
     const ScopeGuard scope(invocation->scope());
+    const ParameterLock::Reader reader(env_.parameter_lock, invocation->scope().context,
+                                       invocation->caller());
     invocation->place.note_started();
     const Span span(env_.timeline, {Mark::Kind::kRun, invocation->caller(), invocation->number(),
                                     invocation->request().name()});
@@ -296,13 +298,14 @@ void Calls::on_lost(PeerId lost) {
 }
 
 void Calls::post(Scope scope, Job job) {
-  env_.scheduler.post(Lane::kPrompt,
-                      [this, scope, job = std::move(job),
-                       token = std::make_shared<WorkTracker::Token>(work_tracker_.begin())] {
-                        const ThreadReset reset(env_, peers_);
-                        const ScopeGuard guard(scope);
-                        job();
-                      });
+  env_.scheduler.post(
+      Lane::kPrompt,
+      [this, scope, job = std::move(job), token = std::make_shared<WorkTracker::Token>(work_tracker_.begin())] {
+        const ThreadReset reset(env_, peers_);
+        const ScopeGuard guard(scope);
+        const ParameterLock::Reader reader(env_.parameter_lock, scope.context, peers_.self().id);
+        job();
+      });
 }
 
 bool Calls::has_calls_to(PeerId callee) {
