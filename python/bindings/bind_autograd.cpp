@@ -2,11 +2,13 @@
 #include <torch/csrc/autograd/python_cpp_function.h>
 
 #include <string_view>
+#include <vector>
 
 #include "autograd/backward.h"
 #include "autograd/context_state.h"
 #include "bind.h"
 #include "hooks.h"
+#include "interrupts.h"
 #include "values.h"
 
 namespace gradwire::python {
@@ -48,6 +50,69 @@ std::vector<at::Tensor> find_replicated(Node& node) {
                          checked(torch::autograd::functionToPyObject(node.getptr()))));
 }
 
+// Ctrl-C can land between any two instructions of an `__enter__` or `__exit__` in Python, and would
+// leave the thread in the context. Python never checks for it between a native one and its block.
+
+/// The context manager that creates a context and releases it.
+class NewContext {
+ public:
+  /// `find_worker` returns the process's worker, or raises.
+  explicit NewContext(py::object find_worker) : find_worker_(std::move(find_worker)) {}
+
+  GlobalId enter() {
+    auto runtime = call(find_worker_).cast<std::shared_ptr<Runtime>>();
+    id_ = runtime->contexts.enter();
+    runtime_ = std::move(runtime);
+    return id_;
+  }
+
+  void exit(const py::args& /*error*/) const {
+    if (runtime_) runtime_->contexts.leave(id_);
+  }
+
+ private:
+  const py::object find_worker_;
+  std::shared_ptr<Runtime> runtime_;  // these two are guarded by the GIL
+  GlobalId id_ = 0;
+};
+
+/// The context manager that moves a thread into a context that exists, or out of any, and back.
+/// For one thread.
+class ContextSwitch {
+ public:
+  ContextSwitch() = default;
+  ContextSwitch(std::shared_ptr<Runtime> runtime, GlobalId id)
+      : runtime_(std::move(runtime)), id_(id) {}
+
+  GlobalId enter() {
+    before_.push_back(runtime_ ? runtime_->contexts.attach(id_) : Scope::exchange_context(0));
+    return id_;
+  }
+
+  void exit(const py::args& /*error*/) {
+    if (before_.empty()) return;
+    Scope::exchange_context(before_.back());
+    before_.pop_back();
+  }
+
+ private:
+  const std::shared_ptr<Runtime> runtime_;
+  const GlobalId id_ = 0;
+  std::vector<GlobalId> before_;  // one for each block that is open
+};
+
+/// For callbacks and tasks. Whoever runs those swallows what they raise, so Ctrl-C is raised again.
+py::object run_in(const Scope& scope, const py::object& function, const py::args& arguments) {
+  DeferredInterrupt interrupt;
+  const ScopeGuard guard(scope);
+  try {
+    return call_with(function, arguments);
+  } catch (const py::error_already_set& error) {
+    interrupt.keep(error.value());
+    throw;
+  }
+}
+
 }  // namespace
 
 void teach_backward_about_ddp(Runtime& runtime) {
@@ -57,9 +122,21 @@ void teach_backward_about_ddp(Runtime& runtime) {
 void bind_autograd(py::module_& module, WorkerClass& worker) {
   module.def("current_context", [] { return Scope::current().context; });
   module.def("exchange_context", Scope::exchange_context);
-  worker.def("enter_context", [](Runtime& self) { return self.contexts.enter(); })
-      .def("leave_context", [](Runtime& self, int64_t id) { self.contexts.leave(id); })
-      .def("attach_context", [](Runtime& self, int64_t id) { return self.contexts.attach(id); })
+  py::class_<Scope>(module, "Scope")
+      .def_static("current", &Scope::current)
+      .def_readonly("context", &Scope::context)
+      .def_readonly("grad_enabled", &Scope::grad_enabled)
+      .def("run", run_in);
+  py::class_<NewContext>(module, "NewContext")
+      .def(py::init<py::object>())
+      .def("__enter__", &NewContext::enter)
+      .def("__exit__", &NewContext::exit);
+  py::class_<ContextSwitch>(module, "ContextSwitch")
+      .def(py::init<>())
+      .def(py::init<std::shared_ptr<Runtime>, GlobalId>())
+      .def("__enter__", &ContextSwitch::enter)
+      .def("__exit__", &ContextSwitch::exit);
+  worker.def("attach_context", [](Runtime& self, int64_t id) { return self.contexts.attach(id); })
       .def("backward", backward)
       .def("gradients", gradients_of);
 }

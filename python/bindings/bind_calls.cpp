@@ -2,6 +2,7 @@
 
 #include "api/builtins.h"
 #include "bind.h"
+#include "callbacks.h"
 #include "completion.h"
 #include "errors.h"
 #include "host.h"
@@ -82,15 +83,9 @@ void bind_calls(py::module_& module, WorkerClass& worker) {
 
   py::class_<Completion, std::shared_ptr<Completion>>(module, "Completion")
       .def("wait", &Completion::wait)
-      .def("succeed", &Completion::succeed)
-      .def("fail", &Completion::fail)
       .def("cancel_if_unsent", &Completion::cancel_if_unsent)
-      .def("note_callback", &Completion::note_callback)
-      .def("scope",
-           [](const Completion& self) {
-             return py::make_tuple(self.scope().context, self.scope().grad_enabled);
-           })
-      .def("worker", &Completion::runtime);
+      .def("add_done_callback", add_done_callback)
+      .def("then", then);
 
   py::class_<Invocation, std::shared_ptr<Invocation>>(module, "Invocation")
       .def("finish", finish)

@@ -6,14 +6,15 @@
 #include "errors.h"
 #include "hooks.h"
 #include "host.h"
+#include "interrupts.h"
 #include "rpc/call_wait.h"
 #include "values.h"
 #include "waits.h"
 
 namespace gradwire::python {
 
-Completion::Completion(std::shared_ptr<Runtime> runtime, py::handle future)
-    : runtime_(std::move(runtime)), future_(future) {
+Completion::Completion(std::shared_ptr<Runtime> runtime, py::handle future, Scope scope)
+    : runtime_(std::move(runtime)), future_(future), scope_(scope) {
   future_.when_done([events = events_] {
     events->completed.set();
     events->wait_is_over.set();
@@ -22,7 +23,7 @@ Completion::Completion(std::shared_ptr<Runtime> runtime, py::handle future)
 
 std::shared_ptr<Completion> Completion::of(std::shared_ptr<Runtime> runtime, py::handle future,
                                            std::shared_ptr<Call> call) {
-  auto self = std::make_shared<Completion>(std::move(runtime), future);
+  auto self = std::make_shared<Completion>(std::move(runtime), future, call->scope);
   self->call_ = std::move(call);
   self->duty_ = std::make_shared<Duty>();
   if (self->call_->done().is_set() && self->call_->failure()) {
@@ -103,11 +104,7 @@ void Completion::complete() {
       on_read = on_read_of_reply(reply);
     }
   } catch (const std::exception&) {
-    const py::object error = to_exception(std::current_exception());
-    fail(error);
-    // Ctrl-C in the middle of unpickling is meant for the waiter too.
-    if (PyErr_GivenExceptionMatches(error.ptr(), PyExc_KeyboardInterrupt) != 0) throw;
-    return;
+    return fail(to_exception(std::current_exception()));
   }
   // Unpickling lets other threads run, and one may have completed the future.
   if (!future_.is_done()) future_.set_result(std::move(result), std::move(on_read));
@@ -119,10 +116,18 @@ void Completion::succeed(py::object result) const {
 }
 
 void Completion::fail(py::handle exception) const {
-  Failure failure = describe(call(hooks().as_runtime_error, exception));
+  DeferredInterrupt interrupt;
+  const bool is_interrupt = interrupt.keep(exception);
+  auto error = py::reinterpret_borrow<py::object>(exception);
+  try {
+    error = call(hooks().as_runtime_error, exception);
+  } catch (const py::error_already_set& second) {
+    interrupt.keep(second.value());
+  }
+  Failure failure = describe(error);
   if (future_.is_done()) return;
   auto unheard = std::make_shared<Unheard>();
-  if (runtime_->peers.is_stopping()) unheard->hear();
+  if (is_interrupt || runtime_->peers.is_stopping()) unheard->hear();
   unheard->hold(runtime_->env(), call_ ? "the result of a call" : "a future's callback",
                 failure.message);
   future_.set_error(std::make_exception_ptr(StoredFailure(std::move(failure), std::move(unheard))));

@@ -14,8 +14,8 @@ namespace gradwire::python {
 /// Completing takes the GIL, so a pool thread does it, unless a thread is waiting anyway.
 class Completion {
  public:
-  /// For a future that Python completes.
-  Completion(std::shared_ptr<Runtime> runtime, py::handle future);
+  /// For a future that a callback or Python completes.
+  Completion(std::shared_ptr<Runtime> runtime, py::handle future, Scope scope = {});
 
   /// For a future that `call` completes.
   static std::shared_ptr<Completion> of(std::shared_ptr<Runtime> runtime, py::handle future,
@@ -23,16 +23,22 @@ class Completion {
 
   const std::shared_ptr<Runtime>& runtime() const { return runtime_; }
 
-  /// That in which the call was made. Empty for a future that Python completes.
-  Scope scope() const { return call_ ? call_->scope : Scope(); }
+  /// That in which the call was made, or in which the callback runs.
+  const Scope& scope() const { return scope_; }
 
   void wait();
   void succeed(py::object result) const;
+  /// Completes the future even under Ctrl-C, which the thread raises afterwards, as it does if
+  /// `exception` is Ctrl-C itself.
   void fail(py::handle exception) const;
   bool cancel_if_unsent();
 
-  /// From now on no waiter completes the future, since a callback could block that thread.
-  void note_callback() { has_callbacks_ = true; }
+  /// Runs `job` on the thread that completes the future, which may not have the GIL. From now on
+  /// that is no waiter, since `job` could block it.
+  void when_done(Job job) {
+    has_callbacks_ = true;
+    future_.when_done(std::move(job));
+  }
 
  private:
   /// Who will complete the future. The I/O thread sees only this, which holds nothing of Python's
@@ -58,6 +64,7 @@ class Completion {
 
   const std::shared_ptr<Runtime> runtime_;
   const TorchFuture future_;
+  const Scope scope_;
   const std::shared_ptr<Events> events_ = std::make_shared<Events>();
   // Both null for a future that Python completes.
   std::shared_ptr<Call> call_;

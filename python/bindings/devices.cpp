@@ -1,6 +1,5 @@
 #include "devices.h"
 
-#include <c10/core/StreamGuard.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/device_lazy_init.h>
 
@@ -18,15 +17,6 @@ OnRead handing_over(Handover::Tensors tensors) {
   auto handover = std::make_shared<Handover>();
   handover->give();
   return [handover, tensors = std::move(tensors)] { handover->take(tensors); };
-}
-
-py::object on_current_streams(py::object function) {
-  std::vector<c10::Stream> streams = current_streams();
-  if (streams.empty()) return function;
-  return py::cpp_function([streams = std::move(streams), function](const py::args& arguments) {
-    const c10::MultiStreamGuard guard(streams);
-    return call_with(function, arguments);
-  });
 }
 
 void check_device_map(const DeviceMap::Names& names) {
@@ -65,7 +55,7 @@ void start_accelerators(const Payload& payload) {
 }
 
 void bind_devices(py::module_& module) {
-  module.def("check_device_map", check_device_map).def("on_current_streams", on_current_streams);
+  module.def("check_device_map", check_device_map);
 }
 
 }  // namespace gradwire::python

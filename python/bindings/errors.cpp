@@ -3,6 +3,7 @@
 #include <torch/csrc/Exceptions.h>
 
 #include "hooks.h"
+#include "interrupts.h"
 
 namespace gradwire::python {
 namespace {
@@ -67,7 +68,8 @@ Failure describe(py::handle exception, py::handle function) {
   try {
     const py::tuple parts = call(hooks().describe_error, exception, function);
     return {.message = py::bytes(parts[0]), .exception = py::bytes(parts[1])};
-  } catch (const py::error_already_set&) {
+  } catch (const py::error_already_set& error) {
+    DeferredInterrupt().keep(error.value());
     return {.message = std::string("an exception that cannot be described, of type ") +
                        Py_TYPE(exception.ptr())->tp_name};
   }

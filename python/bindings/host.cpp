@@ -35,6 +35,10 @@ void PythonHost::set_main_thread(unsigned long ident) {
   main_thread = ident;
 }
 
+bool PythonHost::is_main_thread() {
+  return PyThread_get_thread_ident() == main_thread;
+}
+
 bool PythonHost::is_logging() {
   return logging;
 }
@@ -45,7 +49,7 @@ void PythonHost::run_thread(const std::function<void()>& body) {
 }
 
 void PythonHost::check_interrupt() {
-  if (PyThread_get_thread_ident() != main_thread) return;
+  if (!is_main_thread()) return;
   const WithGil gil;
   if (PyErr_CheckSignals() == 0) return;
   const std::exception_ptr interrupt = std::make_exception_ptr(py::error_already_set());

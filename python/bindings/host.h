@@ -17,6 +17,7 @@ class PythonHost final : public Host {
 
   /// Signals are handled only by this thread, so only it takes the GIL to look for them.
   static void set_main_thread(unsigned long ident);
+  static bool is_main_thread();
 
   /// Whether this thread is in a logging handler, with a message from the core.
   static bool is_logging();

@@ -1,6 +1,7 @@
 """Functions that answer later: those marked `async_execution`, and `async def`."""
 
 import asyncio
+import functools
 import os
 import threading
 from collections.abc import Callable, Coroutine, Generator
@@ -9,26 +10,26 @@ from typing import Any
 import torch
 
 from gradwire import _worker
-from gradwire._contexts import Scope
 from gradwire._errors import as_runtime_error
 from gradwire._extension import native
 
 
 def finish_later(pending: object, invocation: native.Invocation) -> None:
     """Ends `invocation` with the outcome of what its function returned."""
-    scope = Scope.current()
+    scope = native.Scope.current()
     if isinstance(pending, Coroutine):
         _loop.start(_InScope(_await(pending, invocation), scope))
     elif isinstance(pending, torch._C.Future):
 
         def finish(done: Any) -> None:
-            with scope.entered():
-                try:
-                    invocation.finish(done.value())
-                except BaseException as error:
-                    invocation.fail(as_runtime_error(error))
+            try:
+                invocation.finish(done.value())
+            except BaseException as error:
+                invocation.fail(as_runtime_error(error))
+                if isinstance(error, KeyboardInterrupt):
+                    raise  # it is meant for the thread that completed the future
 
-        pending.add_done_callback(finish)
+        pending.add_done_callback(functools.partial(scope.run, finish))
     else:
         raise RuntimeError(
             "Functions decorated with @rpc.async_function must return a torch.futures.Future "
@@ -46,7 +47,7 @@ async def _await(coroutine: Coroutine[Any, Any, Any], invocation: native.Invocat
 class _InScope(Coroutine[Any, Any, Any]):
     """Gives a coroutine its own context and grad mode, which are per thread, on a shared thread."""
 
-    def __init__(self, coroutine: Coroutine[Any, Any, Any], scope: Scope) -> None:
+    def __init__(self, coroutine: Coroutine[Any, Any, Any], scope: native.Scope) -> None:
         self._coroutine = coroutine
         self._scope = scope
 
@@ -63,11 +64,14 @@ class _InScope(Coroutine[Any, Any, Any]):
         raise TypeError("only a task can run this coroutine")
 
     def _resume(self, step: Callable[..., Any], *arguments: Any) -> Any:
-        with self._scope.entered(), torch.set_grad_enabled(self._scope.grad_enabled):
+        return self._scope.run(self._step, step, arguments)
+
+    def _step(self, step: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        with torch.set_grad_enabled(self._scope.grad_enabled):
             try:
                 return step(*arguments)
             finally:
-                self._scope = Scope.current()
+                self._scope = native.Scope.current()
 
 
 class _Loop:
@@ -115,7 +119,7 @@ def _make_task(
 ) -> asyncio.Task[Any]:
     """A task inherits the scope of the code that creates it."""
     if not isinstance(coroutine, _InScope):
-        coroutine = _InScope(coroutine, Scope.current())
+        coroutine = _InScope(coroutine, native.Scope.current())
     return asyncio.Task(coroutine, loop=loop, **options)
 
 

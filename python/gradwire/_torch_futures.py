@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from gradwire._contexts import Scope
+from gradwire._extension import native
 
 
 @functools.cache
@@ -24,14 +24,9 @@ def keep_contexts_in_callbacks() -> None:
 def _keeping_context(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     @functools.wraps(method)
     def add(self: object, callback: Callable[[Any], Any]) -> Any:
-        scope = Scope.current()
+        scope = native.Scope.current()
         if not scope.context or not callable(callback):
             return method(self, callback)
-
-        def in_scope(done: object) -> Any:
-            with scope.entered():
-                return callback(done)
-
-        return method(self, in_scope)
+        return method(self, functools.partial(scope.run, callback))
 
     return add

@@ -1,7 +1,7 @@
 """Autograd across workers, with the names of `torch.distributed.autograd`."""
 
-import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -12,7 +12,7 @@ from gradwire._worker import worker
 __all__ = ["attach", "backward", "context", "get_gradients"]
 
 
-class context:
+class context(native.NewContext):
     """Records the calls made inside it, and those that they make, so that gradients cross them.
 
     `with context() as context_id:` gives an id that is the same on every worker. Leaving releases
@@ -21,23 +21,13 @@ class context:
     Inside it, plain `loss.backward()` and `torch.autograd.grad` cross workers too.
     """
 
-    def __enter__(self) -> int:
-        self._worker = worker()
-        self._id = self._worker.enter_context()
-        return self._id
-
-    def __exit__(self, *error: object) -> None:
-        self._worker.leave_context(self._id)
+    def __init__(self) -> None:
+        super().__init__(worker)
 
 
-@contextlib.contextmanager
-def attach(context_id: int) -> Iterator[int]:
+def attach(context_id: int) -> AbstractContextManager[int]:
     """Brings a context to this thread, so that its calls are recorded too. Does not release it."""
-    before = worker().attach_context(checked_id(context_id))
-    try:
-        yield context_id
-    finally:
-        native.exchange_context(before)
+    return native.ContextSwitch(worker(), checked_id(context_id))
 
 
 def backward(

@@ -30,7 +30,9 @@ class RealMachine final : public Machine, private Scheduler {
   RealMachine(const Options& options, const OwnAddress& address, const Key& key, Host& host)
       : network_(network_settings(options, address), key),
         spinner_(network_, is_under_cpu_quota()),
-        pool_(options.num_worker_threads, spinner_, host) {
+        pool_(
+            {.slots = static_cast<size_t>(options.num_worker_threads)},
+            [this](TimePoint when, Job job) { at(when, std::move(job)); }, spinner_, host) {
     if (options.ucx) start_ucx(options, address.one_host(), host);
   }
 
@@ -60,6 +62,9 @@ class RealMachine final : public Machine, private Scheduler {
   TimePoint now() override { return Clock::now(); }
   void at(TimePoint when, Job job) override { network_.loop().at(when, std::move(job)); }
   void post(Lane lane, Job job) override { pool_.post(lane, std::move(job)); }
+  void post_call(uint32_t depth, Job&& job, Refusal&& refuse) override {
+    pool_.post(Lane::kHandler, std::move(job), depth, std::move(refuse));
+  }
   bool wait(Event& event, TimePoint deadline) override { return pool_.wait(event, deadline); }
   bool is_pool_thread() override { return pool_.is_pool_thread(); }
 

@@ -70,11 +70,12 @@ Part discover_running(Recv& first, Plan& plan) {
       const auto need = needs.find(node);
       return need == needs.end() || !need->second.needed_;
     });
-    plan.wanted.emplace();
+    std::vector<GlobalId> wanted;
     for (Node* node : nodes) {
-      if (const Send* send = node_as<Send>(node)) plan.wanted->push_back(send->crossing.send.id);
+      if (const Send* send = node_as<Send>(node)) wanted.push_back(send->crossing.send.id);
     }
-    std::ranges::sort(*plan.wanted);
+    std::ranges::sort(wanted);
+    plan.wanted = std::make_shared<WantedSends>(std::move(wanted));
   }
   Part part;
   for (Node* node : nodes) take(node, plan, part);

@@ -7,7 +7,10 @@ namespace gradwire {
 namespace {
 
 /// A union this small is copied into the next, so that repeated inputs do not form a chain.
-constexpr size_t kSmallUnion = 32;
+constexpr size_t kSmallUnion = kWide;
+
+/// Up to this many tensors of a message have their frontiers worked out and sent separately.
+constexpr size_t kFewTensors = kWide;
 
 /// Proving a Recv redundant only shortens a frontier, so the search for proof may stop early.
 constexpr ptrdiff_t kSearchBudget = 64;
@@ -19,37 +22,62 @@ void sort_unique(std::vector<T>& items, Key key = {}) {
   items.erase(std::unique(items.begin(), items.end()), items.end());
 }
 
-/// Adds the Sends that were in the frontier on the way out and have a nearer one in it now.
-void add_superseded(const Recv& recv, Frontier& superseded) {
-  for (const Edge& link : recv.next_edges()) {
-    const Frontier& before = static_cast<const Send&>(*link.function).crossing.frontier;
-    std::ranges::set_difference(before, recv.crossing.frontier, std::back_inserter(superseded));
-  }
+bool is_wide(const Recv& recv) {
+  return recv.crossing.frontier.size() + recv.crossing.groups.size() > kWide;
 }
 
 }  // namespace
 
-Crossing Frontiers::crossing(SendName name, const NodePtr& history) {
-  std::vector<const Recv*> recvs;
+Frontiers::Message::Message(PeerId self, std::atomic<uint64_t>& numbers, size_t tensors)
+    : shares_(tensors > kFewTensors), merger_(self, numbers, shares_) {}
+
+Crossing Frontiers::crossing(SendName name, const NodePtr& history, Message& message) {
+  Summary* summary = nullptr;
   {
     const std::lock_guard lock(mutex_);
     starts_.push_back(history);
-    recvs = nearest(summarise(history.get()));
+    summary = summarise(history.get());
   }
-  Crossing crossing{name, {}, 1};
-  Frontier candidates{name};
-  Frontier superseded;
-  for (const Recv* recv : recvs) {
-    crossing.depth = std::max(crossing.depth, recv->crossing.depth + 1);
-    std::ranges::copy_if(
-        recv->crossing.frontier, std::back_inserter(candidates),
-        [&](const SendName& other) { return creator_of(other.id) != creator_of(name.id); });
-    if (recvs.size() > 1) add_superseded(*recv, superseded);
+  Upstream upstream = summary != nullptr ? upstream_of(summary, message) : Upstream();
+  upstream.names.insert(std::ranges::upper_bound(upstream.names, name), name);
+  return {name, std::move(upstream.names), upstream.depth + 1, std::move(upstream.groups)};
+}
+
+/// Merges the frontiers of the nearest Recvs. Wide summaries among the nearest are merged first,
+/// and kept for the rest of the message. They can nest as deep as the message is long.
+Upstream Frontiers::upstream_of(Summary* summary, Message& message) {
+  if (!message.shares_) {
+    std::vector<const Recv*> recvs;
+    for (const Summary* each : nearest(summary, message)) recvs.push_back(each->recv);
+    return message.merger_.merge(recvs, {});
   }
-  sort_unique(candidates);
-  sort_unique(superseded);
-  std::ranges::set_difference(candidates, superseded, std::back_inserter(crossing.frontier));
-  return crossing;
+  struct Visit {
+    Summary* summary;
+    std::vector<Summary*> nearest;
+    std::vector<const Recv*> recvs = {};
+    std::vector<const Upstream*> merged = {};
+  };
+  std::vector<Visit> path;
+  if (!message.merged_.contains(summary)) path.push_back({summary, nearest(summary, message)});
+  while (!path.empty()) {
+    Visit& visit = path.back();
+    if (visit.nearest.empty()) {
+      message.merged_.emplace(visit.summary, message.merger_.merge(visit.recvs, visit.merged));
+      path.pop_back();
+      continue;
+    }
+    Summary* part = visit.nearest.back();
+    if (part == visit.summary || (part->recv != nullptr && !is_wide(*part->recv))) {
+      visit.recvs.push_back(part->recv);
+    } else if (const auto known = message.merged_.find(part); known != message.merged_.end()) {
+      visit.merged.push_back(&known->second);
+    } else {
+      path.push_back({part, nearest(part, message)});
+      continue;
+    }
+    visit.nearest.pop_back();
+  }
+  return message.merged_.at(summary);
 }
 
 Frontiers::Summary* Frontiers::summarise(Node* start) {
@@ -101,11 +129,12 @@ Frontiers::Summary* Frontiers::combine(Node& node) {
 }
 
 /// The Recvs of `summary` that are not upstream of another. Visits from new to old, so that by the
-/// time a summary's turn comes it is known whether a Recv covers it.
-std::vector<const Recv*> Frontiers::nearest(Summary* summary) {
-  if (summary == nullptr) return {};
-  if (summary->recv != nullptr) return {summary->recv};
+/// time a summary's turn comes it is known whether a Recv covers it. A wide union that `message`
+/// has searched before is not searched again, and stands for its Recvs in the result.
+std::vector<Frontiers::Summary*> Frontiers::nearest(Summary* summary, Message& message) {
+  if (summary->recv != nullptr) return {summary};
 
+  const std::lock_guard lock(mutex_);
   const auto newer = [](const Summary* a, const Summary* b) { return a->serial > b->serial; };
   std::map<Summary*, bool, decltype(newer)> queue{{summary, false}};  // to whether it is covered
   ptrdiff_t uncovered = 1;
@@ -120,25 +149,36 @@ std::vector<const Recv*> Frontiers::nearest(Summary* summary) {
     const auto [next, covered] = *queue.begin();
     queue.erase(queue.begin());
     uncovered -= covered ? 0 : 1;
-    if (!covered && next->recv != nullptr) {
+    if (covered && budget <= 0) continue;
+    const size_t width = next->parts.size() + (covered ? next->pruned.size() : 0);
+    const bool is_repeat = message.shares_ && width > kWide &&
+                           !message.searched_.insert(next).second && next != summary;
+    if (!covered && (next->recv != nullptr || is_repeat)) {
       found.push_back(next);
       budget += kSearchBudgetPerResult;
     }
+    if (covered) budget -= static_cast<ptrdiff_t>(std::min(width, kWide));
+
     const bool parts_covered = covered || next->recv != nullptr;
-    if (covered && budget <= 0) continue;
-    for (Summary* part : next->parts) reach(part, parts_covered);
-    if (!covered) continue;
-    for (Summary* part : next->pruned) reach(part, true);
-    budget -= std::ssize(next->parts) + std::ssize(next->pruned);
+    if (!is_repeat || (parts_covered && width <= queue.size())) {
+      for (Summary* part : next->parts) reach(part, parts_covered);
+      if (!covered) continue;
+      for (Summary* part : next->pruned) reach(part, true);
+    } else if (parts_covered) {  // looks only for what is in the queue already
+      for (const auto& entry : queue) {
+        if (std::ranges::binary_search(next->parts, entry.first->serial, {}, &Summary::serial)) {
+          reach(entry.first, true);
+        }
+      }
+    }
   }
   std::ranges::reverse(found);
   std::ranges::set_difference(summary->parts, found, std::back_inserter(summary->pruned), {},
                               &Summary::serial, &Summary::serial);
   summary->parts = found;
-  std::vector<const Recv*> recvs;
-  recvs.reserve(found.size());
-  for (const Summary* each : found) recvs.push_back(each->recv);
-  return recvs;
+  // A search that prunes a narrow union can leave it wide.
+  if (message.shares_ && found.size() > kWide) message.searched_.insert(summary);
+  return found;
 }
 
 }  // namespace gradwire

@@ -3,9 +3,10 @@
 #include <deque>
 #include <mutex>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
-#include "autograd/nodes.h"
+#include "autograd/upstream.h"
 
 namespace gradwire {
 
@@ -14,16 +15,35 @@ namespace gradwire {
 /// Each node is visited once and reduced to a summary of the Recvs upstream of it. A stretch of
 /// graph that adds no Recv shares one summary, so later walks skip it. Thread-safe.
 class Frontiers {
+  struct Summary;
+
  public:
+  /// The work that the tensors of one message share. With many tensors, a wide summary is searched
+  /// and merged once for all of them, and they refer to its Sends as groups. For one thread.
+  class Message {
+   public:
+    /// `tensors` bounds the number of its Sends. New groups take their ids from `numbers`.
+    Message(PeerId self, std::atomic<uint64_t>& numbers, size_t tensors);
+
+   private:
+    friend class Frontiers;
+
+    const bool shares_;
+    FrontierMerger merger_;
+    /// These two stay empty unless it shares.
+    std::unordered_set<const Summary*> searched_;
+    std::unordered_map<const Summary*, Upstream> merged_;
+  };
+
   /// For a new Send, named `name`, of a tensor whose history starts at `history`.
-  Crossing crossing(SendName name, const NodePtr& history);
+  Crossing crossing(SendName name, const NodePtr& history, Message& message);
 
  private:
   /// Either one Recv, with `parts` for what its links lead to, or the union of `parts`.
   struct Summary {
     size_t serial;  // above those of its parts
     const Recv* recv;
-    std::vector<Summary*> parts;
+    std::vector<Summary*> parts;  // by serial
     /// What `nearest` has pruned from a union. Other unions still have these as parts, and to see
     /// that they are covered would otherwise take a walk through the whole history.
     std::vector<Summary*> pruned = {};
@@ -31,7 +51,8 @@ class Frontiers {
 
   Summary* summarise(Node* start);
   Summary* combine(Node& node);
-  static std::vector<const Recv*> nearest(Summary* summary);
+  Upstream upstream_of(Summary* summary, Message& message);
+  std::vector<Summary*> nearest(Summary* summary, Message& message);
 
   std::mutex mutex_;  // guards everything below
   std::deque<Summary> summaries_;

@@ -16,6 +16,27 @@ Frontier read_frontier(Reader& in) {
   return frontier;
 }
 
+/// Frees a long chain of groups without recursion.
+SendGroup::~SendGroup() {
+  thread_local SendGroups* outermost = nullptr;
+  if (outermost != nullptr) {
+    std::ranges::move(groups, std::back_inserter(*outermost));
+    return;
+  }
+  outermost = &groups;
+  while (!groups.empty()) {
+    const auto last = std::move(groups.back());
+    groups.pop_back();
+  }
+  outermost = nullptr;
+}
+
+void append_members(const SendGroups& groups, std::unordered_set<GlobalId>& seen, Frontier& names) {
+  walk_groups(
+      groups, [&](GlobalId id) { return seen.insert(id).second; },
+      [&](const SendGroup& group) { std::ranges::copy(group.names, std::back_inserter(names)); });
+}
+
 Send::Send(std::shared_ptr<NodeActions> actions, Crossing crossing, PeerId receiver, Edge history)
     : Node(crossing.depth, {std::move(history)}),
       actions(std::move(actions)),

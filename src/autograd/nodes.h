@@ -2,6 +2,7 @@
 
 #include <compare>
 #include <memory>
+#include <unordered_set>
 #include <vector>
 
 #include "autograd/node_ptr.h"
@@ -9,7 +10,7 @@
 #include "base/ids.h"
 #include "transport/blob.h"
 
-/// The two nodes by which a tensor's history crosses workers. docs/backward.md explains them.
+/// The nodes by which a tensor's history crosses workers. docs/backward.md explains them.
 namespace gradwire {
 
 /// The id's creator is the worker that has the Send.
@@ -27,6 +28,48 @@ using Frontier = std::vector<SendName>;
 void write_frontier(const Frontier& frontier, Writer& out);
 Frontier read_frontier(Reader& in);
 
+struct SendGroup;
+/// Sorted by id.
+using SendGroups = std::vector<std::shared_ptr<const SendGroup>>;
+
+/// A set of one worker's Sends that many frontiers have in common. A message carries it once, and
+/// the frontiers refer to it. It keeps its id as it is passed on, and never changes.
+struct SendGroup {
+  SendGroup(GlobalId id, PeerId worker, Frontier names, SendGroups groups)
+      : id(id), worker(worker), names(std::move(names)), groups(std::move(groups)) {}
+  SendGroup(const SendGroup&) = delete;
+  SendGroup& operator=(const SendGroup&) = delete;
+  ~SendGroup();
+
+  const GlobalId id;
+  const PeerId worker;
+  const Frontier names;
+  /// Further members.
+  SendGroups groups;
+};
+
+/// Calls `visit` with each of `groups`, and of the groups in those, whose id `is_new` accepts. A
+/// group comes after its members. Once it has been visited, `is_new` must reject it.
+template <class IsNew, class Visit>
+void walk_groups(const SendGroups& groups, const IsNew& is_new, const Visit& visit) {
+  std::vector<std::pair<const SendGroup*, size_t>> path;  // each with its next member
+  for (const auto& top : groups) {
+    if (is_new(top->id)) path.emplace_back(top.get(), 0);
+    while (!path.empty()) {
+      const SendGroup* group = path.back().first;
+      if (const size_t next = path.back().second++; next == group->groups.size()) {
+        path.pop_back();
+        visit(*group);
+      } else if (is_new(group->groups[next]->id)) {
+        path.emplace_back(group->groups[next].get(), 0);
+      }
+    }
+  }
+}
+
+/// Appends the Sends of `groups` to `names`, except for the groups in `seen`, to which it adds.
+void append_members(const SendGroups& groups, std::unordered_set<GlobalId>& seen, Frontier& names);
+
 /// What a Send and its Recv both know.
 struct Crossing {
   SendName send;
@@ -34,6 +77,8 @@ struct Crossing {
   Frontier frontier;
   /// The most crossings on any path from here to a leaf, this one included.
   uint64_t depth;
+  /// The rest of the frontier.
+  SendGroups groups = {};
 };
 
 class Send;
@@ -67,8 +112,9 @@ class Send final : public Node {
 
 /// The `grad_fn` of one tensor that arrived. It runs before any other node that is ready.
 ///
-/// Its edges, the links, lead to this worker's Sends in its frontier. They carry no gradient; they
-/// show the local engine, and DDP, what depends on what by way of other workers.
+/// Its edges, the links, lead to this worker's Sends in its frontier, directly or through
+/// Junctions. They carry no gradient; they show the local engine, and DDP, what depends on what by
+/// way of other workers.
 class Recv final : public Node {
  public:
   Recv(std::shared_ptr<NodeActions> actions, Crossing crossing, edge_list links,
@@ -85,6 +131,20 @@ class Recv final : public Node {
 
  private:
   variable_list apply(variable_list&& inputs) override;
+};
+
+/// Holds the links for one SendGroup of this worker, on behalf of all the Recvs of a message that
+/// have it in their frontiers. It computes nothing, and runs before any Send that is ready.
+class Junction final : public Node {
+ public:
+  explicit Junction(edge_list links) : Node(UINT64_MAX - 1, std::move(links)) {
+    add_input_metadata(undefined_input{});
+  }
+
+  std::string name() const override { return "gradwire::Junction"; }
+
+ private:
+  variable_list apply(variable_list&& /*inputs*/) override { return variable_list(num_outputs()); }
 };
 
 }  // namespace gradwire

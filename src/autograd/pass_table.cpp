@@ -11,11 +11,18 @@ constexpr std::string_view kActivity = "a backward pass";
 /// For each other worker, the Sends from which it finds its part.
 std::map<PeerId, Frontier> seeds_of(const Part& part, PeerId self) {
   std::map<PeerId, Frontier> seeds;
-  for (const Recv* recv : part.recvs) {
-    for (const SendName& name : recv->crossing.frontier) {
+  const auto add = [&](const Frontier& names) {
+    for (const SendName& name : names) {
       if (creator_of(name.id) != self) seeds[creator_of(name.id)].push_back(name);
     }
+  };
+  std::unordered_set<GlobalId> seen;
+  Frontier grouped;
+  for (const Recv* recv : part.recvs) {
+    add(recv->crossing.frontier);
+    append_members(recv->crossing.groups, seen, grouped);
   }
+  add(grouped);
   for (auto& [peer, names] : seeds) {
     std::ranges::sort(names);
     names.erase(std::unique(names.begin(), names.end()), names.end());

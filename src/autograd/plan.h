@@ -1,10 +1,9 @@
 #pragma once
 
-#include <algorithm>
-#include <optional>
-#include <vector>
+#include <memory>
 
 #include "autograd/nodes.h"
+#include "autograd/wanted_sends.h"
 
 namespace gradwire {
 
@@ -18,27 +17,23 @@ struct Plan {
   bool create_graph = false;
   bool deterministic = false;
   bool check_nan = false;
-  /// Under `autograd.grad` or `inputs=`: the root's Sends that lead to an input, sorted. Only what
+  /// Under `autograd.grad` or `inputs=`: the root's Sends that lead to an input. Only what
   /// leads to those runs, and no other worker's leaf gets a gradient.
-  std::optional<std::vector<GlobalId>> wanted = std::nullopt;
+  std::shared_ptr<WantedSends> wanted = nullptr;
 
   /// Whether a gradient will come over this crossing. Both its ends reach the same answer.
-  bool includes(const Crossing& crossing) const {
-    return !wanted || std::ranges::any_of(crossing.frontier, [this](const SendName& name) {
-      return std::ranges::binary_search(*wanted, name.id);
-    });
-  }
+  bool includes(const Crossing& crossing) const { return !wanted || wanted->intersects(crossing); }
 
   void write(Writer& out) const {
     out.put(context).put(into_context).put(keep_graph).put(create_graph).put(deterministic);
-    out.put(check_nan).put(wanted.has_value());
-    if (wanted) out.put(*wanted);
+    out.put(check_nan).put(wanted != nullptr);
+    if (wanted) out.put(wanted->ids);
   }
 
   static Plan read(Reader& in) {
     Plan plan{in.get<GlobalId>(), in.get<bool>(), in.get<bool>(),
               in.get<bool>(),     in.get<bool>(), in.get<bool>()};
-    if (in.get<bool>()) plan.wanted = in.get_list<GlobalId>();
+    if (in.get<bool>()) plan.wanted = std::make_shared<WantedSends>(in.get_list<GlobalId>());
     return plan;
   }
 };

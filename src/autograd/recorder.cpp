@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "autograd/context_state.h"
+#include "autograd/crossing_codec.h"
 #include "device/devices.h"
 
 namespace gradwire {
@@ -30,6 +31,60 @@ class CutOffWarning final : public torch::autograd::FunctionPreHook {
   const std::shared_ptr<std::atomic<bool>> warned_;
 };
 
+/// Makes the links for the Recvs of one message, with one Junction for each group.
+class Linker {
+ public:
+  struct Links {
+    edge_list edges;
+    /// If not 0, an edge is missing because this context had been released.
+    GlobalId missing_context = 0;
+  };
+
+  Linker(PeerId self, Contexts& contexts) : self_(self), contexts_(contexts) {}
+
+  Links links_of(const Crossing& crossing) {
+    walk_groups(
+        crossing.groups, [this](GlobalId id) { return junctions_.try_emplace(id).second; },
+        [this](const SendGroup& group) {
+          if (group.worker != self_) return;
+          Links links = links_to(group.names, group.groups);
+          if (!links.edges.empty()) {
+            links.edges = {Edge(make_node<Junction>(std::move(links.edges)), 0)};
+          }
+          junctions_[group.id] = std::move(links);
+        });
+    return links_to(crossing.frontier, crossing.groups);
+  }
+
+ private:
+  Links links_to(const Frontier& names, const SendGroups& groups) const {
+    Links links;
+    for (const SendName& name : names) {
+      if (creator_of(name.id) != self_) continue;
+      const std::shared_ptr<ContextState> state = contexts_.find(name.context);
+      if (NodePtr linked = state ? state->find_send(name.id) : NodePtr()) {
+        links.edges.emplace_back(std::move(linked), 0);
+      } else {
+        links.missing_context = name.context;
+      }
+    }
+    // Ids depend on timing and depths do not, which matters to a deterministic pass.
+    std::ranges::stable_sort(links.edges, {},
+                             [](const Edge& link) { return link.function->sequence_nr(); });
+    for (const auto& group : groups) {
+      const Links& junction = junctions_.at(group->id);
+      std::ranges::copy(junction.edges, std::back_inserter(links.edges));
+      if (junction.missing_context != 0) links.missing_context = junction.missing_context;
+    }
+    return links;
+  }
+
+  const PeerId self_;
+  Contexts& contexts_;
+  /// For each group, the edge to its Junction, or none if it has no Send here.
+  std::unordered_map<GlobalId, Links> junctions_;
+};
+
 }  // namespace
 
 Recorder::Recorder(const Environment& env, Peers& peers, Courier& courier, Contexts& contexts,
@@ -41,6 +96,8 @@ Recorder::Recorder(const Environment& env, Peers& peers, Courier& courier, Conte
 void Recorder::attach(PeerId to, Scope scope, const Payload& payload, Writer& section) {
   if (scope.context != 0) contexts_.note_outgoing(to, scope.context);
   std::shared_ptr<ContextState> state;
+  Frontiers::Message message(self_, next_number_, payload.tensors.size());
+  CrossingWriter writer;
   for (uint32_t index = 0; index < payload.tensors.size(); ++index) {
     const at::Tensor& tensor = payload.tensors[index];
     if (!tensor.defined()) continue;
@@ -57,21 +114,16 @@ void Recorder::attach(PeerId to, Scope scope, const Payload& payload, Writer& se
       if (!state) state = contexts_.find(scope.context);
       // In a released context the Send is dropped at once, and a pass that needs it says so.
       if (!state) state = std::make_shared<ContextState>();
-      record_send(to, scope.context, *state, std::move(history),
-                  section.put(index).put(Arrival::kRecorded).put(id_of(tensor.device())));
+      const SendName name{make_id(self_, next_number_++), scope.context};
+      Crossing crossing = state->frontiers.crossing(name, history.function, message);
+      writer.write(crossing,
+                   section.put(index).put(Arrival::kRecorded).put(id_of(tensor.device())));
+      state->add_send(name.id, make_node<Send>(env_.share(&actions_), std::move(crossing), to,
+                                               std::move(history)));
     } else if (tensor.is_leaf()) {
       section.put(index).put(Arrival::kLeaf);
     }
   }
-}
-
-void Recorder::record_send(PeerId to, GlobalId context, ContextState& state, Edge history,
-                           Writer& section) {
-  const GlobalId id = make_id(self_, next_number_++);
-  Crossing crossing = state.frontiers.crossing({id, context}, history.function);
-  write_frontier(crossing.frontier, section.put(id).put(crossing.depth));
-  state.add_send(
-      id, make_node<Send>(env_.share(&actions_), std::move(crossing), to, std::move(history)));
 }
 
 void Recorder::arrive(PeerId from, Scope scope, Reader /*section*/, Payload& /*payload*/) {
@@ -79,6 +131,8 @@ void Recorder::arrive(PeerId from, Scope scope, Reader /*section*/, Payload& /*p
 }
 
 void Recorder::open(Scope scope, Reader section, Payload& payload) {
+  CrossingReader reader;
+  Linker linker(self_, contexts_);
   while (!section.at_end()) {
     const auto index = section.get<uint32_t>();
     const Arrival arrival = section.get_enum(Arrival::kRecorded);
@@ -88,7 +142,12 @@ void Recorder::open(Scope scope, Reader section, Payload& payload) {
     }
     at::Tensor& tensor = payload.tensors[index];
     if (arrival == Arrival::kRecorded) {
-      record_recv(scope.context, section, tensor);
+      const DeviceId origin = read_device(section);
+      Crossing crossing = reader.read(scope.context, section);
+      Linker::Links links = linker.links_of(crossing);
+      torch::autograd::create_gradient_edge(
+          tensor, make_node<Recv>(env_.share(&actions_), std::move(crossing),
+                                  std::move(links.edges), links.missing_context, origin));
       continue;
     }
     tensor.set_requires_grad(true);
@@ -96,31 +155,6 @@ void Recorder::open(Scope scope, Reader section, Payload& payload) {
       torch::autograd::impl::add_hook(tensor, std::make_unique<CutOffWarning>(warned_));
     }
   }
-}
-
-void Recorder::record_recv(GlobalId context, Reader& section, at::Tensor& tensor) {
-  const DeviceId origin = read_device(section);
-  const SendName send{section.get<GlobalId>(), context};
-  const auto depth = section.get<uint64_t>();
-  Crossing crossing{send, read_frontier(section), depth};
-
-  edge_list links;
-  GlobalId missing_context = 0;
-  for (const SendName& name : crossing.frontier) {
-    if (creator_of(name.id) != self_) continue;
-    const std::shared_ptr<ContextState> state = contexts_.find(name.context);
-    if (NodePtr linked = state ? state->find_send(name.id) : NodePtr()) {
-      links.emplace_back(std::move(linked), 0);
-    } else {
-      missing_context = name.context;
-    }
-  }
-  // Ids depend on timing and depths do not, which matters to a deterministic pass.
-  std::ranges::stable_sort(links, {},
-                           [](const Edge& link) { return link.function->sequence_nr(); });
-  torch::autograd::create_gradient_edge(
-      tensor, make_node<Recv>(env_.share(&actions_), std::move(crossing), std::move(links),
-                              missing_context, origin));
 }
 
 }  // namespace gradwire

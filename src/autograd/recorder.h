@@ -6,10 +6,6 @@
 #include "autograd/contexts.h"
 #include "rpc/courier.h"
 
-namespace torch::autograd {
-struct Edge;
-}
-
 namespace gradwire {
 
 class NodeActions;
@@ -25,10 +21,6 @@ class Recorder final : private Attachment {
   void attach(PeerId to, Scope scope, const Payload& payload, Writer& section) override;
   void arrive(PeerId from, Scope scope, Reader section, Payload& payload) override;
   void open(Scope scope, Reader section, Payload& payload) override;
-
-  void record_send(PeerId to, GlobalId context, ContextState& state, torch::autograd::Edge history,
-                   Writer& section);
-  void record_recv(GlobalId context, Reader& section, at::Tensor& tensor);
 
   const Environment& env_;
   const PeerId self_;

@@ -23,6 +23,9 @@ inline constexpr size_t kCallsInFlight = 1'000'000;
 inline constexpr size_t kHeldBackBytes = 2 * kGiB;
 /// Bytes of messages that may wait, as copies, for an accelerator to compute them.
 inline constexpr size_t kOutboxBytes = 256 * kMiB;
+/// The threads of a worker's pool: this many, or `kThreadsPerSlot` for each slot if that is more.
+inline constexpr size_t kPoolThreads = 1024;
+inline constexpr size_t kThreadsPerSlot = 16;
 inline constexpr size_t kPendingHandshakes = 128;
 inline constexpr size_t kNameLength = 127;
 

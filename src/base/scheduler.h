@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <functional>
+#include <string>
+#include <utility>
 
 #include "base/clock.h"
 #include "base/event.h"
@@ -9,6 +11,8 @@
 namespace gradwire {
 
 using Job = std::function<void()>;
+/// Runs in place of a job that cannot get a thread, under the rules of the I/O thread.
+using Refusal = std::function<void(const std::string& reason)>;
 
 enum class Lane : uint8_t {
   /// Work that others wait for: backward passes, completions, freeing. Never waits for a slot.
@@ -31,8 +35,14 @@ class Scheduler {
   /// Runs `job` on a pool thread. Once the worker has stopped, runs it at once.
   virtual void post(Lane lane, Job job) = 0;
 
+  /// Posts the handler of a call that is nested `depth` deep. If threads stay short, runs `refuse`
+  /// instead and then drops `job`, both on the I/O thread.
+  virtual void post_call(uint32_t /*depth*/, Job&& job, Refusal&& /*refuse*/) {
+    post(Lane::kHandler, std::move(job));
+  }
+
   /// Whether `event` was set before `deadline`. A handler gives up its slot meanwhile.
-  /// Throws what Host::check_interrupt throws.
+  /// Throws what Host::check_interrupt throws, and Error if jobs starve for want of threads.
   virtual bool wait(Event& event, TimePoint deadline) = 0;
 
   /// Whether the calling thread is running a posted job.

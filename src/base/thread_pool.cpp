@@ -1,8 +1,10 @@
 #include "base/thread_pool.h"
 
 #include <algorithm>
-#include <system_error>
 #include <utility>
+
+#include "base/text.h"
+#include "gradwire/error.h"
 
 namespace gradwire {
 namespace {
@@ -12,6 +14,9 @@ using namespace std::chrono_literals;
 constexpr Duration kPatience = 100us;
 constexpr Duration kIdleThreadLife = 10s;
 constexpr Duration kInterruptCheckInterval = 50ms;
+constexpr Duration kStallCheckInterval = 50ms;
+/// The stall timeout when every thread waits and no other is to be had.
+constexpr Duration kDeadlockTimeout = 1s;
 
 struct Membership {
   ThreadPool* pool = nullptr;
@@ -28,7 +33,7 @@ class ThreadPool::Waiting {
   Waiting() : left_(std::exchange(current, {})) {
     if (left_.pool == nullptr) return;
     const std::lock_guard lock(left_.pool->mutex_);
-    left_.pool->count_running(*left_.lane, -1);
+    left_.pool->queue_.count_running(*left_.lane, -1);
     left_.pool->ensure_searcher();
   }
   Waiting(const Waiting&) = delete;
@@ -39,29 +44,35 @@ class ThreadPool::Waiting {
     current = left_;
     if (left_.pool == nullptr) return;
     const std::lock_guard lock(left_.pool->mutex_);
-    left_.pool->count_running(*left_.lane, +1);
+    left_.pool->queue_.count_running(*left_.lane, +1);
   }
 
  private:
   const Membership left_;
 };
 
-ThreadPool::ThreadPool(size_t slots, Spinner& spinner, Host& host)
-    : slots_(slots), spinner_(spinner), host_(host) {}
+ThreadPool::ThreadPool(const Settings& settings, Timer timer, Spinner& spinner, Host& host)
+    : settings_(settings),
+      timer_(std::move(timer)),
+      spinner_(spinner),
+      host_(host),
+      queue_(settings.slots, settings.max_threads) {}
 
-void ThreadPool::post(Lane lane, Job job) {
+void ThreadPool::post(Lane lane, Job job, uint32_t depth, Refusal refuse) {
   Lock lock(mutex_);
   if (stopped_) {
     lock.unlock();
     run(std::move(job));
     return;
   }
-  (lane == Lane::kPrompt ? prompt_ : handlers_).push_back(std::move(job));
+  queue_.push(lane, depth, {std::move(job), std::move(refuse)});
   ensure_searcher();
 }
 
 bool ThreadPool::wait(Event& event, TimePoint deadline) {
   if (event.is_set()) return true;
+  const bool holds_thread = is_pool_thread();
+  const uint64_t evictions = evictions_;
   const Waiting waiting;
   const TimePoint start = Clock::now();
   const Duration spin_time = std::min(pace_of_waits_.spin_time(), deadline - start);
@@ -69,6 +80,10 @@ bool ThreadPool::wait(Event& event, TimePoint deadline) {
     while (!event.sleep_until(std::min(deadline, Clock::now() + kInterruptCheckInterval))) {
       if (Clock::now() >= deadline) return false;
       host_.check_interrupt();
+      if (evictions_ == evictions) continue;
+      // With no thread at all, what a user's thread waits for may be among the starving jobs.
+      const std::lock_guard lock(mutex_);
+      if (holds_thread || threads_.empty()) throw Error("a wait was ended: " + eviction_reason_);
     }
   }
   pace_of_waits_.note_wait(Clock::now() - start);
@@ -94,20 +109,12 @@ void ThreadPool::stop(Duration grace) {
   for (Thread& thread : exited) thread.handle.join();
 }
 
-bool ThreadPool::runnable() const {
-  return !prompt_.empty() || (!handlers_.empty() && static_cast<size_t>(slots_taken_) < slots_);
-}
-
-void ThreadPool::count_running(Lane lane, int change) {
-  running_ += change;
-  if (lane == Lane::kHandler) slots_taken_ += change;
-}
-
 void ThreadPool::ensure_searcher() {
-  if (!runnable()) return;
+  if (queue_.is_crowded()) schedule_stall_check();
+  if (queue_.next() == nullptr) return;
   ++news_;
   if (searching_ > 0) {
-    if (standby_ != nullptr && running_ == 0) standby_->wake.notify_one();
+    if (standby_ != nullptr && queue_.running() == 0) standby_->wake.notify_one();
     return;
   }
   if (!sleepers_.empty()) {
@@ -118,7 +125,11 @@ void ThreadPool::ensure_searcher() {
     sleeper->wake.notify_one();
     return;
   }
-  if (stopped_) return;
+  if (!stopped_) add_thread();
+}
+
+void ThreadPool::add_thread() {
+  if (threads_.size() >= settings_.max_threads) return schedule_stall_check();
   const auto thread = threads_.emplace(threads_.end());
   try {
     thread->handle = std::thread([this, thread, owner = owner_.lock()] {
@@ -132,9 +143,62 @@ void ThreadPool::ensure_searcher() {
       for (Thread& other : earlier) other.handle.join();
     });
     ++searching_;
-  } catch (const std::system_error&) {
+    queue_.set_threads(std::max(queue_.threads(), threads_.size()));
+  } catch (const std::exception& error) {
     threads_.erase(thread);  // the job waits for a thread that exists, or for the next attempt
+    queue_.set_threads(threads_.size());
+    thread_error_ = error.what();
+    thread_error_time_ = Clock::now();
+    schedule_stall_check();
   }
+}
+
+void ThreadPool::schedule_stall_check() {
+  if (std::exchange(stall_check_scheduled_, true)) return;
+  timer_(Clock::now() + kStallCheckInterval, [this] { check_for_stall(); });
+}
+
+/// Runs on the I/O thread, while jobs lack threads and for a while after the system refused one.
+void ThreadPool::check_for_stall() {
+  Lock lock(mutex_);
+  stall_check_scheduled_ = false;
+  if (!thread_error_.empty() && Clock::now() - thread_error_time_ > settings_.stall_timeout) {
+    thread_error_.clear();
+    queue_.set_threads(settings_.max_threads);
+  }
+  if (!thread_error_.empty()) schedule_stall_check();
+  ensure_searcher();
+
+  const bool has_free_thread = searching_ > 0 || !sleepers_.empty();
+  Duration timeout = settings_.stall_timeout;
+  if (!has_free_thread && !thread_error_.empty() && queue_.running() == 0) {
+    timeout = std::min(timeout, kDeadlockTimeout);
+  }
+  JobQueue::Level* stalled =
+      queue_.find_stall(has_free_thread, static_cast<int>(timeout / kStallCheckInterval));
+  if (stalled == nullptr) return ensure_searcher();  // a share may have risen
+
+  const std::string reason = describe_shortage();
+  std::vector<JobQueue::Entry> refused;
+  if (!queue_.take_refusable(*stalled, refused)) {
+    eviction_reason_ = reason;
+    ++evictions_;
+  }
+  lock.unlock();
+  for (const JobQueue::Entry& entry : refused) entry.refuse("it was not started: " + reason);
+}
+
+std::string ThreadPool::describe_shortage() const {
+  const std::string cause =
+      thread_error_.empty()
+          ? concat("its limit is ", settings_.max_threads, ", or ", limits::kThreadsPerSlot,
+                   " for each of num_worker_threads if that is more")
+          : concat("the system refuses another (", thread_error_,
+                   "; see ulimit -u, ulimit -v and the container's limit on pids)");
+  return concat("this worker is out of threads. It has ", threads_.size(), ", and ", cause,
+                ". A function or callback keeps its thread while it waits for a nested call. "
+                "Raise the limit, make fewer such calls at once, or return a future from an "
+                "async_execution function, which holds no thread");
 }
 
 void ThreadPool::work(Threads::iterator self) {
@@ -142,10 +206,10 @@ void ThreadPool::work(Threads::iterator self) {
   Duration last_job{};
   bool may_spin = false;
   for (;;) {
-    if (runnable()) {
+    if (JobQueue::Level* level = queue_.next()) {
       const TimePoint overdue = last_start_ + kPatience;
-      if (running_ == 0 || last_job >= kPatience || Clock::now() >= overdue) {
-        last_job = run_next(*self, lock);
+      if (queue_.running() == 0 || last_job >= kPatience || Clock::now() >= overdue) {
+        last_job = run_next(*self, *level, lock);
         may_spin = true;
         continue;
       }
@@ -165,26 +229,24 @@ void ThreadPool::work(Threads::iterator self) {
   }
 }
 
-Duration ThreadPool::run_next(Thread& self, Lock& lock) {
-  self.lane = prompt_.empty() ? Lane::kHandler : Lane::kPrompt;
-  std::deque<Job>& queue = prompt_.empty() ? handlers_ : prompt_;
-  Job job = std::move(queue.front());
-  queue.pop_front();
+Duration ThreadPool::run_next(Thread& self, JobQueue::Level& level, Lock& lock) {
+  self.lane = level.lane;
   --searching_;
   const TimePoint start = last_start_ = Clock::now();
-  if (running_ == 0) pace_of_jobs_.note_wait(start - last_end_);
-  count_running(self.lane, +1);
+  if (queue_.running() == 0) pace_of_jobs_.note_wait(start - last_end_);
+  JobQueue::Entry entry = queue_.start(level);
   ensure_searcher();
   lock.unlock();
 
   current = {this, &self.lane};
-  run(std::move(job));
+  entry.refuse = nullptr;
+  run(std::move(entry.job));
   current = {};
 
   const TimePoint end = Clock::now();
   lock.lock();
   last_end_ = end;
-  count_running(self.lane, -1);
+  queue_.finish(level);
   ++searching_;
   return end - start;
 }
@@ -215,7 +277,7 @@ bool ThreadPool::sleep(Thread& self, Lock& lock) {
   self.called = false;
   sleepers_.push_back(&self);
   const auto woken = [&] { return self.called || stopping_; };
-  if (!self.wake.wait_for(lock, kIdleThreadLife, woken) && sleepers_.size() <= slots_) {
+  if (!self.wake.wait_for(lock, kIdleThreadLife, woken) && sleepers_.size() <= settings_.slots) {
     self.wake.wait(lock, woken);
   }
   if (!self.called) std::erase(sleepers_, &self);

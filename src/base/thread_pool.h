@@ -1,15 +1,19 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
-#include <deque>
+#include <functional>
 #include <list>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <thread>
 #include <vector>
 
 #include "base/host.h"
+#include "base/job_queue.h"
+#include "base/limits.h"
 #include "base/scheduler.h"
 #include "base/spinner.h"
 
@@ -20,15 +24,27 @@ namespace gradwire {
 /// A stream of short jobs stays on one thread, since hand-offs (and the GIL) would cost more than
 /// the jobs. A second thread joins in as soon as no job has started for 100 µs, so a job that
 /// blocks or computes never holds up the others for longer than that.
+///
+/// The threads are bounded, and JobQueue shares them out. When jobs get none for too long, the pool
+/// refuses the queued calls. If other jobs starve, it fails the waits of those that have threads.
 class ThreadPool {
  public:
-  /// At most `slots` jobs of Lane::kHandler start while that many are running and not waiting.
-  ThreadPool(size_t slots, Spinner& spinner, Host& host);
+  struct Settings {
+    /// No job of Lane::kHandler starts while this many are running and not waiting.
+    size_t slots;
+    size_t max_threads = std::max(limits::kPoolThreads, limits::kThreadsPerSlot* slots);
+    /// How long a level of the queue may lack a thread while none of its jobs starts or ends.
+    Duration stall_timeout = std::chrono::seconds(20);
+  };
+  /// Has the contract of Scheduler::at.
+  using Timer = std::function<void(TimePoint, Job)>;
+
+  ThreadPool(const Settings& settings, Timer timer, Spinner& spinner, Host& host);
 
   /// Every thread holds `owner`, which must own this pool, since `stop` may leave threads behind.
   void start(std::weak_ptr<void> owner) { owner_ = std::move(owner); }
 
-  void post(Lane lane, Job job);
+  void post(Lane lane, Job job, uint32_t depth = 0, Refusal refuse = nullptr);
   bool wait(Event& event, TimePoint deadline);
   bool is_pool_thread() const;
 
@@ -48,36 +64,43 @@ class ThreadPool {
   class Waiting;
 
   void work(Threads::iterator self);
-  Duration run_next(Thread& self, Lock& lock);
+  Duration run_next(Thread& self, JobQueue::Level& level, Lock& lock);
   void run(Job job);
   bool spin(Lock& lock);
   bool sleep(Thread& self, Lock& lock);
-  bool runnable() const;
   void ensure_searcher();
-  void count_running(Lane lane, int change);
+  void add_thread();
+  void schedule_stall_check();
+  void check_for_stall();
+  std::string describe_shortage() const;
 
-  const size_t slots_;
+  const Settings settings_;
+  const Timer timer_;
   Spinner& spinner_;
   Host& host_;
   std::weak_ptr<void> owner_;
   /// Changes when there may be something new to run.
   std::atomic<uint64_t> news_ = 0;
+  /// Changes when the jobs that are waiting must fail.
+  std::atomic<uint64_t> evictions_ = 0;
   Pace pace_of_waits_;
   Pace pace_of_jobs_;
 
   std::mutex mutex_;  // guards everything below
-  std::deque<Job> prompt_;
-  std::deque<Job> handlers_;
+  JobQueue queue_;
   Threads threads_;
   Threads exited_;
   std::vector<Thread*> sleepers_;  // the warmest last
   Thread* standby_ = nullptr;      // waits to see whether the running jobs are slow
   std::condition_variable thread_exited_;
   int searching_ = 0;  // awake, or about to be, and without a job
-  int running_ = 0;
-  int slots_taken_ = 0;
   TimePoint last_start_;
   TimePoint last_end_;
+  /// Why and when the system last refused a thread. Empty once that is long ago.
+  std::string thread_error_;
+  TimePoint thread_error_time_;
+  std::string eviction_reason_;
+  bool stall_check_scheduled_ = false;
   bool spinning_ = false;
   bool stopping_ = false;
   bool stopped_ = false;

@@ -255,7 +255,12 @@ void Calls::on_request(PeerId from, Reader& in, Frame& frame) {
       env_, peers_, courier_, outbox_, from, number, std::move(request),
       courier_.receive(from, in, frame), activity_.begin());
   serving_.add(*invocation, env_.scheduler.now());
-  env_.scheduler.post(Lane::kHandler, [this, size, invocation = std::move(invocation)] {
+  const uint32_t depth = invocation->scope().depth;
+  Refusal refuse = [size, &flow = flow_, &refused = *invocation](const std::string& reason) {
+    flow.started(refused.caller(), size);
+    refused.fail_here(Failure{.message = reason});
+  };
+  Job handler = [this, size, invocation = std::move(invocation)] {
     flow_.started(invocation->caller(), size);
     if (peers_.is_lost(peers_.self().id)) return;  // a worker that has stopped starts nothing
     const ScopeGuard scope(invocation->scope());
@@ -269,7 +274,8 @@ void Calls::on_request(PeerId from, Reader& in, Frame& frame) {
     } catch (const std::exception&) {
       invocation->fail_here(std::current_exception());
     }
-  });
+  };
+  env_.scheduler.post_call(depth, std::move(handler), std::move(refuse));
 }
 
 void Calls::on_lost(PeerId lost) {

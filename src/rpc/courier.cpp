@@ -63,7 +63,7 @@ void check_size(FrameView frame) {
 struct Layout {
   Layout(std::string_view head, size_t payload_offset)
       : sections(head.substr(payload_offset)),
-        scope{sections.get<GlobalId>(), sections.get<bool>()},
+        scope{sections.get<GlobalId>(), sections.get<bool>(), sections.get<uint32_t>()},
         contents(sections.get_text()) {}
 
   Reader sections;  // one string for each attachment, once the others have been read
@@ -77,7 +77,7 @@ Outgoing Courier::pack(Writer head, PeerId to, Scope scope, const Payload& paylo
                        const DeviceMap& devices) const {
   Outgoing outgoing;
   outgoing.payload_offset = head.view().size();
-  head.put(scope.context).put(scope.grad_enabled);
+  head.put(scope.context).put(scope.grad_enabled).put(scope.depth + 1);
   head.put_section([&] { write_contents(payload, devices, head, outgoing.blobs); });
   size_t attached = head.view().size();
   try {

@@ -8,12 +8,17 @@ namespace gradwire {
 namespace {
 
 thread_local GlobalId current_context = 0;
+thread_local uint32_t current_depth = 0;
 thread_local bool had_device_threads = true;
 
 }  // namespace
 
 Scope Scope::current() {
-  return {current_context, c10::GradMode::is_enabled()};
+  return {current_context, c10::GradMode::is_enabled(), current_depth};
+}
+
+uint32_t Scope::exchange_depth(uint32_t depth) {
+  return std::exchange(current_depth, depth);
 }
 
 GlobalId Scope::exchange_context(GlobalId context) {

@@ -11,6 +11,8 @@ struct Scope {
   /// The autograd context, or 0.
   GlobalId context = 0;
   bool grad_enabled = true;
+  /// How many calls the thread's work is nested in. The callee's pool shares out threads by it.
+  uint32_t depth = 0;
 
   static Scope current();
 
@@ -19,6 +21,7 @@ struct Scope {
   /// Inside a context, torch's engine runs an accelerator's nodes on this thread too. Its device
   /// threads would be in no context, so the calls of hooks and checkpoints would go unrecorded.
   static GlobalId exchange_context(GlobalId context);
+  static uint32_t exchange_depth(uint32_t depth);
 };
 
 /// Puts this thread into a scope, and back. A caller's grad mode counts only inside a context:
@@ -27,13 +30,18 @@ class ScopeGuard {
  public:
   explicit ScopeGuard(Scope scope)
       : context_before_(Scope::exchange_context(scope.context)),
+        depth_before_(Scope::exchange_depth(scope.depth)),
         grad_mode_(scope.context == 0 || scope.grad_enabled) {}
   ScopeGuard(const ScopeGuard&) = delete;
   ScopeGuard& operator=(const ScopeGuard&) = delete;
-  ~ScopeGuard() { Scope::exchange_context(context_before_); }
+  ~ScopeGuard() {
+    Scope::exchange_depth(depth_before_);
+    Scope::exchange_context(context_before_);
+  }
 
  private:
   const GlobalId context_before_;
+  const uint32_t depth_before_;
   const c10::AutoGradMode grad_mode_;
 };
 

@@ -1,6 +1,8 @@
 #include "base/thread_pool.h"
 
+#include "gradwire/error.h"
 #include "support/checks.h"
+#include "transport/event_loop.h"
 
 namespace gradwire::test {
 namespace {
@@ -14,9 +16,16 @@ struct NoMessages final : Poller {
 class Pool : public testing::Test {
  protected:
   static constexpr int kSlots = 2;
+  static constexpr int kThreads = 32;
+
+  explicit Pool(Duration stall_timeout = kPatience)
+      : pool(
+            {kSlots, kThreads, stall_timeout},
+            [this](TimePoint when, Job job) { loop.at(when, std::move(job)); }, spinner, host) {}
 
   ~Pool() override {
     release.set();
+    loop.stop([] {});
     pool.stop(Duration::zero());
   }
 
@@ -30,13 +39,40 @@ class Pool : public testing::Test {
     }
   }
 
+  /// Posts a call that makes a nested one and waits for it, and so on down to `deepest`.
+  void post_nested(uint32_t depth, uint32_t deepest, const std::shared_ptr<Event>& ended) {
+    const auto job = [=, this] {
+      EXPECT_LE(++active, kThreads);
+      if (depth < deepest) {
+        const auto inner = std::make_shared<Event>();
+        post_nested(depth + 1, deepest, inner);
+        pool.wait(*inner, kNever);
+      }
+      --active;
+      ended->set();
+    };
+    pool.post(Lane::kHandler, job, depth, [=, this](const std::string& reason) {
+      EXPECT_NE(reason.find("out of threads"), std::string::npos) << reason;
+      ++refused;
+      ended->set();
+    });
+  }
+
   Event release;
   Event done;
   std::atomic<int> started = 0;
+  std::atomic<int> active = 0;
+  std::atomic<int> refused = 0;
+  EventLoop loop;
   NoMessages poller;
   Spinner spinner{poller, false};
   Host host;
-  ThreadPool pool{kSlots, spinner, host};
+  ThreadPool pool;
+};
+
+class ImpatientPool : public Pool {
+ protected:
+  ImpatientPool() : Pool(std::chrono::milliseconds(500)) {}
 };
 
 TEST_F(Pool, HandlersWaitForASlotAndPromptJobsDoNot) {
@@ -55,6 +91,33 @@ TEST_F(Pool, AHandlerThatWaitsGivesUpItsSlot) {
   }
   pool.post(Lane::kHandler, [this] { done.set(); });
   EXPECT_TRUE(happens(done));
+}
+
+TEST_F(Pool, ABurstOfNestedCallsLeavesThreadsForTheDeeperOnes) {
+  std::vector<std::shared_ptr<Event>> ends;
+  for (int i = 0; i < 10 * kThreads; ++i) {
+    post_nested(1, 5, ends.emplace_back(std::make_shared<Event>()));
+  }
+  for (const auto& ended : ends) ASSERT_TRUE(happens(*ended));
+  EXPECT_EQ(refused, 0);
+}
+
+TEST_F(ImpatientPool, ACallNestedDeeperThanThereAreThreadsIsRefused) {
+  const auto ended = std::make_shared<Event>();
+  post_nested(1, 2 * kThreads, ended);
+  ASSERT_TRUE(happens(*ended));
+  EXPECT_EQ(refused, 1);
+}
+
+TEST_F(ImpatientPool, WaitsFailWhenTheJobThatWouldEndThemGetsNoThread) {
+  for (int i = 0; i < kThreads; ++i) {
+    pool.post(Lane::kPrompt, [this] {
+      if (throws<Error>("out of threads", [this] { pool.wait(release, kNever); })) ++refused;
+    });
+  }
+  pool.post(Lane::kPrompt, [this] { release.set(); });
+  ASSERT_TRUE(happens(release));
+  EXPECT_GT(refused, 0);
 }
 
 TEST_F(Pool, AWaitEndsAtItsDeadline) {

@@ -1,12 +1,18 @@
-"""Frontiers do not grow with a model's depth. A Recv's links show its worker's share of one."""
+"""Frontiers do not grow with a model's depth, and the tensors of a message share wide ones.
+
+A Recv's links show its worker's share of a frontier.
+"""
+
+import itertools
 
 import pytest
 import torch
 
-from gradwire import autograd, rpc
+from gradwire import _worker, autograd, rpc
 from jobs import job
 
 WIDE = 40
+ROWS = 500
 LINKS = []
 
 
@@ -80,3 +86,146 @@ def test_frontiers_stay_small(model):
                 state = model(state, step)
             most.append(max(rpc.rpc_sync(rank, most_links) for rank in range(3)))
     assert 1 <= most[1] == most[0] <= {experts: 2, wide_decoder: WIDE}.get(model, 1)
+
+
+# Messages with many tensors whose frontiers are wide. A model makes its calls through `run`.
+
+
+def remotely(to, function, *arguments):
+    return rpc.rpc_sync(to, function, arguments)
+
+
+def locally(to, function, *arguments):
+    return function(*arguments)
+
+
+def centre_at_once(rows):
+    batch = torch.stack(rows)
+    return list((batch - batch.mean(0)).sin().unbind())
+
+
+def centre_each(rows):
+    mean = mean_of(rows)
+    return [(row - mean).sin() for row in rows]
+
+
+def mean_of(rows):
+    return sum(rows) / len(rows)
+
+
+def scan(rows):
+    return list(itertools.accumulate(rows, lambda state, row: (state + row).sin()))
+
+
+def scan_backwards(rows):
+    return scan(rows)[::-1]
+
+
+def each(rows):
+    return [row.cos() for row in rows]
+
+
+def relay(run, function, rows):
+    return function(run(2, function, each(rows)))
+
+
+def direct(run, function, rows):
+    return run(1, function, rows)
+
+
+def through_a_third(run, function, rows):
+    return run(1, relay, run, function, rows)
+
+
+def in_turn(run, function, rows):
+    return run(1, each, run(2, function, run(1, function, rows)))
+
+
+def on_the_caller(run, function, rows):
+    return run(2, each, function(run(1, each, rows)))
+
+
+def around_one_result(run, function, rows):
+    mean = run(1, mean_of, run(2, each, rows))
+    return run(1, function, [row - mean for row in rows])
+
+
+def two_branches(run, function, rows):
+    branches = zip(rows, run(1, function, rows), run(2, function, rows), strict=True)
+    return [row + left * right for row, left, right in branches]
+
+
+def rows_of(count):
+    values = torch.linspace(-1, 1, count, dtype=torch.float64)
+    return [value.clone().requires_grad_() for value in values]
+
+
+def count_edges(tensor):
+    seen, stack, edges = set(), [tensor.grad_fn], 0
+    while stack:
+        node = stack.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            edges += len(node.next_functions)
+            stack += [following for following, _ in node.next_functions]
+    return edges
+
+
+def bytes_sent():
+    return sum(link["bytes_sent"] for link in _worker.worker().links())
+
+
+def cost_of(model, function, rows, layers=1):
+    """The edges of w0's graph, and the bytes that all workers send, in a forward pass."""
+    before = sum(rpc.rpc_sync(rank, bytes_sent) for rank in range(3))
+    with autograd.context():
+        rows = rows_of(rows)
+        for _ in range(layers):
+            rows = model(remotely, function, rows)
+        edges = count_edges(sum(rows))
+    return edges, sum(rpc.rpc_sync(rank, bytes_sent) for rank in range(3)) - before
+
+
+MODELS = [direct, through_a_third, in_turn, on_the_caller, around_one_result, two_branches]
+FUNCTIONS = [centre_at_once, centre_each, scan, scan_backwards]
+
+
+@job(workers=3)
+def test_many_tensors_in_and_out_cost_linear_links_and_bytes():
+    for model, function in itertools.product(MODELS, FUNCTIONS):
+        edges, size = cost_of(model, function, ROWS)
+        # A frontier that names every row takes an edge and 16 bytes for each.
+        assert edges / ROWS < ROWS / 4, (model, function)
+        assert size / ROWS < 16 * ROWS / 2, (model, function)
+
+
+@job(workers=3)
+def test_layers_of_many_tensors_cost_the_same_each():
+    for model, function in itertools.product([in_turn, two_branches], FUNCTIONS[:2]):
+        few, many = cost_of(model, function, WIDE, 8), cost_of(model, function, WIDE, 24)
+        assert all(b < 3.3 * a for a, b in zip(few, many, strict=True)), (model, function)
+
+
+@pytest.mark.parametrize("kind", ["context", "plain", "inputs"])
+@job(workers=3)
+def test_gradients_through_many_tensors_are_those_of_one_process(kind):
+    def loss_of(run, model, function, rows):
+        results = model(run, function, model(run, function, rows))
+        return sum(result * weight for weight, result in enumerate(results[:50:3]))
+
+    for model, function in itertools.product(MODELS, FUNCTIONS):
+        rows = rows_of(80)
+        inputs = rows[45::9] if kind == "inputs" else rows
+        expected = torch.autograd.grad(
+            loss_of(locally, model, function, rows), inputs, allow_unused=True
+        )
+        with autograd.context() as context:
+            loss = loss_of(remotely, model, function, rows)
+            if kind == "context":
+                autograd.backward(context, [loss])
+                actual = list(map(autograd.get_gradients(context).get, inputs))
+            else:
+                loss.backward(inputs=inputs if kind == "inputs" else None)
+                actual = [row.grad for row in inputs]
+        assert [each is None for each in actual] == [each is None for each in expected]
+        assert all(a is None or a.allclose(b) for a, b in zip(actual, expected, strict=True))

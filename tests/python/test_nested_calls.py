@@ -1,0 +1,85 @@
+"""Bursts of calls that wait for other calls take a bounded number of threads."""
+
+import os
+import resource
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+import procfs
+from gradwire import rpc
+from gradwire.rpc.functions import async_execution
+from jobs import MIB, job
+
+BOUND = 1024
+BURST = 2 * BOUND
+arrivals = []
+arrivals_lock = threading.Lock()
+
+
+def bounce(hops):
+    """Goes back and forth between w1 and w0, and counts the threads where it ends."""
+    if hops == 0:
+        return len(procfs.threads(os.getpid()))
+    return rpc.rpc_sync(1 - rpc.get_worker_info().id, bounce, (hops - 1,))
+
+
+def bounce_in_callback(hops):
+    return rpc.rpc_async("w0", int).then(lambda _: bounce(hops)).wait()
+
+
+@async_execution
+def meet(count):
+    future = torch.futures.Future()
+    with arrivals_lock:
+        arrivals.append(future)
+        complete = len(arrivals) == count
+    for each in arrivals if complete else ():
+        each.set_result(count)
+    return future
+
+
+def meet_at_w0(count):
+    return rpc.rpc_sync("w0", meet, (count,))
+
+
+def leave_address_space(size):
+    pages = int(Path("/proc/self/statm").read_text().split()[0])
+    limit = pages * resource.getpagesize() + size
+    resource.setrlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
+
+
+def error_of(future):
+    try:
+        future.wait()
+    except RuntimeError as error:
+        return str(error)
+    return None
+
+
+@pytest.mark.parametrize("function", [bounce, bounce_in_callback])
+@job()
+def test_a_burst_of_nested_calls_completes_within_the_bound(function):
+    futures = [rpc.rpc_async("w1", function, (2,), timeout=0) for _ in range(BURST)]
+    assert max(future.wait() for future in futures) < BOUND
+
+
+@job()
+def test_calls_that_wait_for_each_other_get_more_than_the_usual_share():
+    count = BOUND // 3
+    futures = [rpc.rpc_async("w1", meet_at_w0, (count,), timeout=0) for _ in range(count)]
+    assert [future.wait() for future in futures] == [count] * count
+
+
+@job()
+def test_calls_complete_or_name_the_cause_when_the_system_refuses_threads():
+    rpc.rpc_sync("w1", bounce, (2,))
+    rpc.rpc_sync("w1", leave_address_space, (500 * MIB,))
+    with pytest.raises(RuntimeError, match=r"out of threads.*the system refuses"):
+        rpc.rpc_sync("w1", bounce, (BOUND,), timeout=0)
+    futures = [rpc.rpc_async("w1", bounce, (2,), timeout=0) for _ in range(200)]
+    errors = [error_of(future) for future in futures]
+    assert all("out of threads" in error for error in errors if error)
+    assert rpc.rpc_sync("w1", bounce, (2,)) < BOUND
