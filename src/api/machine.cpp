@@ -31,7 +31,9 @@ class RealMachine final : public Machine, private Scheduler {
   RealMachine(const Options& options, const ListenAddress& address, const Key& key, Host& host)
       : network_(network_settings(options, address), key),
         spinner_(network_, is_under_cpu_quota()),
-        pool_(options.num_worker_threads, spinner_, host) {
+        pool_(
+            {.slots = static_cast<size_t>(options.num_worker_threads)},
+            [this](TimePoint when, Job job) { at(when, std::move(job)); }, spinner_, host) {
     if (options.ucx) start_ucx(options, address.one_host(), host);
   }
 
@@ -65,6 +67,9 @@ class RealMachine final : public Machine, private Scheduler {
     if (event.is_set()) return true;
     const ParameterLock::Pause pause;
     return pool_.wait(event, deadline);
+  }
+  void post_call(uint32_t depth, Job&& job, Refusal&& refuse) override {
+    pool_.post(Lane::kHandler, std::move(job), depth, std::move(refuse));
   }
   bool is_pool_thread() override { return pool_.is_pool_thread(); }
 

@@ -8,13 +8,18 @@ namespace gradwire {
 namespace {
 
 thread_local GlobalId current_context = 0;
+thread_local uint32_t current_depth = 0;
 thread_local bool had_device_threads = true;
 
 }  // namespace
 
 Scope Scope::current() {
-  return {current_context, c10::GradMode::is_enabled(),
+  return {current_context, c10::GradMode::is_enabled(), current_depth,
           Modes{Autocast::current(), CheckpointState::current()}};
+}
+
+uint32_t Scope::exchange_depth(uint32_t depth) {
+  return std::exchange(current_depth, depth);
 }
 
 GlobalId Scope::exchange_context(GlobalId context) {
@@ -28,6 +33,7 @@ GlobalId Scope::exchange_context(GlobalId context) {
 
 ScopeGuard::ScopeGuard(const Scope& scope)
     : context_before_(Scope::exchange_context(scope.context)),
+      depth_before_(Scope::exchange_depth(scope.depth)),
       grad_mode_(scope.context == 0 || scope.grad_enabled) {
   if (!scope.modes) return;
   autocast_.emplace(scope.modes->autocast);
@@ -35,6 +41,7 @@ ScopeGuard::ScopeGuard(const Scope& scope)
 }
 
 ScopeGuard::~ScopeGuard() {
+  Scope::exchange_depth(depth_before_);
   Scope::exchange_context(context_before_);
 }
 

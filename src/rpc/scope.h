@@ -15,6 +15,8 @@ struct Scope {
   /// The autograd context, or 0.
   GlobalId context = 0;
   bool grad_enabled = true;
+  /// How many calls the thread's work is nested in. The callee's pool shares out threads by it.
+  uint32_t depth = 0;
 
   struct Modes {
     Autocast autocast;
@@ -30,6 +32,7 @@ struct Scope {
   /// Inside a context, torch's engine runs an accelerator's nodes on this thread too. Its device
   /// threads would be in no context, so the calls of hooks and checkpoints would go unrecorded.
   static GlobalId exchange_context(GlobalId context);
+  static uint32_t exchange_depth(uint32_t depth);
 };
 
 /// Puts this thread into a scope, and back. A caller's grad mode counts only inside a context:
@@ -43,6 +46,7 @@ class ScopeGuard {
 
  private:
   const GlobalId context_before_;
+  const uint32_t depth_before_;
   const c10::AutoGradMode grad_mode_;
   std::optional<AutocastGuard> autocast_;
   std::optional<CheckpointGuard> checkpoint_;
