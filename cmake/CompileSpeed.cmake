@@ -24,6 +24,8 @@ endfunction()
 function(unity_build target)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" EXCEPT)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ${GRADWIRE_UNITY} UNITY_BUILD_MODE GROUP)
+  # GCC takes the sources for headers, in which an anonymous namespace would be a mistake.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
   get_target_property(sources ${target} SOURCES)
   list(FILTER sources INCLUDE REGEX "\\.cpp$")
   list(REMOVE_ITEM sources "" ${arg_EXCEPT})

@@ -3,8 +3,8 @@
 #include <optional>
 #include <vector>
 
-#include "base/text.h"
 #include "base/parameter_lock.h"
+#include "base/text.h"
 #include "base/thread_pool.h"
 #include "cluster/rendezvous/listen_address.h"
 #include "device/staging.h"

@@ -46,7 +46,8 @@ std::shared_ptr<Runtime> Runtime::join(const std::string& name, const Options& o
   const ListenAddress address = ListenAddress::choose(point);
   std::unique_ptr<Machine> machine = make_real_machine(options, address, key, *host);
   auto rendezvous = std::make_shared<Rendezvous>(point, key, options.join_timeout, *host);
-  MemberList member_list = rendezvous->join(full_name, machine->network().address(), std::move(program));
+  MemberList member_list =
+      rendezvous->join(full_name, machine->network().address(), std::move(program));
   if (address.needs_only_loopback(member_list)) {
     machine->keep_to_loopback();
     rendezvous->keep_to_loopback();

@@ -33,7 +33,8 @@ Capture::Capture(const Environment& env, const Part& part, Gradients& gradients,
     : env_(env), gradients_(gradients) {
   if (std::ranges::any_of(part.others, [](Node* node) { return is_custom_function(*node); })) {
     observer_.emplace(NodeObserver::Reach::kThread, [this](Node& node, bool inner) {
-      if (const at::Tensor* leaf = inner ? leaf_of(node) : nullptr) written_.emplace_back(leaf->getIntrusivePtr());
+      if (const at::Tensor* leaf = inner ? leaf_of(node) : nullptr)
+        written_.emplace_back(leaf->getIntrusivePtr());
     });
   }
   std::vector<at::Tensor> replicated;

@@ -73,7 +73,7 @@ thread_local int node_depth = 0;
 
 template <NodeObserver::Reach kReach>
 std::unique_ptr<at::ObserverContext> before_node(const at::RecordFunction& /*record*/) {
-  const bool inner = node_depth<kReach>++ > 0;
+  const bool inner = node_depth<kReach> ++ > 0;
   const NodePtr node = torch::autograd::get_current_node();
   if (!node) return nullptr;
   ObserverList& list = observer_list<kReach>();

@@ -204,7 +204,8 @@ struct WeightUpdate::Graph {
 };
 
 WeightUpdate::WeightUpdate(Contexts& contexts, PeerId self, PeerId trainer,
-                           const std::vector<const at::Tensor*>& parameters, bool holds_accumulators)
+                           const std::vector<const at::Tensor*>& parameters,
+                           bool holds_accumulators)
     : self_(self), trainer_(trainer) {
   bool any_other = false;
   bool any_stashed = false;
@@ -301,7 +302,8 @@ void WeightUpdate::stash_reachable(Graph& graph, const std::vector<Node*>& nodes
   std::unordered_set<Node*> accumulators;
   for (const Weight& weight : weights_) {
     if (has_custom_function) graph.updated.push_back(weight.parameter->unsafeGetTensorImpl());
-    if (!with_user_hooks.empty()) accumulators.insert(existing_accumulator(*weight.parameter).get());
+    if (!with_user_hooks.empty())
+      accumulators.insert(existing_accumulator(*weight.parameter).get());
   }
   for (Node* node : with_user_hooks) {
     if (takes_any(*node, accumulators)) node->add_pre_hook(std::make_unique<StaleCheckpoint>());
@@ -377,13 +379,13 @@ void WeightUpdate::finish(const std::function<bool(GlobalId)>& overlapped) {
       stash.updated.insert(graph.updated.begin(), graph.updated.end());
     }
     if (weights.observer_) continue;
-    weights.observer_.emplace(
-        NodeObserver::Reach::kProcess,
-        [state = weights.state_, context = graph.context, is_own = creator == self_](Node& node,
-                                                                                     bool inner) {
-          const GlobalId current = Scope::current().context;
-          if (current == context || (current == 0 && is_own)) state->before_node(node, inner);
-        });
+    weights.observer_.emplace(NodeObserver::Reach::kProcess,
+                              [state = weights.state_, context = graph.context,
+                               is_own = creator == self_](Node& node, bool inner) {
+                                const GlobalId current = Scope::current().context;
+                                if (current == context || (current == 0 && is_own))
+                                  state->before_node(node, inner);
+                              });
   }
 }
 

@@ -100,13 +100,15 @@ Value serve_zero_grad(const ShardService& service, const Arguments& arguments) {
 
 Value serve_norms(const ShardService& service, const Arguments& arguments) {
   Value result;
-  with_shard(service, arguments, Scope::current().context,
-             [&](OptimizerShard& shard, const Parameters& parameters) {
-               const at::Tensor norms =
-                   gradient_norms(parameters, from_value<double>(arguments[1]),
-                                  [&](const at::Tensor& norm) { return shard.plain_norm(norm); });
-               result = to_value(std::pair(norms, shard.pieces()));
-             }, Access::kNorm);
+  with_shard(
+      service, arguments, Scope::current().context,
+      [&](OptimizerShard& shard, const Parameters& parameters) {
+        const at::Tensor norms =
+            gradient_norms(parameters, from_value<double>(arguments[1]),
+                           [&](const at::Tensor& norm) { return shard.plain_norm(norm); });
+        result = to_value(std::pair(norms, shard.pieces()));
+      },
+      Access::kNorm);
   return result;
 }
 

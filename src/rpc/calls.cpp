@@ -305,8 +305,8 @@ void Calls::on_lost(PeerId lost) {
 
 void Calls::post(Scope scope, Job job) {
   env_.scheduler.post(
-      Lane::kPrompt,
-      [this, scope, job = std::move(job), token = std::make_shared<WorkTracker::Token>(work_tracker_.begin())] {
+      Lane::kPrompt, [this, scope, job = std::move(job),
+                      token = std::make_shared<WorkTracker::Token>(work_tracker_.begin())] {
         const ThreadReset reset(env_, peers_);
         const ScopeGuard guard(scope);
         const ParameterLock::Reader reader(env_.parameter_lock, scope.context, peers_.self().id);

@@ -41,7 +41,9 @@ class ModuleHandle(Module):
 
     def _note_parent(self, visited: set[Module], prefix: str) -> None:
         """Finds the module whose listing has reached this handle, among those that it visited."""
-        if any(each in visited and _child_at(each, prefix) is self for each in list(listed_parents)):
+        if any(
+            each in visited and _child_at(each, prefix) is self for each in list(listed_parents)
+        ):
             return
         listed_parents.update(each for each in visited if _child_at(each, prefix) is self)
 

@@ -45,7 +45,8 @@ Rendezvous::~Rendezvous() {
   }
 }
 
-MemberList Rendezvous::join(const std::string& name, const std::string& address, std::string program) {
+MemberList Rendezvous::join(const std::string& name, const std::string& address,
+                            std::string program) {
   JoinRecord own{
       {.rank = config_.rank, .name = name, .address = address, .program = std::move(program)},
       config_.world_size};

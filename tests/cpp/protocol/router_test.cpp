@@ -17,7 +17,8 @@ TEST(Router, GivesAFrameToTheHandlerOfItsTypeAndRefusesOtherTypes) {
   };
   dispatch(std::move(message(MessageType::kCredit).put(uint64_t{7})));
   EXPECT_EQ(seen, (std::vector<uint64_t>{3, 7}));
-  EXPECT_TRUE(throws<ProtocolError>("does not serve", [&] { dispatch(message(MessageType::kPing)); }));
+  EXPECT_TRUE(
+      throws<ProtocolError>("does not serve", [&] { dispatch(message(MessageType::kPing)); }));
   EXPECT_THROW(dispatch(message(MessageType{200})), ProtocolError);
 }
 

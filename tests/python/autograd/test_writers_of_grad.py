@@ -134,7 +134,9 @@ def train_sharded():
 
 @job()
 def test_an_fsdp_module_is_refused(tmp_path):
-    joined = [rpc.rpc_async(rank, join_process_group, (tmp_path / "store", rank)) for rank in (0, 1)]
+    joined = [
+        rpc.rpc_async(rank, join_process_group, (tmp_path / "store", rank)) for rank in (0, 1)
+    ]
     torch.futures.wait_all(joined)
     for future in [rpc.rpc_async(rank, train_sharded) for rank in (0, 1)]:
         with pytest.raises(RuntimeError, match="FSDP module cannot keep its gradients"):
