@@ -75,7 +75,8 @@ TEST_F(Devices, AStepComesAfterTheWorkOfFunctions) {
   const at::Tensor parameter = late(values);
   const c10::StreamGuard side(new_stream());
   at::Tensor seen;
-  runtime_of(team[0]).stepper.step(0, {parameter}, [&] { seen = parameter.cpu(); });
+  std::vector<at::Tensor> parameters{parameter};
+  runtime_of(team[0]).stepper.step(0, parameters, Access::kState, [&] { seen = parameter.cpu(); });
   EXPECT_TRUE(seen.equal(values));
 }
 

@@ -2,7 +2,7 @@
 
 #include "gradwire/error.h"
 #include "support/checks.h"
-#include "transport/event_loop.h"
+#include "os/event_loop.h"
 
 namespace gradwire::test {
 namespace {

@@ -4,6 +4,7 @@
 #include <new>
 #include <stdexcept>
 
+#include "base/parameter_lock.h"
 #include "simulation/link_end.h"
 
 namespace gradwire::simulation {
