@@ -30,13 +30,20 @@ LAYERS = [
     ["src/rref", "src/autograd"],
     ["src/optim"],
     ["src/observe"],
+    ["src/runtime"],
     ["src/api"],
     ["python/bindings"],
 ]
 HEIGHTS = {folder: height for height, row in enumerate(LAYERS) for folder in row}
 # The public headers include only each other. Most belong to src/api, which implements them.
 PUBLIC = "include/gradwire"
-LOWER_PUBLIC_HEADERS = {"error.h": "src/base", "value.h": "src/wire", "status.h": "src/observe"}
+LOWER_PUBLIC_HEADERS = {
+    "error.h": "src/base",
+    "value.h": "src/wire",
+    "status.h": "src/observe",
+    "options.h": "src/runtime",
+    "box.h": "src/runtime",
+}
 INCLUDE_PATH = [Path("src"), Path("include")]
 
 _WITH_TORCH = {PUBLIC, *(folder for row in LAYERS[HEIGHTS["src/device"] :] for folder in row)}

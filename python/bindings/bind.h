@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include "api/runtime.h"
 #include "gil.h"
+#include "runtime/runtime.h"
 
 /// The parts of the module `gradwire._native`. `_native.pyi` lists what they define.
 namespace gradwire::python {
@@ -21,7 +21,7 @@ void bind_parameters(py::module_& module);
 void bind_observing(py::module_& module, WorkerClass& worker);
 
 /// Tells the backward pass how to find the parameters of a DistributedDataParallel module.
-void teach_backward_about_ddp(Runtime& runtime);
+void register_ddp_support(Runtime& runtime);
 
 /// A worker's name or rank, or an object whose `name` is one.
 const Member& find_member(Runtime& runtime, py::handle worker);

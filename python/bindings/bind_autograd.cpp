@@ -85,13 +85,13 @@ class ContextSwitch {
       : runtime_(std::move(runtime)), id_(id) {}
 
   GlobalId enter() {
-    before_.push_back(runtime_ ? runtime_->contexts.attach(id_) : Scope::exchange_context(0));
+    before_.push_back(runtime_ ? runtime_->contexts.attach(id_) : CallScope::exchange_context(0));
     return id_;
   }
 
   void exit(const py::args& /*error*/) {
     if (before_.empty()) return;
-    Scope::exchange_context(before_.back());
+    CallScope::exchange_context(before_.back());
     before_.pop_back();
   }
 
@@ -102,9 +102,9 @@ class ContextSwitch {
 };
 
 /// For callbacks and tasks. Whoever runs those swallows what they raise, so Ctrl-C is raised again.
-py::object run_in(const Scope& scope, const py::object& function, const py::args& arguments) {
+py::object run_in(const CallScope& scope, const py::object& function, const py::args& arguments) {
   DeferredInterrupt interrupt;
-  const ScopeGuard guard(scope);
+  const CallScopeGuard guard(scope);
   try {
     return call_with(function, arguments);
   } catch (const py::error_already_set& error) {
@@ -115,17 +115,17 @@ py::object run_in(const Scope& scope, const py::object& function, const py::args
 
 }  // namespace
 
-void teach_backward_about_ddp(Runtime& runtime) {
+void register_ddp_support(Runtime& runtime) {
   runtime.backward().set_find_replicated(find_replicated);
 }
 
 void bind_autograd(py::module_& module, WorkerClass& worker) {
-  module.def("current_context", [] { return Scope::current().context; });
-  module.def("exchange_context", Scope::exchange_context);
-  py::class_<Scope>(module, "Scope")
-      .def_static("current", &Scope::current)
-      .def_readonly("context", &Scope::context)
-      .def_readonly("grad_enabled", &Scope::grad_enabled)
+  module.def("current_context", [] { return CallScope::current().context; });
+  module.def("exchange_context", CallScope::exchange_context);
+  py::class_<CallScope>(module, "Scope")
+      .def_static("current", &CallScope::current)
+      .def_readonly("context", &CallScope::context)
+      .def_readonly("grad_enabled", &CallScope::grad_enabled)
       .def("run", run_in);
   py::class_<NewContext>(module, "NewContext")
       .def(py::init<py::object>())

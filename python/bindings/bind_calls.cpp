@@ -1,13 +1,13 @@
 #include <optional>
 
-#include "api/builtins.h"
 #include "bind.h"
 #include "callbacks.h"
 #include "completion.h"
+#include "embedder.h"
 #include "errors.h"
-#include "host.h"
 #include "rpc/profiler_range.h"
 #include "runner.h"
+#include "runtime/builtins.h"
 #include "values.h"
 #include "waits.h"
 
@@ -46,7 +46,7 @@ std::shared_ptr<Call> start(Runtime& runtime, py::handle to, py::handle function
 
 /// A handler that forwards the log by calls would get each of their failures to forward in turn.
 void spare_if_logging(Call& call) {
-  if (PythonHost::is_logging()) call.unheard.hear();
+  if (PythonEmbedder::is_logging()) call.unobserved.mark_observed();
 }
 
 py::object call_sync(Runtime& runtime, py::handle to, py::handle function, py::handle args,

@@ -3,7 +3,7 @@
 #include <set>
 
 #include "bind.h"
-#include "host.h"
+#include "embedder.h"
 #include "runner.h"
 #include "waits.h"
 
@@ -40,14 +40,14 @@ std::shared_ptr<Runtime> join(const std::string& name, std::optional<int> rank,
   const Options options = to_options(source, rank, world_size);
   std::string program = summary;
   program.resize(std::min(program.size(), Member::kProgramBytes));
-  PythonHost::set_main_thread(
+  PythonEmbedder::set_main_thread(
       py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>());
   const WithoutGil released;
   std::shared_ptr<Runtime> runtime =
-      Runtime::join(name, options, std::make_shared<PythonHost>(), std::move(program));
+      Runtime::join(name, options, std::make_shared<PythonEmbedder>(), std::move(program));
   runtime->calls.set_runner(Request::Language::kPython, runner);
-  runtime->calls.set_runner(Request::Language::kRegistered, named);
-  teach_backward_about_ddp(*runtime);
+  runtime->calls.set_runner(Request::Language::kCrossLanguage, named);
+  register_ddp_support(*runtime);
   return runtime;
 }
 

@@ -2,8 +2,8 @@
 #include "bind.h"
 #include "errors.h"
 #include "observe/observer.h"
-#include "observe/status_table.h"
-#include "observe/tracing.h"
+#include "observe/status/status_table.h"
+#include "observe/trace/tracing.h"
 #include "waits.h"
 
 namespace gradwire::python {
@@ -12,7 +12,7 @@ namespace {
 using namespace py::literals;
 
 /// As `to_timeout`, where there is no default for -1 or None to stand for.
-Duration to_patience(py::handle seconds) {
+Duration to_wait_limit(py::handle seconds) {
   if (const std::optional<Duration> timeout = to_timeout(seconds)) return *timeout;
   throw py::value_error("a timeout must be positive, or 0 for none, not " +
                         std::string(py::repr(seconds)));
@@ -45,7 +45,7 @@ py::dict to_python(const CallStatus& call) {
 }
 
 py::tuple gather_status(Runtime& runtime, py::handle seconds) {
-  const Duration timeout = to_patience(seconds);
+  const Duration timeout = to_wait_limit(seconds);
   const Status status = [&] {
     const WithoutGil released;
     return runtime.observer().status.gather(timeout);
@@ -71,7 +71,7 @@ auto on_file(const Action& action) {
 
 std::unique_ptr<Tracing> start_trace(Runtime& runtime, const std::string& path,
                                      py::handle seconds) {
-  const Duration timeout = to_patience(seconds);
+  const Duration timeout = to_wait_limit(seconds);
   return on_file(
       [&] { return std::make_unique<Tracing>(runtime.observer().collector, path, timeout); });
 }

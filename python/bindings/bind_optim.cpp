@@ -1,11 +1,11 @@
 #include <optional>
 #include <vector>
 
-#include "api/builtins.h"
 #include "bind.h"
 #include "optim/coordinator.h"
 #include "optimizer_shard.h"
 #include "optimizer_values.h"
+#include "runtime/builtins.h"
 #include "values.h"
 
 namespace gradwire::python {
@@ -17,7 +17,7 @@ py::object step(Runtime& runtime, int64_t context, const py::iterable& parameter
   py::object result;
   {
     const WithoutGil released;
-    runtime.stepper.step(context, tensors, access, [&] {
+    runtime.step_executor.step(context, tensors, access, [&] {
       const WithGil gil;
       result = call(routine);
     });
@@ -35,7 +35,7 @@ class PythonSpec final : public OptimizerSpec {
       : encoder_{references, /*summarize=*/false},
         twin_(checked(PyWeakref_NewProxy(twin.ptr(), nullptr))) {}
 
-  Value host_optimizer() const override {
+  Value embedder_optimizer() const override {
     const WithGil gil;
     return encoder_.encode(py::object(twin_.get().attr("spec")));
   }
@@ -58,7 +58,7 @@ class PythonSpec final : public OptimizerSpec {
 
  private:
   const OptimizerValueEncoder encoder_;
-  const Held twin_;
+  const GilSafeObject twin_;
 };
 
 /// Runs a method of the coordinator without the GIL.
@@ -77,7 +77,7 @@ GlobalId usable_context(const OptimizerCoordinator& self, py::handle context) {
   if (context.is_none()) return 0;
   const auto id = context.cast<GlobalId>();
   const auto runtime = std::static_pointer_cast<Runtime>(self.references().env().owner.lock());
-  Scope::exchange_context(runtime->contexts.attach(id));
+  CallScope::exchange_context(runtime->contexts.attach(id));
   return id;
 }
 
@@ -93,7 +93,7 @@ py::tuple export_layout(const OptimizerCoordinator& self) {
   const auto layout = coordinate([&] { return self.layout(); });
   std::vector<ShardParts> shards;
   for (const ShardLayout& shard : layout->shards) {
-    shards.emplace_back(Value{shard.reference}, shard.of_host, shard.groups, shard.parameters,
+    shards.emplace_back(Value{shard.reference}, shard.of_embedder, shard.groups, shard.parameters,
                         std::vector(shard.identities.begin(), shard.identities.end()));
   }
   return py::make_tuple(to_python_object(to_value(shards)), layout->groups, layout->parameters);
@@ -103,9 +103,9 @@ OptimizerLayout import_layout(References& references, const py::tuple& exported)
   OptimizerLayout layout{{}, exported[1].cast<size_t>(), exported[2].cast<size_t>()};
   for (const py::handle each : exported[0]) {
     const auto shard = py::reinterpret_borrow<py::tuple>(each);
-    const auto [unused, of_host, groups, parameters, identities] =
+    const auto [unused, of_embedder, groups, parameters, identities] =
         from_value<ShardParts>(OptimizerValueEncoder{references}.encode(shard));
-    layout.shards.push_back({reference_in(py::object(shard[0])), of_host, groups, parameters,
+    layout.shards.push_back({reference_in(py::object(shard[0])), of_embedder, groups, parameters,
                              std::set(identities.begin(), identities.end())});
   }
   return layout;

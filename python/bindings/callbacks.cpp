@@ -63,17 +63,17 @@ py::object call_outside_chain(const py::object& callback, const py::object& futu
 }
 
 /// That of the thread that adds a callback, if it is in a context, or else that of the call.
-Scope callback_scope(const Completion& completion) {
-  const Scope here = Scope::current();
+CallScope callback_scope(const Completion& completion) {
+  const CallScope here = CallScope::current();
   return here.context != 0 ? here : completion.scope();
 }
 
 /// `job` runs with the GIL, in `scope` and on the streams that are current now.
-void when_done(Completion& completion, const Scope& scope, Job job) {
+void when_done(Completion& completion, const CallScope& scope, Job job) {
   completion.when_done([scope, streams = current_streams(), job = std::move(job)] {
     const WithGil gil;
     run_logged([&] {
-      const ScopeGuard scope_guard(scope);
+      const CallScopeGuard scope_guard(scope);
       const c10::MultiStreamGuard stream_guard(streams);
       job();
     });
@@ -84,15 +84,14 @@ void run_and_complete(const py::object& callback, const py::object& future,
                       const std::shared_ptr<Completion>& child) {
   Job complete;
   try {
-    auto result = std::make_shared<Held>(call_outside_chain(callback, future));
+    auto result = std::make_shared<GilSafeObject>(call_outside_chain(callback, future));
     complete = [child, result = std::move(result), streams = current_streams()] {
       const c10::MultiStreamGuard stream_guard(streams);
       child->succeed(result->get());
     };
   } catch (const std::exception&) {
-    complete = [child, error = std::make_shared<Held>(to_exception(std::current_exception()))] {
-      child->fail(error->get());
-    };
+    complete = [child, error = std::make_shared<GilSafeObject>(
+                           to_exception(std::current_exception()))] { child->fail(error->get()); };
   }
   complete_in_chain(std::move(complete));
 }
@@ -101,21 +100,21 @@ void run_and_complete(const py::object& callback, const py::object& future,
 
 void add_done_callback(Completion& completion, py::object future, py::object callback) {
   when_done(completion, callback_scope(completion),
-            [future = std::make_shared<Held>(std::move(future)),
-             callback = std::make_shared<Held>(std::move(callback))] {
+            [future = std::make_shared<GilSafeObject>(std::move(future)),
+             callback = std::make_shared<GilSafeObject>(std::move(callback))] {
               call_outside_chain(callback->get(), future->get());
             });
 }
 
 void then(Completion& completion, py::object future, py::object callback, py::object child) {
-  const Scope scope = callback_scope(completion);
+  const CallScope scope = callback_scope(completion);
   auto child_completion = std::make_shared<Completion>(completion.runtime(), child, scope);
   child.attr("_completion") = child_completion;
   child.attr("_parent") = future;
   when_done(completion, scope,
-            [future = std::make_shared<Held>(std::move(future)),
-             callback = std::make_shared<Held>(std::move(callback)),
-             child = std::make_shared<Held>(std::move(child)),
+            [future = std::make_shared<GilSafeObject>(std::move(future)),
+             callback = std::make_shared<GilSafeObject>(std::move(callback)),
+             child = std::make_shared<GilSafeObject>(std::move(child)),
              child_completion = std::move(child_completion)] {
               child->get().attr("_parent") = py::none();
               run_and_complete(callback->get(), future->get(), child_completion);

@@ -3,9 +3,9 @@
 #include <optional>
 
 #include "devices.h"
+#include "embedder.h"
 #include "errors.h"
 #include "hooks.h"
-#include "host.h"
 #include "interrupts.h"
 #include "rpc/call_wait.h"
 #include "values.h"
@@ -13,7 +13,7 @@
 
 namespace gradwire::python {
 
-Completion::Completion(std::shared_ptr<Runtime> runtime, py::handle future, Scope scope)
+Completion::Completion(std::shared_ptr<Runtime> runtime, py::handle future, CallScope scope)
     : runtime_(std::move(runtime)), future_(future), scope_(scope) {
   future_.when_done([events = events_] {
     events->completed.set();
@@ -26,28 +26,28 @@ std::shared_ptr<Completion> Completion::of(std::shared_ptr<Runtime> runtime, py:
   auto self = std::make_shared<Completion>(std::move(runtime), future, call->scope);
   self->call_ = std::move(call);
   self->probe_ = SavedHooksProbe::of_this_thread();
-  self->duty_ = std::make_shared<Duty>();
+  self->state_ = std::make_shared<CompletionState>();
   if (self->call_->done().is_set() && self->call_->failure()) {
     // This worker may have stopped, and its pool with it.
-    self->duty_->holder = Duty::kWaiter;
+    self->state_->holder = CompletionState::kWaiter;
     self->complete();
     return self;
   }
-  self->duty_->completion = self;
-  self->call_->when_done([duty = self->duty_, events = self->events_] {
-    hand_to_pool(*duty);
+  self->state_->completion = self;
+  self->call_->when_done([state = self->state_, events = self->events_] {
+    hand_to_pool(*state);
     events->wait_is_over.set();
   });
   return self;
 }
 
-void Completion::hand_to_pool(Duty& duty) {
-  Duty::Holder expected = Duty::kNobody;
-  if (!duty.holder.compare_exchange_strong(expected, Duty::kPool)) return;
-  const std::shared_ptr<Runtime> runtime = duty.completion->runtime_;
-  const Scope scope = duty.completion->call_->scope;
-  GilQueue& queue = static_cast<PythonHost&>(runtime->env().host).gil_queue;
-  queue.post(runtime->calls, scope, [self = std::move(duty.completion)]() mutable {
+void Completion::hand_to_pool(CompletionState& state) {
+  CompletionState::Holder expected = CompletionState::kNobody;
+  if (!state.holder.compare_exchange_strong(expected, CompletionState::kPool)) return;
+  const std::shared_ptr<Runtime> runtime = state.completion->runtime_;
+  const CallScope scope = state.completion->call_->scope;
+  GilQueue& queue = static_cast<PythonEmbedder&>(runtime->env().embedder).gil_queue;
+  queue.post(runtime->calls, scope, [self = std::move(state.completion)]() mutable {
     std::exchange(self, nullptr)->complete();
   });
 }
@@ -59,40 +59,41 @@ void Completion::wait() {
   }
   if (events_->completed.is_set()) return;
   if (call_ && !has_callbacks_) {
-    Duty::Holder expected = Duty::kNobody;
-    if (duty_->holder.compare_exchange_strong(expected, Duty::kWaiter)) wait_on_duty();
+    CompletionState::Holder expected = CompletionState::kNobody;
+    if (state_->holder.compare_exchange_strong(expected, CompletionState::kWaiter))
+      wait_and_complete();
     if (call_->done().is_set()) {
-      const ScopeGuard scope(call_->scope);
+      const CallScopeGuard scope(call_->scope);
       complete();
     }
   }
   wait_for(*runtime_, events_->completed);
 }
 
-void Completion::wait_on_duty() {
+void Completion::wait_and_complete() {
   try {
     wait_for(*runtime_, events_->wait_is_over);
   } catch (...) {
-    give_up_duty();
+    stop_completing();
     throw;
   }
   if (call_->done().is_set()) {
-    duty_->completion.reset();
+    state_->completion.reset();
   } else {
-    give_up_duty();
+    stop_completing();
   }
 }
 
-void Completion::give_up_duty() {
-  duty_->holder = Duty::kNobody;
-  if (call_->done().is_set()) hand_to_pool(*duty_);
+void Completion::stop_completing() {
+  state_->holder = CompletionState::kNobody;
+  if (call_->done().is_set()) hand_to_pool(*state_);
 }
 
 void Completion::complete() {
   if (std::exchange(claimed_, true) || future_.is_done()) return;
   if (call_->failure()) {
     future_.set_error(
-        std::make_exception_ptr(StoredFailure(*call_->failure(), {call_, &call_->unheard})));
+        std::make_exception_ptr(StoredFailure(*call_->failure(), {call_, &call_->unobserved})));
     return;
   }
   py::object result = py::none();
@@ -128,11 +129,12 @@ void Completion::fail(py::handle exception) const {
   }
   Failure failure = describe(error);
   if (future_.is_done()) return;
-  auto unheard = std::make_shared<Unheard>();
-  if (is_interrupt || runtime_->peers.is_stopping()) unheard->hear();
-  unheard->hold(runtime_->env(), call_ ? "the result of a call" : "a future's callback",
-                failure.message);
-  future_.set_error(std::make_exception_ptr(StoredFailure(std::move(failure), std::move(unheard))));
+  auto unobserved = std::make_shared<UnobservedError>();
+  if (is_interrupt || runtime_->peers.is_stopping()) unobserved->mark_observed();
+  unobserved->hold(runtime_->env(), call_ ? "the result of a call" : "a future's callback",
+                   failure.message);
+  future_.set_error(
+      std::make_exception_ptr(StoredFailure(std::move(failure), std::move(unobserved))));
 }
 
 bool Completion::cancel_if_unsent() {

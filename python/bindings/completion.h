@@ -3,7 +3,7 @@
 #include <atomic>
 #include <memory>
 
-#include "api/runtime.h"
+#include "runtime/runtime.h"
 #include "saved_hooks.h"
 #include "torch_future.h"
 
@@ -16,7 +16,7 @@ namespace gradwire::python {
 class Completion {
  public:
   /// For a future that a callback or Python completes.
-  Completion(std::shared_ptr<Runtime> runtime, py::handle future, Scope scope = {});
+  Completion(std::shared_ptr<Runtime> runtime, py::handle future, CallScope scope = {});
 
   /// For a future that `call` completes.
   static std::shared_ptr<Completion> of(std::shared_ptr<Runtime> runtime, py::handle future,
@@ -25,7 +25,7 @@ class Completion {
   const std::shared_ptr<Runtime>& runtime() const { return runtime_; }
 
   /// That in which the call was made, or in which the callback runs.
-  const Scope& scope() const { return scope_; }
+  const CallScope& scope() const { return scope_; }
 
   void wait();
   void succeed(py::object result) const;
@@ -44,7 +44,7 @@ class Completion {
  private:
   /// Who will complete the future. The I/O thread sees only this, which holds nothing of Python's
   /// that it would have to free.
-  struct Duty {
+  struct CompletionState {
     enum Holder : uint8_t { kNobody, kWaiter, kPool };
 
     std::atomic<Holder> holder = kNobody;
@@ -58,18 +58,18 @@ class Completion {
     Event wait_is_over;
   };
 
-  static void hand_to_pool(Duty& duty);
-  void wait_on_duty();
-  void give_up_duty();
+  static void hand_to_pool(CompletionState& state);
+  void wait_and_complete();
+  void stop_completing();
   void complete();
 
   const std::shared_ptr<Runtime> runtime_;
   const TorchFuture future_;
-  const Scope scope_;
+  const CallScope scope_;
   const std::shared_ptr<Events> events_ = std::make_shared<Events>();
   // Both null for a future that Python completes.
   std::shared_ptr<Call> call_;
-  std::shared_ptr<Duty> duty_;
+  std::shared_ptr<CompletionState> state_;
   SavedHooksProbe probe_;       // guarded by the GIL
   bool claimed_ = false;        // guarded by the GIL
   bool has_callbacks_ = false;  // guarded by the GIL

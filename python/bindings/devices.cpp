@@ -13,10 +13,10 @@
 namespace gradwire::python {
 namespace {
 
-OnRead handing_over(Handover::Tensors tensors) {
-  auto handover = std::make_shared<Handover>();
-  handover->give();
-  return [handover, tensors = std::move(tensors)] { handover->take(tensors); };
+OnRead handing_over(StreamSync::Tensors tensors) {
+  auto stream_sync = std::make_shared<StreamSync>();
+  stream_sync->give();
+  return [stream_sync, tensors = std::move(tensors)] { stream_sync->take(tensors); };
 }
 
 void check_device_map(const DeviceMap::Names& names) {
@@ -37,7 +37,7 @@ OnRead on_read_of_reply(const Payload& payload) {
     return handing_over([tensors = std::move(tensors)] { return tensors; });
   }
   return [tensors = std::move(tensors)] {
-    for (const at::Tensor& tensor : tensors) keep_for_current_stream(tensor);
+    for (const at::Tensor& tensor : tensors) record_current_stream(tensor);
   };
 }
 

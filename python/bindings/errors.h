@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "base/failure.h"
-#include "base/unheard.h"
+#include "base/unobserved_error.h"
 #include "gil.h"
 
 /// Errors between C++ and Python. Everything here needs the GIL.
@@ -17,7 +17,7 @@ py::str to_text(std::string_view text);
 py::object to_exception(const Failure& failure);
 py::object to_exception(const std::exception_ptr& error);
 
-/// As Host::describe. `function` is the one that raised it, if known.
+/// As Embedder::describe. `function` is the one that raised it, if known.
 Failure describe(py::handle exception, py::handle function = py::none());
 
 /// In the form in which torch's engine carries a Python exception.
@@ -27,20 +27,20 @@ std::exception_ptr to_exception_ptr(py::handle exception);
 /// hold the waiter's frames, and they the future, in a cycle that Python's collector cannot see.
 class StoredFailure : public std::runtime_error {
  public:
-  StoredFailure(Failure failure, std::shared_ptr<Unheard> unheard)
+  StoredFailure(Failure failure, std::shared_ptr<UnobservedError> unobserved)
       : std::runtime_error(failure.message),
         failure_(std::move(failure)),
-        unheard_(std::move(unheard)) {}
+        unobserved_(std::move(unobserved)) {}
 
   /// For raising it to the user.
   const Failure& read() const {
-    unheard_->hear();
+    unobserved_->mark_observed();
     return failure_;
   }
 
  private:
   Failure failure_;
-  std::shared_ptr<Unheard> unheard_;
+  std::shared_ptr<UnobservedError> unobserved_;
 };
 
 void register_error_translation();

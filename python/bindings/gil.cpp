@@ -72,7 +72,7 @@ py::object call_with(py::handle function, py::handle arguments, py::handle keywo
   return checked(result);
 }
 
-Held::~Held() {
+GilSafeObject::~GilSafeObject() {
   if (Py_IsInitialized() == 0) return;
   const WithGil gil;
   parking_at_exit([&] { Py_DECREF(object_); });

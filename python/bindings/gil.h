@@ -60,12 +60,12 @@ py::object call(py::handle function, Arguments&&... arguments) {
 }
 
 /// A Python object that may be dropped without the GIL, also while the interpreter exits.
-class Held {
+class GilSafeObject {
  public:
-  explicit Held(py::object object) : object_(object.release().ptr()) {}
-  Held(const Held&) = delete;
-  Held& operator=(const Held&) = delete;
-  ~Held();
+  explicit GilSafeObject(py::object object) : object_(object.release().ptr()) {}
+  GilSafeObject(const GilSafeObject&) = delete;
+  GilSafeObject& operator=(const GilSafeObject&) = delete;
+  ~GilSafeObject();
 
   /// Needs the GIL.
   py::object get() const { return py::reinterpret_borrow<py::object>(object_); }

@@ -12,7 +12,7 @@ thread_local bool is_summoning_relief = false;
 
 }  // namespace
 
-void GilQueue::post(Calls& calls, Scope scope, Job job) {
+void GilQueue::post(Calls& calls, CallScope scope, Job job) {
   Lock lock(mutex_);
   entries_.push_back({scope, std::move(job)});
   summon_if_needed(calls, std::move(lock));
@@ -39,7 +39,7 @@ void GilQueue::drain(Calls& calls) {
     summon_if_needed(calls, std::move(lock));
     is_summoning_relief = false;
     const ThreadReset reset = calls.reset_thread_afterwards();
-    const ScopeGuard scope(entry.scope);
+    const CallScopeGuard scope(entry.scope);
     entry.job();
   }
 }

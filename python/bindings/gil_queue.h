@@ -15,12 +15,12 @@ namespace gradwire::python {
 class GilQueue {
  public:
   /// Like Calls::post. The queue must live as long as the pool of `calls`.
-  void post(Calls& calls, Scope scope, Job job);
+  void post(Calls& calls, CallScope scope, Job job);
 
  private:
   using Lock = std::unique_lock<std::mutex>;
   struct Entry {
-    Scope scope;
+    CallScope scope;
     Job job;
   };
 

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "host.h"
+#include "embedder.h"
 
 namespace gradwire::python {
 namespace {
@@ -34,7 +34,7 @@ DeferredInterrupt::~DeferredInterrupt() {
 
 bool DeferredInterrupt::keep(py::handle exception) {
   if (PyErr_GivenExceptionMatches(exception.ptr(), PyExc_KeyboardInterrupt) == 0 ||
-      !PythonHost::is_main_thread()) {
+      !PythonEmbedder::is_main_thread()) {
     return false;
   }
   interrupt_ = py::reinterpret_borrow<py::object>(exception);

@@ -61,8 +61,8 @@ class PythonShard final : public OptimizerShard {
 
   CommitLoad prepare_load(OptimizerState state) override {
     const WithGil gil;
-    const auto prepared =
-        std::make_shared<Held>(call(member("prepare_load"), to_python_object(to_value(state))));
+    const auto prepared = std::make_shared<GilSafeObject>(
+        call(member("prepare_load"), to_python_object(to_value(state))));
     return [this, prepared] {
       const WithGil again;
       return encoder_.all_options(call(member("load"), prepared->get()));
@@ -73,7 +73,7 @@ class PythonShard final : public OptimizerShard {
   py::object member(const char* name) const { return shard_.get().attr(name); }
 
   const OptimizerValueEncoder encoder_;
-  const Held shard_;
+  const GilSafeObject shard_;
 };
 
 class PythonShardFactory final : public ShardFactory {

@@ -7,7 +7,7 @@
 
 #include "devices.h"
 #include "hooks.h"
-#include "optim/host_objects.h"
+#include "optim/embedder_objects.h"
 #include "values.h"
 
 namespace gradwire::python {
@@ -72,7 +72,7 @@ Value OptimizerValueEncoder::encode(py::handle object, size_t depth) const {
     }
     return {std::move(map)};
   }
-  return wrap_host_object(
+  return wrap_embedder_object(
       references, std::make_shared<PythonObject>(py::reinterpret_borrow<py::object>(object)),
       reinterpret_cast<uintptr_t>(raw),
       summarize && may_descend ? encode(summary_of(object), depth + 1) : Value());
@@ -111,9 +111,9 @@ OptimizerState OptimizerValueEncoder::state(const py::tuple& parts) const {
 }
 
 py::object to_python_object(const Value& value) {
-  if (is_host_object(value)) {
-    const std::shared_ptr<Object> local = local_host_object(value);
-    return local ? PythonObject::in(*local) : decode(host_object_payload(value));
+  if (is_embedder_object(value)) {
+    const std::shared_ptr<OwnedObject> local = local_embedder_object(value);
+    return local ? PythonObject::in(*local) : decode(embedder_object_payload(value));
   }
   return std::visit(
       [&]<class T>(const T& held) -> py::object {

@@ -1,12 +1,12 @@
 #include "runner.h"
 
-#include "api/builtins.h"
+#include "cross_language.h"
 #include "errors.h"
 #include "function_names.h"
 #include "hooks.h"
-#include "neutral.h"
 #include "optimizer_shard.h"
 #include "rpc/thread_reset.h"
+#include "runtime/builtins.h"
 #include "values.h"
 #include "waits.h"
 
@@ -76,10 +76,10 @@ bool postpone(const std::shared_ptr<Invocation>& invocation, const py::tuple& pa
   const std::shared_ptr<Slot> slot = table.slot(*reference);
   if (slot->done().is_set()) return false;
   const auto rest =
-      std::make_shared<Job>([invocation, &table, held = std::make_shared<Held>(parts)] {
+      std::make_shared<Job>([invocation, &table, held = std::make_shared<GilSafeObject>(parts)] {
         if (table.peers().is_lost(table.peers().self().id)) return;
         const ThreadReset reset(table.env(), table.peers());
-        const ScopeGuard scope(invocation->scope());
+        const CallScopeGuard scope(invocation->scope());
         const ParameterLock::Reader reader(table.env().parameter_lock, invocation->scope().context,
                                            invocation->caller());
         const WithGil gil;
@@ -124,7 +124,7 @@ EncodedCall encode_call_by_name(py::handle name, py::handle args, py::handle kwa
   if (!keywords_of(kwargs).is_none()) {
     throw py::type_error(request.describe() + " is by name, and so takes no keyword arguments");
   }
-  return {std::move(request), encode_neutral_arguments(positional_of(args))};
+  return {std::move(request), encode_cross_language_arguments(positional_of(args))};
 }
 
 }  // namespace
@@ -190,8 +190,9 @@ void finish(Invocation& invocation, py::object result) {
     invocation.finish(std::make_shared<PythonObject>(std::move(result)));
     return;
   }
-  const Payload payload = invocation.request().is_neutral() ? encode_neutral(result)
-                                                            : encode(result, invocation.caller());
+  const Payload payload = invocation.request().is_cross_language()
+                              ? encode_cross_language(result)
+                              : encode(result, invocation.caller());
   const WithoutGilIfLarge maybe_released(payload);
   invocation.reply(payload);
 }

@@ -26,7 +26,7 @@ class ResultHolder final : public c10::ivalue::PyObjectHolder {
   static constexpr const char* kOpaque = "TorchScript cannot use the result of a gradwire call";
 
   PyObject* const address_;
-  const Held result_;
+  const GilSafeObject result_;
   const std::function<void()> on_read_;
 };
 

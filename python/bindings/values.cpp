@@ -4,9 +4,9 @@
 
 #include <span>
 
+#include "cross_language.h"
 #include "devices.h"
 #include "hooks.h"
-#include "neutral.h"
 #include "rref/references.h"
 #include "wire/message_pack.h"
 
@@ -17,9 +17,9 @@ using message_pack::Extension;
 using message_pack::Packer;
 
 /// Takes only exact built-in types, so that what arrives is what pickle would have given.
-class PlainEncoder {
+class BuiltinEncoder {
  public:
-  explicit PlainEncoder(Payload& payload) : packer_(payload) {}
+  explicit BuiltinEncoder(Payload& payload) : packer_(payload) {}
 
   /// False if the value needs pickle. Runs no Python code, so containers cannot change under it.
   bool encode(PyObject* value, size_t depth = 1) {
@@ -94,7 +94,7 @@ py::object wrap(const std::shared_ptr<Reference>& reference) {
   return call(hooks().wrap_handle, reference);
 }
 
-py::object decode_plain(const msgpack::object& object, const Payload& payload);
+py::object decode_builtins(const msgpack::object& object, const Payload& payload);
 
 py::object decode_text(const msgpack::object_str& text) {
   PyObject* decoded = PyUnicode_DecodeUTF8(text.ptr, text.size, nullptr);
@@ -107,8 +107,9 @@ py::object decode_text(const msgpack::object_str& text) {
 py::object decode_map(std::span<const msgpack::object_kv> items, const Payload& payload) {
   py::object map = py::dict();
   for (const msgpack::object_kv& item : items) {
-    const py::object key = decode_plain(item.key, payload);
-    if (PyDict_SetItem(map.ptr(), key.ptr(), decode_plain(item.val, payload).ptr()) == 0) continue;
+    const py::object key = decode_builtins(item.key, payload);
+    if (PyDict_SetItem(map.ptr(), key.ptr(), decode_builtins(item.val, payload).ptr()) == 0)
+      continue;
     if (PyErr_ExceptionMatches(PyExc_TypeError) == 0) throw py::error_already_set();
     PyErr_Clear();
     throw Error("Python cannot read a map with a list or a map in its keys; use a tuple or a pair");
@@ -122,13 +123,13 @@ py::object decode_array(std::span<const msgpack::object> items, const Payload& p
   const auto size = std::ssize(items);
   py::object sequence = checked(is_tuple ? PyTuple_New(size) : PyList_New(size));
   for (size_t i = 0; i < items.size(); ++i) {
-    PyObject* item = decode_plain(items[i], payload).release().ptr();
+    PyObject* item = decode_builtins(items[i], payload).release().ptr();
     PySequence_Fast_ITEMS(sequence.ptr())[i] = item;
   }
   return sequence;
 }
 
-py::object decode_plain(const msgpack::object& object, const Payload& payload) {
+py::object decode_builtins(const msgpack::object& object, const Payload& payload) {
   switch (object.type) {
     case msgpack::type::NIL:
       return py::none();
@@ -165,7 +166,7 @@ py::object decode_plain(const msgpack::object& object, const Payload& payload) {
 
 Payload encode(py::handle value, std::optional<PeerId> reader) {
   Payload payload;
-  if (PlainEncoder(payload).encode(value.ptr())) return payload;
+  if (BuiltinEncoder(payload).encode(value.ptr())) return payload;
 
   const py::tuple parts =
       call(hooks().dumps, value, reader ? py::object(py::int_(*reader)) : py::none());
@@ -179,7 +180,7 @@ py::object decode(const Payload& payload) {
   start_accelerators(payload);
   if (payload.format == Payload::Format::kMessagePack) {
     msgpack::zone zone(message_pack::kZoneBytes);
-    return decode_plain(message_pack::unpack(payload, zone), payload);
+    return decode_builtins(message_pack::unpack(payload, zone), payload);
   }
   py::list tensors;
   for (const at::Tensor& tensor : payload.tensors) tensors.append(from_tensor(tensor));
@@ -227,12 +228,12 @@ Payload PythonObject::encode() const {
   return python::encode(object_.get());
 }
 
-Payload PythonObject::encode_neutral() const {
+Payload PythonObject::encode_cross_language() const {
   const WithGil gil;
-  return python::encode_neutral(object_.get());
+  return python::encode_cross_language(object_.get());
 }
 
-py::object PythonObject::in(const Object& value) {
+py::object PythonObject::in(const OwnedObject& value) {
   if (const auto* ours = dynamic_cast<const PythonObject*>(&value)) return ours->object_.get();
   throw Error("the value of this reference is not a Python object");
 }

@@ -32,18 +32,18 @@ class WithoutGilIfLarge {
 };
 
 /// A Python object as the value of a reference. Needs no GIL to encode or drop.
-class PythonObject final : public Object {
+class PythonObject final : public OwnedObject {
  public:
   explicit PythonObject(py::object object) : object_(std::move(object)) {}
 
   Payload encode() const override;
-  Payload encode_neutral() const override;
+  Payload encode_cross_language() const override;
 
   /// Throws if `value` is of another language.
-  static py::object in(const Object& value);
+  static py::object in(const OwnedObject& value);
 
  private:
-  const Held object_;
+  const GilSafeObject object_;
 };
 
 }  // namespace gradwire::python

@@ -32,12 +32,12 @@ void wait_for(Runtime& runtime, Event& event) {
 
 Payload reply_of(Runtime& runtime, Call& call) {
   if (call.failure()) {
-    call.unheard.hear();
-    runtime.env().host.raise(*call.failure());
+    call.unobserved.mark_observed();
+    runtime.env().embedder.raise(*call.failure());
   }
   std::optional<WithoutGil> released;  // while tensors are copied to an accelerator
   if (!call.request.devices.empty() && !call.value().frame.blobs.empty()) released.emplace();
-  return runtime.courier.open(std::move(call.value()));
+  return runtime.codec.open(std::move(call.value()));
 }
 
 py::object await_result(Runtime& runtime, Call& call) {
@@ -57,7 +57,7 @@ py::object await_local_value(const Reference& reference, Duration timeout) {
   References& references = reference.table();
   std::optional<WithoutGil> released;
   if (!references.slot(reference)->done().is_set()) released.emplace();
-  const std::shared_ptr<Object> value = references.await_value(reference, timeout);
+  const std::shared_ptr<OwnedObject> value = references.await_value(reference, timeout);
   released.reset();
   return PythonObject::in(*value);
 }

@@ -2,8 +2,8 @@
 
 #include <optional>
 
-#include "api/runtime.h"
 #include "gil.h"
+#include "runtime/runtime.h"
 
 /// Waiting on behalf of Python. These need the GIL, and give it up while they wait.
 namespace gradwire::python {

@@ -1,8 +1,8 @@
 #include "gradwire/context.h"
 
-#include "api/runtime.h"
 #include "autograd/backward.h"
 #include "autograd/context_state.h"
+#include "runtime/runtime.h"
 
 namespace gradwire {
 

@@ -5,10 +5,10 @@
 #include <exception>
 #include <mutex>
 
-#include "api/values.h"
 #include "base/text.h"
-#include "base/unheard.h"
+#include "base/unobserved_error.h"
 #include "rpc/call_wait.h"
+#include "runtime/boxed_object.h"
 
 namespace gradwire {
 namespace {
@@ -41,16 +41,16 @@ class Outcome {
 };
 
 /// What a callback from `then` returns or throws.
-struct Continuation : Eventual<Outcome> {
-  Unheard unheard;
-  Handover handover;
+struct Continuation : Promise<Outcome> {
+  UnobservedError unobserved;
+  StreamSync stream_sync;
 };
 
-/// A future over an Eventual, which a subclass knows how to read.
+/// A future over an Promise, which a subclass knows how to read.
 template <class Source>
 class Waitable : public FutureState {
  public:
-  Waitable(std::shared_ptr<Runtime> runtime, std::shared_ptr<Source> source, Scope scope)
+  Waitable(std::shared_ptr<Runtime> runtime, std::shared_ptr<Source> source, CallScope scope)
       : runtime_(std::move(runtime)), source_(std::move(source)), scope_(scope) {}
 
   bool ready() final { return source_->done().is_set(); }
@@ -68,7 +68,7 @@ class Waitable : public FutureState {
  private:
   const std::shared_ptr<Runtime> runtime_;
   const std::shared_ptr<Source> source_;
-  const Scope scope_;
+  const CallScope scope_;
 };
 
 class CallFuture final : public Waitable<Call> {
@@ -80,17 +80,17 @@ class CallFuture final : public Waitable<Call> {
     const CallWait shown(runtime().env(), runtime().peers, source());
     wait();
     if (source().failure()) {
-      source().unheard.hear();
+      source().unobserved.mark_observed();
       source().failure()->raise();
     }
     std::call_once(opened_, [this] {
       reply_ = Outcome([this] {
-        const Payload payload = runtime().courier.open(std::move(source().value()));
+        const Payload payload = runtime().codec.open(std::move(source().value()));
         on_devices_ = on_accelerators(payload.tensors);
         return Box::of(from_payload(payload));
       });
     });
-    for (const at::Tensor& tensor : on_devices_) keep_for_current_stream(tensor);
+    for (const at::Tensor& tensor : on_devices_) record_current_stream(tensor);
     return reply_.get();
   }
 
@@ -111,9 +111,9 @@ class CallbackFuture final : public Waitable<Continuation> {
 
   Box get() override {
     wait();
-    source().unheard.hear();
+    source().unobserved.mark_observed();
     Box result = source().value().get();
-    source().handover.take([&] { return to_payload(result.encode()).tensors; });
+    source().stream_sync.take([&] { return to_payload(result.encode()).tensors; });
     return result;
   }
 
@@ -123,24 +123,25 @@ class CallbackFuture final : public Waitable<Continuation> {
 template <class Source>
 std::shared_ptr<FutureState> Waitable<Source>::then(std::function<Box()> callback) {
   runtime_->env().refuse_if_inherited();
-  const Scope scope = Scope::current().context != 0 ? Scope::current() : scope_;
+  const CallScope scope = CallScope::current().context != 0 ? CallScope::current() : scope_;
   auto next = std::make_shared<Continuation>();
   // Moved on whole, so that the user's objects are never dropped on the I/O thread.
-  const auto job = std::make_shared<Job>([runtime = runtime_.get(), next,
-                                          callback = std::move(callback),
-                                          streams = current_streams()] {
-    Outcome outcome([&] {
-      const c10::MultiStreamGuard guard(streams);
-      Box result = callback();
-      next->handover.give();
-      return result;
-    });
-    if (outcome.error() && !runtime->peers.is_stopping()) {
-      const Environment& env = runtime->env();
-      next->unheard.hold(env, "a future's callback", env.host.describe(outcome.error()).message);
-    }
-    next->succeed(std::move(outcome));
-  });
+  const auto job =
+      std::make_shared<Job>([runtime = runtime_.get(), next, callback = std::move(callback),
+                             streams = current_streams()] {
+        Outcome outcome([&] {
+          const c10::MultiStreamGuard guard(streams);
+          Box result = callback();
+          next->stream_sync.give();
+          return result;
+        });
+        if (outcome.error() && !runtime->peers.is_stopping()) {
+          const Environment& env = runtime->env();
+          next->unobserved.hold(env, "a future's callback",
+                                env.embedder.describe(outcome.error()).message);
+        }
+        next->succeed(std::move(outcome));
+      });
   source_->when_done([runtime = runtime_.get(), scope, job] {
     runtime->calls.post(scope, std::exchange(*job, nullptr));
   });
@@ -151,7 +152,7 @@ std::shared_ptr<FutureState> Waitable<Source>::then(std::function<Box()> callbac
 
 std::shared_ptr<FutureState> future_of(std::shared_ptr<Runtime> runtime,
                                        std::shared_ptr<Call> call) {
-  const Scope scope = call->scope;
+  const CallScope scope = call->scope;
   return std::make_shared<CallFuture>(std::move(runtime), std::move(call), scope);
 }
 

@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 
-#include "api/runtime.h"
 #include "gradwire/future.h"
+#include "runtime/runtime.h"
 
 namespace gradwire {
 

@@ -3,7 +3,7 @@
 #include "gradwire/trace.h"
 #include "gradwire/worker.h"
 #include "observe/observer.h"
-#include "observe/tracing.h"
+#include "observe/trace/tracing.h"
 
 namespace gradwire {
 namespace {

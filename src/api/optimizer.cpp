@@ -2,17 +2,17 @@
 
 #include <ATen/ops/empty.h>
 
-#include "api/builtins.h"
-#include "api/runtime.h"
 #include "base/text.h"
 #include "gradwire/worker.h"
 #include "optim/coordinator.h"
 #include "optim/libtorch_records.h"
+#include "runtime/builtins.h"
+#include "runtime/runtime.h"
 
 namespace gradwire {
 namespace {
 
-using Stock = torch::optim::Optimizer;
+using TorchOptimizer = torch::optim::Optimizer;
 
 std::vector<at::Tensor> stand_ins(size_t count) {
   std::vector<at::Tensor> tensors(count);
@@ -20,10 +20,10 @@ std::vector<at::Tensor> stand_ins(size_t count) {
   return tensors;
 }
 
-/// Where each parameter's state is in `stock`, by the parameter's number.
-std::vector<void*> keys_of(const Stock& stock) {
+/// Where each parameter's state is in `torch_optimizer`, by the parameter's number.
+std::vector<void*> keys_of(const TorchOptimizer& torch_optimizer) {
   std::vector<void*> keys;
-  for (const auto& group : stock.param_groups()) {
+  for (const auto& group : torch_optimizer.param_groups()) {
     for (const at::Tensor& each : group.params()) keys.push_back(each.unsafeGetTensorImpl());
   }
   return keys;
@@ -46,24 +46,25 @@ struct Optimizer::State {
       : algorithm(Algorithm::of(options)),
         coordinator(shard_client(runtime_of(worker), nullptr),
                     std::make_shared<LibtorchSpec>(algorithm.name)),
-        outline(algorithm.make({}, options)) {
-    outline->param_groups().clear();
+        prototype(algorithm.make({}, options)) {
+    prototype->param_groups().clear();
   }
 
   const Algorithm& algorithm;
   OptimizerCoordinator coordinator;
   /// Has the groups and their options, with a stand-in for each parameter, and no state.
-  std::unique_ptr<Stock> outline;
+  std::unique_ptr<TorchOptimizer> prototype;
 
-  std::unique_ptr<Stock> copy_of_outline() const {
-    std::unique_ptr<Stock> copy = algorithm.make({}, outline->defaults());
-    copy->param_groups() = std::vector(outline->param_groups());
+  std::unique_ptr<TorchOptimizer> copy_of_prototype() const {
+    std::unique_ptr<TorchOptimizer> copy = algorithm.make({}, prototype->defaults());
+    copy->param_groups() = std::vector(prototype->param_groups());
     return copy;
   }
 
-  std::vector<Record> options_of(Stock& stock) const {
+  std::vector<Record> options_of(TorchOptimizer& torch_optimizer) const {
     std::vector<Record> all;
-    for (auto& group : stock.param_groups()) all.push_back(record_of(algorithm, group.options()));
+    for (auto& group : torch_optimizer.param_groups())
+      all.push_back(record_of(algorithm, group.options()));
     return all;
   }
 
@@ -98,27 +99,27 @@ size_t Optimizer::add_group(const std::vector<Ref<at::Tensor>>& parameters,
     group.parameters.push_back(to_value(each).as<std::shared_ptr<Reference>>());
   }
   const size_t count = state_->coordinator.add_groups({group}).kept.front().size();
-  auto& groups = state_->outline->param_groups();
+  auto& groups = state_->prototype->param_groups();
   groups.emplace_back(stand_ins(count), std::move(own));
   return groups.size() - 1;
 }
 
 torch::optim::OptimizerOptions& Optimizer::options(size_t group) {
-  auto& groups = state_->outline->param_groups();
+  auto& groups = state_->prototype->param_groups();
   if (group < groups.size()) return groups[group].options();
   throw Error(concat("there is no parameter group ", group, "; the optimizer has ", groups.size()));
 }
 
-Stock& Optimizer::for_scheduler() {
-  return *state_->outline;
+TorchOptimizer& Optimizer::for_scheduler() {
+  return *state_->prototype;
 }
 
 void Optimizer::step(const Context& context) {
-  state_->coordinator.step(context.id(), state_->options_of(*state_->outline));
+  state_->coordinator.step(context.id(), state_->options_of(*state_->prototype));
 }
 
 void Optimizer::step() {
-  state_->coordinator.step(0, state_->options_of(*state_->outline));
+  state_->coordinator.step(0, state_->options_of(*state_->prototype));
 }
 
 void Optimizer::zero_grad() {
@@ -134,7 +135,7 @@ double Optimizer::clip_grad_norm(double max_norm, double norm_type) {
 }
 
 void Optimizer::save(torch::serialize::OutputArchive& archive) const {
-  const std::unique_ptr<Stock> whole = state_->copy_of_outline();
+  const std::unique_ptr<TorchOptimizer> whole = state_->copy_of_prototype();
   const std::vector<void*> keys = keys_of(*whole);
   const OptimizerState saved = state_->coordinator.state(state_->options_of(*whole));
   for (const auto& [number, record] : saved.parameters) {
@@ -146,7 +147,7 @@ void Optimizer::save(torch::serialize::OutputArchive& archive) const {
 
 void Optimizer::load(torch::serialize::InputArchive& archive) {
   const Algorithm& algorithm = state_->algorithm;
-  const std::unique_ptr<Stock> whole = state_->copy_of_outline();
+  const std::unique_ptr<TorchOptimizer> whole = state_->copy_of_prototype();
   try {
     whole->load(archive);
   } catch (const c10::Error& error) {

@@ -1,7 +1,7 @@
 #include "gradwire/ref.h"
 
 #include "api/futures.h"
-#include "api/values.h"
+#include "runtime/boxed_object.h"
 
 namespace gradwire::detail {
 
@@ -15,7 +15,8 @@ bool is_owner(const Reference& reference) {
 }
 
 Box local_value(const Reference& reference) {
-  const std::shared_ptr<Object> value = reference.table().await_value(reference, Duration::zero());
+  const std::shared_ptr<OwnedObject> value =
+      reference.table().await_value(reference, Duration::zero());
   if (const auto* boxed = dynamic_cast<const BoxedObject*>(value.get())) return boxed->box;
   throw Error("the value of this reference is not a C++ object");
 }

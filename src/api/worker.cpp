@@ -1,9 +1,9 @@
 #include "gradwire/worker.h"
 
-#include "api/builtins.h"
 #include "api/futures.h"
-#include "api/values.h"
 #include "rpc/profiler_range.h"
+#include "runtime/boxed_object.h"
+#include "runtime/builtins.h"
 
 namespace gradwire {
 namespace {
@@ -45,8 +45,8 @@ void Worker::define_erased(const std::string& name, detail::Function function) {
 
 void Worker::join() {
   if (state_->runtime) throw Error("worker '" + name() + "' has joined already");
-  state_->runtime = Runtime::join(state_->name, state_->options, std::make_shared<Host>());
-  state_->runtime->calls.set_runner(Request::Language::kRegistered, state_->functions);
+  state_->runtime = Runtime::join(state_->name, state_->options, std::make_shared<Embedder>());
+  state_->runtime->calls.set_runner(Request::Language::kCrossLanguage, state_->functions);
   try {
     state_->runtime->start();
   } catch (...) {

@@ -14,7 +14,7 @@
 namespace gradwire {
 namespace {
 
-Plan plan_for(GlobalId context, bool keep_graph, bool create_graph) {
+PassOptions options_for(GlobalId context, bool keep_graph, bool create_graph) {
   return {.context = context,
           .keep_graph = keep_graph,
           .create_graph = create_graph,
@@ -52,24 +52,24 @@ edge_list edges_of(const std::vector<at::Tensor>& roots, std::vector<at::Tensor>
   return edges;
 }
 
-bool uses_device_threads(const Part& part) {
+bool uses_device_threads(const LocalSubgraph& part) {
   const auto on_device = [](Node* node) { return node->stream().has_value(); };
   return c10::AutogradState::get_tls_state().get_multithreading_enabled() &&
          (std::ranges::any_of(part.others, on_device) ||
           std::ranges::any_of(part.recvs, on_device));
 }
 
-Mark mark_of_task(int task) {
-  return {Mark::Kind::kLinkedBackward, 0, static_cast<uint64_t>(task)};
+TracePoint mark_of_task(int task) {
+  return {TracePoint::Kind::kLinkedBackward, 0, static_cast<uint64_t>(task)};
 }
 
 /// Gives a stopped pass's failure the form that the user's own engine call should throw.
 template <class Action>
-auto raising(Host& host, Pass& pass, const Action& action) {
+auto raising(Embedder& embedder, Pass& pass, const Action& action) {
   try {
     return action();
   } catch (const Pass::Stopped&) {
-    if (const auto failure = pass.failure(); failure && pass.linked) host.raise(*failure);
+    if (const auto failure = pass.failure(); failure && pass.linked) embedder.raise(*failure);
     throw;
   }
 }
@@ -78,18 +78,18 @@ auto raising(Host& host, Pass& pass, const Action& action) {
 
 /// Ends a pass that the user's own engine call leads. The graph task owns it through a final
 /// callback, which does not run if the task fails; then the destructor stops the peers.
-class Backward::LinkedRun {
+class Backward::EngineDrivenPass {
  public:
-  LinkedRun(Backward& backward, std::shared_ptr<Pass> pass, WorkTracker::Token token)
+  EngineDrivenPass(Backward& backward, std::shared_ptr<Pass> pass, WorkTracker::Token token)
       : backward_(backward.env_.share(&backward)),
         pass_(std::move(pass)),
         token_(std::move(token)) {
     backward.set_pass_of_task(task_, pass_);
   }
-  LinkedRun(const LinkedRun&) = delete;
-  LinkedRun& operator=(const LinkedRun&) = delete;
+  EngineDrivenPass(const EngineDrivenPass&) = delete;
+  EngineDrivenPass& operator=(const EngineDrivenPass&) = delete;
 
-  ~LinkedRun() {
+  ~EngineDrivenPass() {
     backward_->set_pass_of_task(task_, nullptr);
     backward_->env_.timeline.end(mark_of_task(task_));
     if (ended_) return;
@@ -101,10 +101,10 @@ class Backward::LinkedRun {
   }
 
   void end() {
-    lead_home_streams();  // for functions that read `.grad`
+    join_default_streams();  // for functions that read `.grad`
     ended_ = true;
     backward_->table_.end_as_root(*pass_);
-    if (const auto failure = pass_->failure()) backward_->env_.host.raise(*failure);
+    if (const auto failure = pass_->failure()) backward_->env_.embedder.raise(*failure);
   }
 
  private:
@@ -115,22 +115,22 @@ class Backward::LinkedRun {
   bool ended_ = false;
 };
 
-Backward::Backward(const Environment& env, Peers& peers, Courier& courier, Calls& calls,
+Backward::Backward(const Environment& env, Peers& peers, MessageCodec& codec, Calls& calls,
                    Contexts& contexts, WorkTracker& work_tracker)
     : env_(env),
       peers_(peers),
       calls_(calls),
       contexts_(contexts),
       work_tracker_(work_tracker),
-      table_(env, peers, courier, calls.outbox(), contexts,
+      table_(env, peers, codec, calls.send_queue(), contexts,
              [this](std::shared_ptr<Pass> pass, Frontier seeds) {
-               const Scope scope{pass->plan.context, true};
+               const CallScope scope{pass->options.context, true};
                calls_.post(scope, [this, pass = std::move(pass), seeds = std::move(seeds)] {
                  serve(pass, seeds);
                  table_.end_as_peer(*pass);
                });
              }),
-      recorder_(env, peers, courier, contexts, *this) {
+      recorder_(env, peers, codec, contexts, *this) {
   // In a forked process, Python's torch destroys and rebuilds its engine on first use, with no
   // lock. That must be over before two passes can start at once.
   torch::autograd::Engine::get_default_engine();
@@ -139,25 +139,25 @@ Backward::Backward(const Environment& env, Peers& peers, Courier& courier, Calls
 void Backward::run(GlobalId context, const std::vector<at::Tensor>& roots,
                    std::vector<at::Tensor> gradients, bool retain_graph, bool create_graph) {
   contexts_.get(context);
-  const Span span(env_.timeline, {Mark::Kind::kBackward, peers_.self().id});
+  const Span span(env_.timeline, {TracePoint::Kind::kBackward, peers_.self().id});
   const edge_list edges = edges_of(roots, gradients);
-  Plan plan = plan_for(context, retain_graph || create_graph, create_graph);
-  plan.into_context = true;
-  const Part part = discover(edges, plan);
+  PassOptions options = options_for(context, retain_graph || create_graph, create_graph);
+  options.into_context = true;
+  const LocalSubgraph part = discover(edges, options);
 
   const WorkTracker::Token token = work_tracker_.begin();
-  const ScopeGuard scope({context, true});  // for calls that hooks and checkpoints make
+  const CallScopeGuard scope({context, true});  // for calls that hooks and checkpoints make
   const ParameterLock::Reader reader(env_.parameter_lock, context, peers_.self().id);
-  const std::shared_ptr<Pass> pass = start(std::move(plan), part);
+  const std::shared_ptr<Pass> pass = start(std::move(options), part);
   run_part(pass, part, edges, std::move(gradients));
   table_.end_as_root(*pass);
-  if (const auto failure = pass->failure()) env_.host.raise(*failure);
+  if (const auto failure = pass->failure()) env_.embedder.raise(*failure);
 }
 
-std::shared_ptr<Pass> Backward::start(Plan plan, const Part& part) {
-  std::shared_ptr<Pass> pass = table_.start_as_root(std::move(plan), part);
+std::shared_ptr<Pass> Backward::start(PassOptions options, const LocalSubgraph& part) {
+  std::shared_ptr<Pass> pass = table_.start_as_root(std::move(options), part);
   const Duration timeout = calls_.default_timeout();
-  pass->patience = timeout;
+  pass->timeout = timeout;
   pass->timed_out = [this, timeout](const std::set<PeerId>& unfinished) {
     std::string names;
     for (const PeerId peer : unfinished) names += " " + peers_.member(peer).name;
@@ -171,40 +171,40 @@ std::shared_ptr<Pass> Backward::start_linked(Recv& first) {
   env_.refuse_if_inherited();
   const std::lock_guard lock(link_mutex_);
   if (auto started = pass_of_current_task()) return started;
-  Plan plan =
-      plan_for(first.crossing.send.context, torch::autograd::get_current_graph_task_keep_graph(),
-               c10::GradMode::is_enabled());
-  const Part part = discover_running(first, plan);
-  if (plan.deterministic && uses_device_threads(part)) {
+  PassOptions options = options_for(first.remote_edge.send.context,
+                                        torch::autograd::get_current_graph_task_keep_graph(),
+                                        c10::GradMode::is_enabled());
+  const LocalSubgraph part = discover_running(first, options);
+  if (options.deterministic && uses_device_threads(part)) {
     // The peers' fixed order needs this worker's Sends to wait in theirs, which takes one thread.
-    plan.deterministic = false;
+    options.deterministic = false;
     TORCH_WARN(
         "gradwire: this backward pass is not repeatable, because torch's device threads run "
         "it. Start it inside its autograd context, and leave multithreading off there.");
   }
-  note_plain_pass(plan);
+  note_plain_pass(options);
   WorkTracker::Token token = work_tracker_.begin();
   env_.timeline.begin(mark_of_task(torch::autograd::get_current_graph_task_id()));
-  std::shared_ptr<Pass> pass = start(std::move(plan), part);
+  std::shared_ptr<Pass> pass = start(std::move(options), part);
   pass->linked = true;
   torch::autograd::Engine::get_default_engine().queue_callback(
-      [run = std::make_shared<LinkedRun>(*this, pass, std::move(token))] { run->end(); });
+      [run = std::make_shared<EngineDrivenPass>(*this, pass, std::move(token))] { run->end(); });
   return pass;
 }
 
 void Backward::serve(const std::shared_ptr<Pass>& pass, const Frontier& seeds) {
-  const Span span(env_.timeline, {Mark::Kind::kBackward, creator_of(pass->id), pass->id});
+  const Span span(env_.timeline, {TracePoint::Kind::kBackward, creator_of(pass->id), pass->id});
   try {
     edge_list starts;
-    for (const SendName& seed : seeds) {
+    for (const SendId& seed : seeds) {
       NodePtr send = contexts_.get(seed.context)->find_send(seed.id);
       if (!send) contexts_.not_found(seed.context).raise();
       starts.emplace_back(std::move(send), 0);
     }
-    const Part part = discover(starts, pass->plan);
+    const LocalSubgraph part = discover(starts, pass->options);
     table_.require(*pass, part);
     std::optional<AnomalyCheck> anomaly_check;
-    if (pass->plan.check_nan) anomaly_check.emplace();
+    if (pass->options.check_nan) anomaly_check.emplace();
     run_part(pass, part, {}, {});
   } catch (const std::exception&) {
     fail_here(*pass, std::current_exception());
@@ -212,23 +212,24 @@ void Backward::serve(const std::shared_ptr<Pass>& pass, const Frontier& seeds) {
 }
 
 /// Leaves any error in `pass`.
-void Backward::run_part(const std::shared_ptr<Pass>& pass, const Part& part, const edge_list& roots,
-                        variable_list gradients) {
+void Backward::run_part(const std::shared_ptr<Pass>& pass, const LocalSubgraph& part,
+                        const edge_list& roots, variable_list gradients) {
   std::optional<int> task;
   const GateHooks hooks{
       .on_start = [&](int id) { set_pass_of_task(*(task = id), pass); },
-      .open_gradient = [this](Parcel parcel) { return table_.open_gradient(std::move(parcel)); }};
+      .open_gradient =
+          [this](IncomingMessage incoming) { return table_.open_gradient(std::move(incoming)); }};
   bool failed = false;
   try {
     pass->check();
     std::shared_ptr<ContextState> state;
     std::optional<Capture> capture;
-    if (pass->plan.into_context) {
-      state = contexts_.get(pass->plan.context);
+    if (pass->options.into_context) {
+      state = contexts_.get(pass->options.context);
       capture.emplace(env_, part, state->gradients, find_replicated_);
-      note_context_pass(pass->plan.context, *state, *capture);
+      note_context_pass(pass->options.context, *state, *capture);
     } else {
-      note_plain_pass(pass->plan);
+      note_plain_pass(pass->options);
     }
     run_gated(*pass, part, roots, std::move(gradients), capture ? &*capture : nullptr, hooks);
   } catch (const std::exception&) {
@@ -240,8 +241,9 @@ void Backward::run_part(const std::shared_ptr<Pass>& pass, const Part& part, con
   if (failed) flush_engine_queue();
 }
 
-void Backward::note_plain_pass(const Plan& plan) {
-  const std::shared_ptr<ContextState> state = plan.wanted ? nullptr : contexts_.find(plan.context);
+void Backward::note_plain_pass(const PassOptions& options) {
+  const std::shared_ptr<ContextState> state =
+      options.wanted ? nullptr : contexts_.find(options.context);
   if (state) state->had_plain_pass = true;
 }
 
@@ -257,7 +259,7 @@ void Backward::note_context_pass(GlobalId context, ContextState& state, const Ca
 }
 
 void Backward::fail_here(Pass& pass, const std::exception_ptr& error) {
-  Failure failure = env_.host.describe(error);
+  Failure failure = env_.embedder.describe(error);
   failure.kind = Failure::Kind::kBackward;
   failure.worker = peers_.self().name;
   failure.message = concat("The backward pass failed on worker '", failure.worker,
@@ -269,8 +271,9 @@ at::Tensor Backward::run(const Send& send) {
   const std::shared_ptr<Pass> pass = pass_of_current_task();
   if (!pass) throw Error("a gradwire::Send can run only behind its Recv");
   if (!pass->linked) return {};  // its gate brings the gradient
-  return raising(env_.host, *pass,
-                 [&] { return table_.open_gradient(pass->take(send.crossing.send.id).parcel); });
+  return raising(env_.embedder, *pass, [&] {
+    return table_.open_gradient(pass->take(send.remote_edge.send.id).incoming);
+  });
 }
 
 void Backward::run(Recv& recv, const at::Tensor& gradient) {
@@ -279,8 +282,8 @@ void Backward::run(Recv& recv, const at::Tensor& gradient) {
   }
   std::shared_ptr<Pass> pass = pass_of_current_task();
   if (!pass) pass = start_linked(recv);
-  raising(env_.host, *pass, [&] { pass->check(); });
-  if (pass->plan.includes(recv.crossing)) table_.post_gradient(*pass, recv, gradient);
+  raising(env_.embedder, *pass, [&] { pass->check(); });
+  if (pass->options.includes(recv.remote_edge)) table_.post_gradient(*pass, recv, gradient);
 }
 
 std::shared_ptr<Pass> Backward::pass_of_current_task() {

@@ -16,15 +16,15 @@ namespace gradwire {
 /// by reaching a Recv, and this worker's part of other workers' passes. Thread-safe.
 class Backward final : private NodeActions {
  public:
-  Backward(const Environment& env, Peers& peers, Courier& courier, Calls& calls, Contexts& contexts,
-           WorkTracker& work_tracker);
+  Backward(const Environment& env, Peers& peers, MessageCodec& codec, Calls& calls,
+           Contexts& contexts, WorkTracker& work_tracker);
 
   /// For the time before the worker starts.
   void set_find_replicated(FindReplicated find) { find_replicated_ = std::move(find); }
 
   /// Adds the gradients of `roots` to `context` on every worker, and returns when all are done.
   /// `gradients` is empty, or has one entry per root, which may be undefined for a scalar.
-  /// A failed pass is raised through the Host. The GIL must not be held.
+  /// A failed pass is raised through the Embedder. The GIL must not be held.
   void run(GlobalId context, const std::vector<at::Tensor>& roots,
            std::vector<at::Tensor> gradients, bool retain_graph, bool create_graph);
 
@@ -32,17 +32,17 @@ class Backward final : private NodeActions {
   std::vector<std::shared_ptr<Pass>> all_passes() { return table_.all(); }
 
  private:
-  class LinkedRun;
+  class EngineDrivenPass;
 
   at::Tensor run(const Send& send) override;
   void run(Recv& recv, const at::Tensor& gradient) override;
 
-  std::shared_ptr<Pass> start(Plan plan, const Part& part);
+  std::shared_ptr<Pass> start(PassOptions options, const LocalSubgraph& part);
   std::shared_ptr<Pass> start_linked(Recv& first);
   void serve(const std::shared_ptr<Pass>& pass, const Frontier& seeds);
-  void run_part(const std::shared_ptr<Pass>& pass, const Part& part, const edge_list& roots,
-                variable_list gradients);
-  void note_plain_pass(const Plan& plan);
+  void run_part(const std::shared_ptr<Pass>& pass, const LocalSubgraph& part,
+                const edge_list& roots, variable_list gradients);
+  void note_plain_pass(const PassOptions& options);
   void note_context_pass(GlobalId context, ContextState& state, const Capture& capture);
   void fail_here(Pass& pass, const std::exception_ptr& error);
 

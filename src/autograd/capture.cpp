@@ -28,7 +28,7 @@ bool has_been_resharded(const at::Tensor& leaf) {
 
 }  // namespace
 
-Capture::Capture(const Environment& env, const Part& part, Gradients& gradients,
+Capture::Capture(const Environment& env, const LocalSubgraph& part, Gradients& gradients,
                  const FindReplicated& find_replicated)
     : env_(env), gradients_(gradients) {
   if (std::ranges::any_of(part.others, [](Node* node) { return is_custom_function(*node); })) {

@@ -23,7 +23,7 @@ using FindReplicated = std::function<std::vector<at::Tensor>(Node&)>;
 /// `.grad` during the pass is refused. It must live on the thread that runs the pass.
 class Capture {
  public:
-  Capture(const Environment& env, const Part& part, Gradients& gradients,
+  Capture(const Environment& env, const LocalSubgraph& part, Gradients& gradients,
           const FindReplicated& find_replicated);
 
   /// The leaves that the engine must capture, and the ends that it must run.

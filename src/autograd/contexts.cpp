@@ -4,13 +4,13 @@
 
 #include "autograd/context_state.h"
 #include "base/text.h"
-#include "rpc/scope.h"
+#include "rpc/call_scope.h"
 
 namespace gradwire {
 namespace {
 
 void refuse_nesting() {
-  if (const GlobalId current = Scope::current().context) {
+  if (const GlobalId current = CallScope::current().context) {
     throw Error(concat("Already have an autograd context id for this thread: ", current,
                        ". Contexts cannot be nested"));
   }
@@ -45,19 +45,19 @@ GlobalId Contexts::enter() {
   if (peers_.is_lost(self)) throw Error("cannot open a context: this worker has shut down");
   const GlobalId id = make_id(self, next_number_++);
   entries_.emplace(id, Entry{std::make_shared<ContextState>()});
-  Scope::exchange_context(id);
+  CallScope::exchange_context(id);
   return id;
 }
 
 void Contexts::leave(GlobalId id) {
-  if (Scope::current().context == id) Scope::exchange_context(0);
+  if (CallScope::current().context == id) CallScope::exchange_context(0);
   if (!env_.process.inherited()) release(id);
 }
 
 GlobalId Contexts::attach(GlobalId id) {
-  if (Scope::current().context != id) refuse_nesting();
+  if (CallScope::current().context != id) refuse_nesting();
   get(id);
-  return Scope::exchange_context(id);
+  return CallScope::exchange_context(id);
 }
 
 void Contexts::release(GlobalId id) {

@@ -32,8 +32,8 @@ class Contexts {
   /// Takes it off this thread, and releases it everywhere.
   void leave(GlobalId id);
 
-  /// Makes a live context this thread's, and returns what to give Scope::exchange_context to undo
-  /// that. Throws if the thread has another.
+  /// Makes a live context this thread's, and returns what to give CallScope::exchange_context to
+  /// undo that. Throws if the thread has another.
   GlobalId attach(GlobalId id);
 
   /// Null if the context is not here.

@@ -7,10 +7,10 @@ namespace gradwire {
 namespace {
 
 /// The engine runs the ready node with the highest sequence number.
-void prepare(Node& node, const Plan& plan) {
+void prepare(Node& node, const PassOptions& options) {
   constexpr uint64_t kAboveAllSends = uint64_t{1} << 62;
   const uint64_t number = node.sequence_nr();
-  if (plan.deterministic && number < kAboveAllSends) {
+  if (options.deterministic && number < kAboveAllSends) {
     // Natural numbers count per thread, so they depend on which thread ran which handler.
     node.set_sequence_nr(kAboveAllSends + node.topological_nr());
   } else if (number == 0) {
@@ -19,15 +19,15 @@ void prepare(Node& node, const Plan& plan) {
 }
 
 /// Sorts `node` into `part`. False if the pass does not go through it.
-bool take(Node* node, const Plan& plan, Part& part) {
+bool take(Node* node, const PassOptions& options, LocalSubgraph& part) {
   if (Send* send = node_as<Send>(node)) {
-    if (!plan.includes(send->crossing)) return false;
+    if (!options.includes(send->remote_edge)) return false;
     part.sends.push_back(send);
   } else if (Recv* recv = node_as<Recv>(node)) {
-    if (!plan.includes(recv->crossing)) return false;
+    if (!options.includes(recv->remote_edge)) return false;
     part.recvs.push_back(recv);
   } else {
-    prepare(*node, plan);
+    prepare(*node, options);
     part.others.push_back(node);
   }
   return true;
@@ -35,8 +35,8 @@ bool take(Node* node, const Plan& plan, Part& part) {
 
 }  // namespace
 
-Part discover(const edge_list& starts, const Plan& plan) {
-  Part part;
+LocalSubgraph discover(const edge_list& starts, const PassOptions& options) {
+  LocalSubgraph part;
   ska::flat_hash_set<Node*> seen;
   std::vector<const Edge*> stack;
   const auto follow = [&](const edge_list& edges) {
@@ -52,14 +52,14 @@ Part discover(const edge_list& starts, const Plan& plan) {
     const Edge& edge = *stack.back();
     stack.pop_back();
     Node* node = edge.function.get();
-    if (!take(node, plan, part)) continue;
+    if (!take(node, options, part)) continue;
     const bool leads_on = follow(node->next_edges());
     if (!leads_on || node_as<Recv>(node) != nullptr) part.ends.push_back(edge);
   }
   return part;
 }
 
-Part discover_running(Recv& first, Plan& plan) {
+LocalSubgraph discover_running(Recv& first, PassOptions& options) {
   const auto& in_graph = *torch::autograd::get_current_graph_task_nodes_in_graph();
   std::vector<Node*> nodes(in_graph.begin(), in_graph.end());
   if (!in_graph.contains(&first)) nodes.push_back(&first);  // a task's only root is not listed
@@ -72,13 +72,13 @@ Part discover_running(Recv& first, Plan& plan) {
     });
     std::vector<GlobalId> wanted;
     for (Node* node : nodes) {
-      if (const Send* send = node_as<Send>(node)) wanted.push_back(send->crossing.send.id);
+      if (const Send* send = node_as<Send>(node)) wanted.push_back(send->remote_edge.send.id);
     }
     std::ranges::sort(wanted);
-    plan.wanted = std::make_shared<WantedSends>(std::move(wanted));
+    options.wanted = std::make_shared<WantedSends>(std::move(wanted));
   }
-  Part part;
-  for (Node* node : nodes) take(node, plan, part);
+  LocalSubgraph part;
+  for (Node* node : nodes) take(node, options, part);
   return part;
 }
 

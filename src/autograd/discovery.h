@@ -2,12 +2,12 @@
 
 #include <vector>
 
-#include "autograd/plan.h"
+#include "autograd/pass_options.h"
 
 namespace gradwire {
 
 /// One worker's part of a backward pass. It points into a graph that the caller keeps alive.
-struct Part {
+struct LocalSubgraph {
   /// Exactly those that will get a gradient, or word that there is none.
   std::vector<Send*> sends;
   std::vector<Recv*> recvs;
@@ -17,11 +17,11 @@ struct Part {
   std::vector<Node*> others;
 };
 
-/// Walks from `starts`, through the links too, and prepares the nodes for `plan`.
-Part discover(const edge_list& starts, const Plan& plan);
+/// Walks from `starts`, through the links too, and prepares the nodes for `options`.
+LocalSubgraph discover(const edge_list& starts, const PassOptions& options);
 
 /// The part that the engine is already running on this thread, which has just reached `first`, its
-/// first Recv. Fills in `plan.wanted`, and prepares the nodes. `ends` stays empty.
-Part discover_running(Recv& first, Plan& plan);
+/// first Recv. Fills in `options.wanted`, and prepares the nodes. `ends` stays empty.
+LocalSubgraph discover_running(Recv& first, PassOptions& options);
 
 }  // namespace gradwire

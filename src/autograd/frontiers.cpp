@@ -23,7 +23,7 @@ void sort_unique(std::vector<T>& items, Key key = {}) {
 }
 
 bool is_wide(const Recv& recv) {
-  return recv.crossing.frontier.size() + recv.crossing.groups.size() > kWide;
+  return recv.remote_edge.frontier.size() + recv.remote_edge.groups.size() > kWide;
 }
 
 }  // namespace
@@ -31,7 +31,7 @@ bool is_wide(const Recv& recv) {
 Frontiers::Message::Message(PeerId self, std::atomic<uint64_t>& numbers, size_t tensors)
     : shares_(tensors > kFewTensors), merger_(self, numbers, shares_) {}
 
-Crossing Frontiers::crossing(SendName name, const NodePtr& history, Message& message) {
+RemoteEdge Frontiers::remote_edge(SendId name, const NodePtr& history, Message& message) {
   Summary* summary = nullptr;
   {
     const std::lock_guard lock(mutex_);

@@ -36,7 +36,7 @@ class Frontiers {
   };
 
   /// For a new Send, named `name`, of a tensor whose history starts at `history`.
-  Crossing crossing(SendName name, const NodePtr& history, Message& message);
+  RemoteEdge remote_edge(SendId name, const NodePtr& history, Message& message);
 
  private:
   /// Either one Recv, with `parts` for what its links lead to, or the union of `parts`.

@@ -9,11 +9,11 @@ namespace gradwire {
 namespace {
 
 /// A private node that runs a function. It has sequence number 0, and so comes last.
-class Step final : public Node {
+class CallbackNode final : public Node {
  public:
   using Body = std::function<variable_list(Node&)>;
 
-  Step(const char* name, edge_list edges, Body body)
+  CallbackNode(const char* name, edge_list edges, Body body)
       : Node(0, std::move(edges)), name_(name), body_(std::move(body)) {}
 
   std::string name() const override { return name_; }
@@ -26,20 +26,20 @@ class Step final : public Node {
 };
 
 /// Decides whose gradient the next gate lets through.
-class Turnstile {
+class GradientSelector {
  public:
-  Turnstile(Pass& pass, const std::vector<Send*>& sends) : pass_(pass) {
-    for (Send* send : sends) waiting_.emplace(send->crossing.send.id, send);
-    if (!pass.plan.deterministic) return;
+  GradientSelector(Pass& pass, const std::vector<Send*>& sends) : pass_(pass) {
+    for (Send* send : sends) waiting_.emplace(send->remote_edge.send.id, send);
+    if (!pass.options.deterministic) return;
     by_depth_ = sends;
-    std::ranges::sort(by_depth_, {}, [](const Send* send) { return send->crossing.depth; });
+    std::ranges::sort(by_depth_, {}, [](const Send* send) { return send->remote_edge.depth; });
   }
 
-  std::pair<const Send*, Parcel> next() {
-    Pass::Arrival arrival = pass_.plan.deterministic ? next_in_fixed_order() : pass_.take_any();
+  std::pair<const Send*, IncomingMessage> next() {
+    Pass::Arrival arrival = pass_.options.deterministic ? next_in_fixed_order() : pass_.take_any();
     const auto send = waiting_.extract(arrival.send);
     if (!send) throw ProtocolError("a gradient that nothing waits for");
-    return {send.mapped(), std::move(arrival.parcel)};
+    return {send.mapped(), std::move(arrival.incoming)};
   }
 
  private:
@@ -47,10 +47,10 @@ class Turnstile {
   /// deeper ones, and takes them in an order that does not depend on timing.
   Pass::Arrival next_in_fixed_order() {
     if (level_.empty()) {
-      const uint64_t depth = by_depth_.back()->crossing.depth;
-      for (; !by_depth_.empty() && by_depth_.back()->crossing.depth == depth;
+      const uint64_t depth = by_depth_.back()->remote_edge.depth;
+      for (; !by_depth_.empty() && by_depth_.back()->remote_edge.depth == depth;
            by_depth_.pop_back()) {
-        level_.push_back(pass_.take(by_depth_.back()->crossing.send.id));
+        level_.push_back(pass_.take(by_depth_.back()->remote_edge.send.id));
       }
       std::ranges::sort(
           level_, {}, [](const Pass::Arrival& each) { return std::tuple(each.from, each.order); });
@@ -78,34 +78,36 @@ void execute_instead_of_capturing(const edge_list& ends) {
   }
 }
 
-variable_list execute(edge_list edges, Step::Body body, const Plan& plan,
+variable_list execute(edge_list edges, CallbackNode::Body body, const PassOptions& options,
                       const edge_list& outputs) {
   const at::Tensor token(at::detail::empty_cpu({}, at::kFloat));
-  const NodePtr start = make_node<Step>("gradwire::Start", std::move(edges), std::move(body));
+  const NodePtr start =
+      make_node<CallbackNode>("gradwire::Start", std::move(edges), std::move(body));
   start->add_input_metadata(token);
   const SingleThreadGuard single_thread;  // so that a gate can wait for the queue to run dry
   return torch::autograd::Engine::get_default_engine().execute(
-      {Edge(start, 0)}, {token}, plan.keep_graph, plan.create_graph,
+      {Edge(start, 0)}, {token}, options.keep_graph, options.create_graph,
       /*accumulate_grad=*/outputs.empty(), outputs);
 }
 
 }  // namespace
 
-void run_gated(Pass& pass, const Part& part, const edge_list& roots, variable_list gradients,
-               Capture* capture, const GateHooks& hooks) {
+void run_gated(Pass& pass, const LocalSubgraph& part, const edge_list& roots,
+               variable_list gradients, Capture* capture, const GateHooks& hooks) {
   if (roots.empty() && part.sends.empty()) return;
 
-  Turnstile turnstile(pass, part.sends);
-  const Step::Body let_through = [&](Node& gate) {
-    auto [send, parcel] = turnstile.next();
+  GradientSelector selector(pass, part.sends);
+  const CallbackNode::Body let_through = [&](Node& gate) {
+    auto [send, incoming] = selector.next();
     gate.next_edges().front() = send->next_edge(0);  // set_next_edges would assert
     variable_list gradient;
-    gradient.push_back(hooks.open_gradient(std::move(parcel)));
+    gradient.push_back(hooks.open_gradient(std::move(incoming)));
     return gradient;
   };
   edge_list edges = roots;
   for (const Send* send : part.sends) {
-    NodePtr gate = make_node<Step>("gradwire::Gate", send->next_edges(), std::cref(let_through));
+    NodePtr gate =
+        make_node<CallbackNode>("gradwire::Gate", send->next_edges(), std::cref(let_through));
     const uint32_t input = gate->add_input_metadata(Node::undefined_input{});
     edges.emplace_back(std::move(gate), input);
   }
@@ -116,7 +118,7 @@ void run_gated(Pass& pass, const Part& part, const edge_list& roots, variable_li
   if (capture != nullptr) {
     executed = capture->executed();
     outputs = capture->captured();
-  } else if (pass.plan.wanted) {
+  } else if (pass.options.wanted) {
     std::ranges::copy_if(part.ends, std::back_inserter(executed), [](const Edge& end) {
       return node_as<Recv>(end.function.get()) != nullptr;
     });
@@ -128,12 +130,12 @@ void run_gated(Pass& pass, const Part& part, const edge_list& roots, variable_li
     execute_instead_of_capturing(executed);
     return std::move(gradients);
   };
-  const variable_list results = execute(std::move(edges), start, pass.plan, outputs);
-  if (capture != nullptr) capture->finish(results, pass.plan.create_graph);
+  const variable_list results = execute(std::move(edges), start, pass.options, outputs);
+  if (capture != nullptr) capture->finish(results, pass.options.create_graph);
 }
 
 void flush_engine_queue() {
-  execute({}, [](Node&) { return variable_list(); }, Plan{}, {});
+  execute({}, [](Node&) { return variable_list(); }, PassOptions{}, {});
 }
 
 }  // namespace gradwire

@@ -11,7 +11,7 @@ namespace gradwire {
 struct GateHooks {
   /// Called first thing inside the engine, with the id of its graph task.
   std::function<void(int task)> on_start;
-  std::function<at::Tensor(Parcel)> open_gradient;
+  std::function<at::Tensor(IncomingMessage)> open_gradient;
 };
 
 /// Runs one worker's part in a single call of torch's engine, on this thread.
@@ -22,8 +22,8 @@ struct GateHooks {
 ///
 /// `roots` and their `gradients` are empty except on the root. Without a `capture`, leaves
 /// accumulate into `.grad`. The GIL must not be held.
-void run_gated(Pass& pass, const Part& part, const edge_list& roots, variable_list gradients,
-               Capture* capture, const GateHooks& hooks);
+void run_gated(Pass& pass, const LocalSubgraph& part, const edge_list& roots,
+               variable_list gradients, Capture* capture, const GateHooks& hooks);
 
 /// After a failed run, this thread's queue still holds tasks, and they hold saved tensors.
 void flush_engine_queue();

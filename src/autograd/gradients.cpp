@@ -17,20 +17,20 @@ void Gradients::add(const at::Tensor& leaf, const at::Tensor& gradient) {
   at::Tensor& total = entry(leaf);
   const bool on_device = !leaf.is_cpu();
   if (on_device) {
-    follow_home_streams();
-    keep_for_current_stream(gradient);
-    keep_for_current_stream(total);
+    wait_default_streams();
+    record_current_stream(gradient);
+    record_current_stream(total);
   }
   torch::autograd::AccumulateGrad::accumulateGrad(
       leaf, total, gradient, /*num_expected_refs=*/1,
       [&](at::Tensor&& updated) { total = std::move(updated); });
-  if (on_device) lead_home_streams();
+  if (on_device) join_default_streams();
 }
 
 void Gradients::replace(const at::Tensor& leaf, at::Tensor gradient) {
   const std::lock_guard lock(mutex_);
   std::swap(entry(leaf), gradient);
-  if (!leaf.is_cpu()) lead_home_streams();
+  if (!leaf.is_cpu()) join_default_streams();
 }
 
 bool Gradients::holds(const at::Tensor& leaf) {
@@ -43,8 +43,8 @@ at::Tensor Gradients::of(const at::Tensor& leaf) {
   const auto position = positions_.find(leaf.unsafeGetTensorImpl());
   if (position == positions_.end()) return {};
   const at::Tensor& gradient = entries_[position->second].second;
-  if (!leaf.is_cpu()) follow_home_streams();
-  keep_for_current_stream(gradient);
+  if (!leaf.is_cpu()) wait_default_streams();
+  record_current_stream(gradient);
   return gradient;
 }
 
@@ -52,8 +52,8 @@ std::vector<std::pair<at::Tensor, at::Tensor>> Gradients::all() {
   const std::lock_guard lock(mutex_);
   auto entries = entries_;
   std::erase_if(entries, [](const auto& entry) { return !entry.second.defined(); });  // cleared
-  follow_home_streams();
-  for (const auto& [leaf, gradient] : entries) keep_for_current_stream(gradient);
+  wait_default_streams();
+  for (const auto& [leaf, gradient] : entries) record_current_stream(gradient);
   return entries;
 }
 

@@ -6,12 +6,12 @@ namespace gradwire {
 
 void write_frontier(const Frontier& frontier, Writer& out) {
   out.put_count(frontier.size());
-  for (const SendName& name : frontier) out.put(name.id).put(name.context);
+  for (const SendId& name : frontier) out.put(name.id).put(name.context);
 }
 
 Frontier read_frontier(Reader& in) {
-  Frontier frontier(in.get_count(sizeof(SendName)));
-  for (SendName& name : frontier) name = {in.get<GlobalId>(), in.get<GlobalId>()};
+  Frontier frontier(in.get_count(sizeof(SendId)));
+  for (SendId& name : frontier) name = {in.get<GlobalId>(), in.get<GlobalId>()};
   if (!std::ranges::is_sorted(frontier)) throw ProtocolError("a frontier is out of order");
   return frontier;
 }
@@ -37,10 +37,11 @@ void append_members(const SendGroups& groups, std::unordered_set<GlobalId>& seen
       [&](const SendGroup& group) { std::ranges::copy(group.names, std::back_inserter(names)); });
 }
 
-Send::Send(std::shared_ptr<NodeActions> actions, Crossing crossing, PeerId receiver, Edge history)
-    : Node(crossing.depth, {std::move(history)}),
+Send::Send(std::shared_ptr<NodeActions> actions, RemoteEdge remote_edge, PeerId receiver,
+           Edge history)
+    : Node(remote_edge.depth, {std::move(history)}),
       actions(std::move(actions)),
-      crossing(std::move(crossing)),
+      remote_edge(std::move(remote_edge)),
       receiver(receiver) {
   add_input_metadata(undefined_input{});
 }
@@ -49,11 +50,11 @@ variable_list Send::apply(variable_list&& /*inputs*/) {
   return {actions->run(*this)};
 }
 
-Recv::Recv(std::shared_ptr<NodeActions> actions, Crossing crossing, edge_list links,
+Recv::Recv(std::shared_ptr<NodeActions> actions, RemoteEdge remote_edge, edge_list links,
            GlobalId missing_context, DeviceId origin)
     : Node(UINT64_MAX, std::move(links)),
       actions(std::move(actions)),
-      crossing(std::move(crossing)),
+      remote_edge(std::move(remote_edge)),
       missing_context(missing_context),
       origin(origin) {}
 

@@ -14,16 +14,16 @@
 namespace gradwire {
 
 /// The id's creator is the worker that has the Send.
-struct SendName {
+struct SendId {
   GlobalId id;
   GlobalId context;
 
-  auto operator<=>(const SendName&) const = default;
+  auto operator<=>(const SendId&) const = default;
 };
 
 /// For each worker, the nearest Sends upstream of a tensor; a few farther ones do no harm. Sorted.
 /// From these, a worker finds all its part of the tensor's history without asking anyone.
-using Frontier = std::vector<SendName>;
+using Frontier = std::vector<SendId>;
 
 void write_frontier(const Frontier& frontier, Writer& out);
 Frontier read_frontier(Reader& in);
@@ -71,8 +71,8 @@ void walk_groups(const SendGroups& groups, const IsNew& is_new, const Visit& vis
 void append_members(const SendGroups& groups, std::unordered_set<GlobalId>& seen, Frontier& names);
 
 /// What a Send and its Recv both know.
-struct Crossing {
-  SendName send;
+struct RemoteEdge {
+  SendId send;
   /// Includes `send` itself.
   Frontier frontier;
   /// The most crossings on any path from here to a leaf, this one included.
@@ -98,12 +98,12 @@ class NodeActions {
 /// worker always waits for its deepest Send first.
 class Send final : public Node {
  public:
-  Send(std::shared_ptr<NodeActions> actions, Crossing crossing, PeerId receiver, Edge history);
+  Send(std::shared_ptr<NodeActions> actions, RemoteEdge remote_edge, PeerId receiver, Edge history);
 
   std::string name() const override { return "gradwire::Send"; }
 
   const std::shared_ptr<NodeActions> actions;
-  const Crossing crossing;
+  const RemoteEdge remote_edge;
   const PeerId receiver;
 
  private:
@@ -117,13 +117,13 @@ class Send final : public Node {
 /// way of other workers.
 class Recv final : public Node {
  public:
-  Recv(std::shared_ptr<NodeActions> actions, Crossing crossing, edge_list links,
+  Recv(std::shared_ptr<NodeActions> actions, RemoteEdge remote_edge, edge_list links,
        GlobalId missing_context, DeviceId origin);
 
   std::string name() const override { return "gradwire::Recv"; }
 
   const std::shared_ptr<NodeActions> actions;
-  const Crossing crossing;
+  const RemoteEdge remote_edge;
   /// If not 0, a link is missing because this context had been released.
   const GlobalId missing_context;
   /// Where the tensor was on its sender, and so where its gradient goes.

@@ -85,18 +85,17 @@ void Pass::await_peers() {
 
 void Pass::await_aborted_peers() {
   Lock lock(mutex_);
-  while (!unfinished_.empty() && !out_of_patience_) wait(lock);
+  while (!unfinished_.empty() && !timed_out_) wait(lock);
 }
 
 void Pass::wait(Lock& lock) {
   changed_.reset();
-  out_of_patience_ = true;  // stays so if the wait is interrupted
+  timed_out_ = true;  // stays so if the wait is interrupted
   lock.unlock();
-  const Span span(env_.timeline, {Mark::Kind::kWait});
-  const bool in_time =
-      env_.scheduler.wait(changed_, deadline_after(env_.scheduler.now(), patience));
+  const Span span(env_.timeline, {TracePoint::Kind::kWait});
+  const bool in_time = env_.scheduler.wait(changed_, deadline_after(env_.scheduler.now(), timeout));
   lock.lock();
-  out_of_patience_ = !in_time;
+  timed_out_ = !in_time;
   if (!in_time && !failure_) failure_ = timed_out(unfinished_);
 }
 

@@ -8,9 +8,9 @@
 #include <set>
 #include <unordered_map>
 
-#include "autograd/plan.h"
+#include "autograd/pass_options.h"
 #include "base/environment.h"
-#include "rpc/courier.h"
+#include "rpc/message_codec.h"
 
 namespace gradwire {
 
@@ -24,7 +24,7 @@ class Pass {
     PeerId from;
     /// Its place among all that `from` posted in this pass.
     uint64_t order;
-    Parcel parcel;
+    IncomingMessage incoming;
   };
 
   /// Thrown by the waits below once `failure` is set.
@@ -37,11 +37,11 @@ class Pass {
   const GlobalId id;
   const TimePoint since;
   /// These four are set before the pass runs, by the thread that starts it.
-  Plan plan;
+  PassOptions options;
   /// Whether the user's own engine call runs this part, so that each Send waits for itself.
   bool linked = false;
   /// How long one wait may see no progress. Zero means for ever: the root watches over its peers.
-  Duration patience = Duration::zero();
+  Duration timeout = Duration::zero();
   std::function<Failure(const std::set<PeerId>& unfinished)> timed_out;
 
   std::atomic<uint64_t> gradients_posted = 0;
@@ -88,7 +88,7 @@ class Pass {
   std::set<GlobalId> contexts_;
   std::set<PeerId> unfinished_;
   bool aborted_ = false;
-  bool out_of_patience_ = false;
+  bool timed_out_ = false;
 };
 
 }  // namespace gradwire

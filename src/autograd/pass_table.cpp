@@ -9,18 +9,18 @@ namespace {
 constexpr std::string_view kActivity = "a backward pass";
 
 /// For each other worker, the Sends from which it finds its part.
-std::map<PeerId, Frontier> seeds_of(const Part& part, PeerId self) {
+std::map<PeerId, Frontier> seeds_of(const LocalSubgraph& part, PeerId self) {
   std::map<PeerId, Frontier> seeds;
   const auto add = [&](const Frontier& names) {
-    for (const SendName& name : names) {
+    for (const SendId& name : names) {
       if (creator_of(name.id) != self) seeds[creator_of(name.id)].push_back(name);
     }
   };
   std::unordered_set<GlobalId> seen;
   Frontier grouped;
   for (const Recv* recv : part.recvs) {
-    add(recv->crossing.frontier);
-    append_members(recv->crossing.groups, seen, grouped);
+    add(recv->remote_edge.frontier);
+    append_members(recv->remote_edge.groups, seen, grouped);
   }
   add(grouped);
   for (auto& [peer, names] : seeds) {
@@ -48,12 +48,12 @@ void refuse_if_batched(const at::Tensor& gradient) {
 
 }  // namespace
 
-PassTable::PassTable(const Environment& env, Peers& peers, const Courier& courier, Outbox& outbox,
-                     Contexts& contexts, Serve serve)
+PassTable::PassTable(const Environment& env, Peers& peers, const MessageCodec& codec,
+                     DeviceSendQueue& send_queue, Contexts& contexts, Serve serve)
     : env_(env),
       peers_(peers),
-      courier_(courier),
-      outbox_(outbox),
+      codec_(codec),
+      send_queue_(send_queue),
       contexts_(contexts),
       serve_(std::move(serve)) {
   peers.handle(MessageType::kStartPass,
@@ -79,16 +79,16 @@ PassTable::PassTable(const Environment& env, Peers& peers, const Courier& courie
   });
 }
 
-std::shared_ptr<Pass> PassTable::start_as_root(Plan plan, const Part& part) {
+std::shared_ptr<Pass> PassTable::start_as_root(PassOptions options, const LocalSubgraph& part) {
   const PeerId self = peers_.self().id;
   const std::map<PeerId, Frontier> seeds = seeds_of(part, self);
   // These throw for a worker that is no member, so they come before the pass is in the table.
   for (const auto& [peer, names] : seeds) peers_.watch(peer);
-  for (const Recv* recv : part.recvs) peers_.watch(creator_of(recv->crossing.send.id));
+  for (const Recv* recv : part.recvs) peers_.watch(creator_of(recv->remote_edge.send.id));
 
   const std::lock_guard starting(start_mutex_);
   auto pass = std::make_shared<Pass>(env_, make_id(self, next_number_++));
-  pass->plan = std::move(plan);
+  pass->options = std::move(options);
   {
     const std::lock_guard lock(mutex_);
     passes_.emplace(pass->id, pass);
@@ -100,9 +100,9 @@ std::shared_ptr<Pass> PassTable::start_as_root(Plan plan, const Part& part) {
   if (pass->failure()) return pass;
   for (const auto& [peer, names] : seeds) {
     pass->expect(peer);
-    contexts_.note_outgoing(peer, pass->plan.context);
+    contexts_.note_outgoing(peer, pass->options.context);
     Writer start = message(MessageType::kStartPass);
-    pass->plan.write(start.put(pass->id));
+    pass->options.write(start.put(pass->id));
     write_frontier(names, start);
     peers_.send(peer, start);
     if (!peers_.is_lost(peer)) continue;
@@ -112,16 +112,16 @@ std::shared_ptr<Pass> PassTable::start_as_root(Plan plan, const Part& part) {
   return pass;
 }
 
-void PassTable::require(Pass& pass, const Part& part) {
+void PassTable::require(Pass& pass, const LocalSubgraph& part) {
   std::set<PeerId> peers{creator_of(pass.id), peers_.self().id};
-  std::set<GlobalId> contexts{pass.plan.context};
+  std::set<GlobalId> contexts{pass.options.context};
   for (const Send* send : part.sends) {
     peers.insert(send->receiver);
-    contexts.insert(send->crossing.send.context);
+    contexts.insert(send->remote_edge.send.context);
   }
   for (const Recv* recv : part.recvs) {
-    peers.insert(creator_of(recv->crossing.send.id));
-    contexts.insert(recv->crossing.send.context);
+    peers.insert(creator_of(recv->remote_edge.send.id));
+    contexts.insert(recv->remote_edge.send.context);
     if (recv->missing_context != 0) contexts.insert(recv->missing_context);
   }
   pass.depend_on(peers, contexts);
@@ -174,9 +174,9 @@ void PassTable::tell_root(GlobalId pass, const std::optional<Failure>& failure) 
 }
 
 void PassTable::post_gradient(Pass& pass, const Recv& recv, const at::Tensor& gradient) {
-  const SendName& send = recv.crossing.send;
+  const SendId& send = recv.remote_edge.send;
   // For a second derivative, the gradient crosses like any other tensor of the context.
-  const bool recorded = pass.plan.create_graph;
+  const bool recorded = pass.options.create_graph;
   Payload payload;
   DeviceMap devices;
   if (gradient.defined()) {
@@ -188,13 +188,13 @@ void PassTable::post_gradient(Pass& pass, const Recv& recv, const at::Tensor& gr
   Writer head = message(MessageType::kGradient);
   head.put(pass.id).put(send.id).put(pass.gradients_posted++);
   const PeerId to = creator_of(send.id);
-  const Scope scope{recorded ? send.context : 0, recorded};
-  Outgoing outgoing = courier_.pack(std::move(head), to, scope, payload, devices);
+  const CallScope scope{recorded ? send.context : 0, recorded};
+  OutgoingMessage outgoing = codec_.pack(std::move(head), to, scope, payload, devices);
   if (outgoing.is_on_device()) return send_from_device(pass.id, to, std::move(outgoing));
   peers_.send(to, outgoing.view());
 }
 
-void PassTable::send_from_device(GlobalId pass, PeerId to, Outgoing gradient) {
+void PassTable::send_from_device(GlobalId pass, PeerId to, OutgoingMessage gradient) {
   // This worker's part may have ended by the time of a failure, so the root is told directly.
   const auto fail = [this, pass](const std::string& reason) {
     const std::string& name = peers_.self().name;
@@ -204,21 +204,21 @@ void PassTable::send_from_device(GlobalId pass, PeerId to, Outgoing gradient) {
                           name};
     tell_root(pass, failure);
   };
-  outbox_.send(
-      to, std::move(gradient), [this, to](const Outgoing& ready) { peers_.send(to, ready.view()); },
-      fail);
+  send_queue_.send(
+      to, std::move(gradient),
+      [this, to](const OutgoingMessage& ready) { peers_.send(to, ready.view()); }, fail);
 }
 
-at::Tensor PassTable::open_gradient(Parcel parcel) const {
-  Payload payload = courier_.open(std::move(parcel));
+at::Tensor PassTable::open_gradient(IncomingMessage incoming) const {
+  Payload payload = codec_.open(std::move(incoming));
   return payload.tensors.empty() ? at::Tensor() : std::move(payload.tensors.front());
 }
 
 void PassTable::on_start(PeerId root, Reader& in) {
   const auto id = in.get<GlobalId>();
-  Plan plan = Plan::read(in);
+  PassOptions options = PassOptions::read(in);
   Frontier seeds = read_frontier(in);
-  contexts_.note_incoming(root, plan.context);
+  contexts_.note_incoming(root, options.context);
   std::shared_ptr<Pass> pass;
   {
     const std::lock_guard lock(mutex_);
@@ -231,14 +231,14 @@ void PassTable::on_start(PeerId root, Reader& in) {
     if (!entry) entry = std::make_shared<Pass>(env_, id);
     pass = entry;
   }
-  pass->plan = std::move(plan);
+  pass->options = std::move(options);
   serve_(std::move(pass), std::move(seeds));
 }
 
 void PassTable::on_gradient(PeerId from, Reader& in, Frame& frame) {
   const auto id = in.get<GlobalId>();
   Pass::Arrival arrival{in.get<GlobalId>(), from, in.get<uint64_t>(),
-                        courier_.receive(from, in, frame)};
+                        codec_.receive(from, in, frame)};
   const PeerId root = creator_of(id);
   std::shared_ptr<Pass> pass = find(id);
   if (!pass && root != peers_.self().id && peers_.watch(root)) {

@@ -9,7 +9,7 @@
 #include "autograd/contexts.h"
 #include "autograd/discovery.h"
 #include "autograd/pass.h"
-#include "rpc/outbox.h"
+#include "rpc/device_send_queue.h"
 
 namespace gradwire {
 
@@ -21,21 +21,21 @@ class PassTable {
   /// Called under the rules of Network::Listener. It must see to it that `end_as_peer` follows.
   using Serve = std::function<void(std::shared_ptr<Pass>, Frontier seeds)>;
 
-  PassTable(const Environment& env, Peers& peers, const Courier& courier, Outbox& outbox,
-            Contexts& contexts, Serve serve);
+  PassTable(const Environment& env, Peers& peers, const MessageCodec& codec,
+            DeviceSendQueue& send_queue, Contexts& contexts, Serve serve);
 
   /// Starts every worker that is upstream of `part`, with one message each.
-  std::shared_ptr<Pass> start_as_root(Plan plan, const Part& part);
+  std::shared_ptr<Pass> start_as_root(PassOptions options, const LocalSubgraph& part);
   /// Waits for the peers, stops them first if the pass has failed, and forgets it.
   void end_as_root(Pass& pass);
   void end_as_peer(Pass& pass);
 
   /// Fails the pass if a peer or a context that `part` needs is gone, now or later.
-  void require(Pass& pass, const Part& part);
+  void require(Pass& pass, const LocalSubgraph& part);
   void fail(Pass& pass, Failure failure);
 
   void post_gradient(Pass& pass, const Recv& recv, const at::Tensor& gradient);
-  at::Tensor open_gradient(Parcel parcel) const;
+  at::Tensor open_gradient(IncomingMessage incoming) const;
 
   size_t size();
   std::vector<std::shared_ptr<Pass>> all();
@@ -44,7 +44,7 @@ class PassTable {
   std::shared_ptr<Pass> find(GlobalId id);
   void forget(const Pass& pass);
   void tell_root(GlobalId pass, const std::optional<Failure>& failure);
-  void send_from_device(GlobalId pass, PeerId to, Outgoing gradient);
+  void send_from_device(GlobalId pass, PeerId to, OutgoingMessage gradient);
   void abort_peers(Pass& pass);
   void on_start(PeerId root, Reader& in);
   void on_gradient(PeerId from, Reader& in, Frame& frame);
@@ -53,8 +53,8 @@ class PassTable {
 
   const Environment& env_;
   Peers& peers_;
-  const Courier& courier_;
-  Outbox& outbox_;
+  const MessageCodec& codec_;
+  DeviceSendQueue& send_queue_;
   Contexts& contexts_;
   const Serve serve_;
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "autograd/context_state.h"
-#include "autograd/crossing_codec.h"
+#include "autograd/remote_edge_codec.h"
 #include "device/devices.h"
 
 namespace gradwire {
@@ -42,9 +42,9 @@ class Linker {
 
   Linker(PeerId self, Contexts& contexts) : self_(self), contexts_(contexts) {}
 
-  Links links_of(const Crossing& crossing) {
+  Links links_of(const RemoteEdge& remote_edge) {
     walk_groups(
-        crossing.groups, [this](GlobalId id) { return junctions_.try_emplace(id).second; },
+        remote_edge.groups, [this](GlobalId id) { return junctions_.try_emplace(id).second; },
         [this](const SendGroup& group) {
           if (group.worker != self_) return;
           Links links = links_to(group.names, group.groups);
@@ -53,13 +53,13 @@ class Linker {
           }
           junctions_[group.id] = std::move(links);
         });
-    return links_to(crossing.frontier, crossing.groups);
+    return links_to(remote_edge.frontier, remote_edge.groups);
   }
 
  private:
   Links links_to(const Frontier& names, const SendGroups& groups) const {
     Links links;
-    for (const SendName& name : names) {
+    for (const SendId& name : names) {
       if (creator_of(name.id) != self_) continue;
       const std::shared_ptr<ContextState> state = contexts_.find(name.context);
       if (NodePtr linked = state ? state->find_send(name.id) : NodePtr()) {
@@ -87,17 +87,17 @@ class Linker {
 
 }  // namespace
 
-Recorder::Recorder(const Environment& env, Peers& peers, Courier& courier, Contexts& contexts,
+Recorder::Recorder(const Environment& env, Peers& peers, MessageCodec& codec, Contexts& contexts,
                    NodeActions& actions)
     : env_(env), self_(peers.self().id), contexts_(contexts), actions_(actions) {
-  courier.add(*this);
+  codec.add(*this);
 }
 
-void Recorder::attach(PeerId to, Scope scope, const Payload& payload, Writer& section) {
+void Recorder::attach(PeerId to, CallScope scope, const Payload& payload, Writer& section) {
   if (scope.context != 0) contexts_.note_outgoing(to, scope.context);
   std::shared_ptr<ContextState> state;
   Frontiers::Message message(self_, next_number_, payload.tensors.size());
-  CrossingWriter writer;
+  RemoteEdgeWriter writer;
   for (uint32_t index = 0; index < payload.tensors.size(); ++index) {
     const at::Tensor& tensor = payload.tensors[index];
     if (!tensor.defined()) continue;
@@ -115,22 +115,22 @@ void Recorder::attach(PeerId to, Scope scope, const Payload& payload, Writer& se
       if (!state) state = contexts_.find(scope.context);
       // In a released context the Send is dropped at once, and a pass that needs it says so.
       if (!state) state = std::make_shared<ContextState>();
-      const SendName name{make_id(self_, next_number_++), scope.context};
-      Crossing crossing = state->frontiers.crossing(name, history.function, message);
-      writer.write(crossing,
+      const SendId name{make_id(self_, next_number_++), scope.context};
+      RemoteEdge remote_edge = state->frontiers.remote_edge(name, history.function, message);
+      writer.write(remote_edge,
                    section.put(index).put(Arrival::kRecorded).put(id_of(tensor.device())));
-      state->add_send(name.id, make_node<Send>(env_.share(&actions_), std::move(crossing), to,
+      state->add_send(name.id, make_node<Send>(env_.share(&actions_), std::move(remote_edge), to,
                                                std::move(history)));
     }
   }
 }
 
-void Recorder::arrive(PeerId from, Scope scope, Reader /*section*/, Payload& /*payload*/) {
+void Recorder::arrive(PeerId from, CallScope scope, Reader /*section*/, Payload& /*payload*/) {
   if (scope.context != 0) contexts_.note_incoming(from, scope.context);
 }
 
-void Recorder::open(Scope scope, Reader section, Payload& payload) {
-  CrossingReader reader;
+void Recorder::open(CallScope scope, Reader section, Payload& payload) {
+  RemoteEdgeReader reader;
   Linker linker(self_, contexts_);
   while (!section.at_end()) {
     const auto index = section.get<uint32_t>();
@@ -142,10 +142,10 @@ void Recorder::open(Scope scope, Reader section, Payload& payload) {
     at::Tensor& tensor = payload.tensors[index];
     if (arrival == Arrival::kRecorded) {
       const DeviceId origin = read_device(section);
-      Crossing crossing = reader.read(scope.context, section);
-      Linker::Links links = linker.links_of(crossing);
+      RemoteEdge remote_edge = reader.read(scope.context, section);
+      Linker::Links links = linker.links_of(remote_edge);
       torch::autograd::create_gradient_edge(
-          tensor, make_node<Recv>(env_.share(&actions_), std::move(crossing),
+          tensor, make_node<Recv>(env_.share(&actions_), std::move(remote_edge),
                                   std::move(links.edges), links.missing_context, origin));
       continue;
     }

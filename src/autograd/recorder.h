@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "autograd/contexts.h"
-#include "rpc/courier.h"
+#include "rpc/message_codec.h"
 
 namespace gradwire {
 
@@ -12,15 +12,15 @@ class NodeActions;
 
 /// Records the tensors that cross inside a context: a Send where one leaves, a Recv where it
 /// arrives. Outside a context, a tensor that requires a gradient arrives as a fresh leaf.
-class Recorder final : private Attachment {
+class Recorder final : private MessageExtension {
  public:
-  Recorder(const Environment& env, Peers& peers, Courier& courier, Contexts& contexts,
+  Recorder(const Environment& env, Peers& peers, MessageCodec& codec, Contexts& contexts,
            NodeActions& actions);
 
  private:
-  void attach(PeerId to, Scope scope, const Payload& payload, Writer& section) override;
-  void arrive(PeerId from, Scope scope, Reader section, Payload& payload) override;
-  void open(Scope scope, Reader section, Payload& payload) override;
+  void attach(PeerId to, CallScope scope, const Payload& payload, Writer& section) override;
+  void arrive(PeerId from, CallScope scope, Reader section, Payload& payload) override;
+  void open(CallScope scope, Reader section, Payload& payload) override;
 
   const Environment& env_;
   const PeerId self_;

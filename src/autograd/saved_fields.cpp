@@ -23,7 +23,7 @@ constexpr NamedField field_of(Field Derived::*field) {
 
 #define GRADWIRE_SAVED_FIELD(Type, field) field_of(&torch::autograd::generated::Type::field),
 constexpr NamedField kSavedFields[] = {
-    // NOLINT(*-avoid-c-arrays): the compiler counts them
+// NOLINT(*-avoid-c-arrays): the compiler counts them
 #include <torch_saved_fields.inc>
 };
 #undef GRADWIRE_SAVED_FIELD

@@ -29,22 +29,22 @@ void normalize(Upstream& upstream) {
 /// Whether `recv` names its nearest Sends of `worker` one by one. Otherwise it supersedes none of
 /// that worker's: a group of its own may contain them, and two Recvs could drop each other's.
 bool is_spelled_out(const Recv& recv, PeerId worker) {
-  return std::ranges::none_of(recv.crossing.groups,
+  return std::ranges::none_of(recv.remote_edge.groups,
                               [&](const auto& group) { return group->worker == worker; });
 }
 
 /// For a Send that is upstream of `recv`: whether a nearer one has taken its place in the frontier.
-bool supersedes(const Recv& recv, const SendName& name) {
-  return !std::ranges::binary_search(recv.crossing.frontier, name) &&
+bool supersedes(const Recv& recv, const SendId& name) {
+  return !std::ranges::binary_search(recv.remote_edge.frontier, name) &&
          is_spelled_out(recv, creator_of(name.id));
 }
 
 /// Adds to `old` at least what `recv` supersedes of both `upstream` and `sent`, a Send that it
 /// links.
-void add_superseded(const Recv& recv, const Crossing& sent, const Upstream& upstream,
+void add_superseded(const Recv& recv, const RemoteEdge& sent, const Upstream& upstream,
                     Upstream& old) {
   const bool sent_is_shorter = sent.frontier.size() <= upstream.names.size();
-  for (const SendName& name : sent_is_shorter ? sent.frontier : upstream.names) {
+  for (const SendId& name : sent_is_shorter ? sent.frontier : upstream.names) {
     if ((sent_is_shorter || std::ranges::binary_search(sent.frontier, name)) &&
         supersedes(recv, name)) {
       old.names.push_back(name);
@@ -60,11 +60,12 @@ Upstream FrontierMerger::merge(const std::vector<const Recv*>& recvs,
                                const std::vector<const Upstream*>& merged) {
   Upstream upstream;
   for (const Recv* recv : recvs) {
-    const auto is_foreign = [this](const SendName& name) { return creator_of(name.id) != self_; };
-    std::ranges::copy_if(recv->crossing.frontier, std::back_inserter(upstream.names), is_foreign);
-    std::ranges::copy_if(recv->crossing.groups, std::back_inserter(upstream.groups),
+    const auto is_foreign = [this](const SendId& name) { return creator_of(name.id) != self_; };
+    std::ranges::copy_if(recv->remote_edge.frontier, std::back_inserter(upstream.names),
+                         is_foreign);
+    std::ranges::copy_if(recv->remote_edge.groups, std::back_inserter(upstream.groups),
                          [this](const auto& group) { return group->worker != self_; });
-    upstream.depth = std::max(upstream.depth, recv->crossing.depth);
+    upstream.depth = std::max(upstream.depth, recv->remote_edge.depth);
   }
   for (const Upstream* part : merged) {
     add_to(upstream, part->names, part->groups);
@@ -88,12 +89,12 @@ void FrontierMerger::drop_superseded(const std::vector<const Recv*>& recvs, Upst
   for (const Recv* recv : recvs) {
     for (const Edge& link : recv->next_edges()) {
       const Send* send = node_as<Send>(link.function.get());
-      if ((send == nullptr || send->crossing.frontier.size() > kWide) &&
-          !wide_links.emplace(link.function.get(), creator_of(recv->crossing.send.id)).second) {
+      if ((send == nullptr || send->remote_edge.frontier.size() > kWide) &&
+          !wide_links.emplace(link.function.get(), creator_of(recv->remote_edge.send.id)).second) {
         continue;
       }
       if (send != nullptr) {
-        add_superseded(*recv, send->crossing, upstream, old);
+        add_superseded(*recv, send->remote_edge, upstream, old);
       } else if (wide_links.size() <= kWide) {  // each costs a look at all of `upstream`
         drop_superseded(*recv, static_cast<const Junction&>(*link.function), upstream);
       }
@@ -101,7 +102,7 @@ void FrontierMerger::drop_superseded(const std::vector<const Recv*>& recvs, Upst
   }
   normalize(old);
   std::erase_if(upstream.names,
-                [&](const SendName& name) { return std::ranges::binary_search(old.names, name); });
+                [&](const SendId& name) { return std::ranges::binary_search(old.names, name); });
   std::erase_if(upstream.groups, [&](const auto& group) {
     return std::ranges::binary_search(old.groups, group->id, {}, group_id);
   });
@@ -114,18 +115,18 @@ void FrontierMerger::drop_superseded(const Recv& recv, const Junction& junction,
   if (entry.second) {
     for (const Edge& link : junction.next_edges()) {
       const Send* send = node_as<Send>(link.function.get());
-      if (send != nullptr) add_to(behind, send->crossing.frontier, send->crossing.groups);
+      if (send != nullptr) add_to(behind, send->remote_edge.frontier, send->remote_edge.groups);
     }
     normalize(behind);
   }
-  const auto has_name = [&](const SendName& name) {
+  const auto has_name = [&](const SendId& name) {
     return std::ranges::binary_search(behind.names, name);
   };
   const auto has_group = [&](const auto& group) {
     return std::ranges::binary_search(behind.groups, group->id, {}, group_id);
   };
   std::erase_if(upstream.names,
-                [&](const SendName& name) { return has_name(name) && supersedes(recv, name); });
+                [&](const SendId& name) { return has_name(name) && supersedes(recv, name); });
   std::erase_if(upstream.groups, [&](const auto& group) {
     if (!is_spelled_out(recv, group->worker)) return false;
     const auto [known, is_new] = contains_.try_emplace({&junction, group->id});
@@ -139,7 +140,7 @@ void FrontierMerger::drop_superseded(const Recv& recv, const Junction& junction,
 
 void FrontierMerger::make_groups(Upstream& upstream) {
   std::map<PeerId, Upstream> shares;
-  for (const SendName& name : upstream.names) shares[creator_of(name.id)].names.push_back(name);
+  for (const SendId& name : upstream.names) shares[creator_of(name.id)].names.push_back(name);
   for (const auto& group : upstream.groups) shares[group->worker].groups.push_back(group);
   upstream.names.clear();
   upstream.groups.clear();

@@ -16,19 +16,19 @@ class WantedSends {
 
   const std::vector<GlobalId> ids;
 
-  /// Whether one of them is in the frontier of `crossing`. Searches each group only once.
-  bool intersects(const Crossing& crossing) {
+  /// Whether one of them is in the frontier of `remote_edge`. Searches each group only once.
+  bool intersects(const RemoteEdge& remote_edge) {
     const std::lock_guard lock(mutex_);
     walk_groups(
-        crossing.groups, [this](GlobalId id) { return groups_.emplace(id, false).second; },
+        remote_edge.groups, [this](GlobalId id) { return groups_.emplace(id, false).second; },
         [this](const SendGroup& group) { groups_[group.id] = any_in(group.names, group.groups); });
-    return any_in(crossing.frontier, crossing.groups);
+    return any_in(remote_edge.frontier, remote_edge.groups);
   }
 
  private:
   bool any_in(const Frontier& names, const SendGroups& groups) const {
     const auto is_wanted = [this](GlobalId id) { return std::ranges::binary_search(ids, id); };
-    return std::ranges::any_of(names, is_wanted, &SendName::id) ||
+    return std::ranges::any_of(names, is_wanted, &SendId::id) ||
            std::ranges::any_of(groups, [this](const auto& group) { return groups_.at(group->id); });
   }
 

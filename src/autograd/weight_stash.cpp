@@ -10,7 +10,7 @@
 #include "autograd/contexts.h"
 #include "base/text.h"
 #include "device/streams.h"
-#include "rpc/scope.h"
+#include "rpc/call_scope.h"
 
 namespace gradwire {
 namespace {
@@ -70,8 +70,8 @@ class StashedTensor final : public torch::autograd::SavedVariableHooks {
                 "one of the variables needed for gradient computation has been modified by an "
                 "inplace operation: this trainer updated a parameter of shape ",
                 tensor_.sizes(), " between its forward and backward passes");
-    if (!tensor_.is_cpu()) follow_home_streams();
-    keep_for_current_stream(tensor_);
+    if (!tensor_.is_cpu()) wait_default_streams();
+    record_current_stream(tensor_);
     return tensor_;
   }
 
@@ -382,7 +382,7 @@ void WeightUpdate::finish(const std::function<bool(GlobalId)>& overlapped) {
     weights.observer_.emplace(NodeObserver::Reach::kProcess,
                               [state = weights.state_, context = graph.context,
                                is_own = creator == self_](Node& node, bool inner) {
-                                const GlobalId current = Scope::current().context;
+                                const GlobalId current = CallScope::current().context;
                                 if (current == context || (current == 0 && is_own))
                                   state->before_node(node, inner);
                               });

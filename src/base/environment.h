@@ -3,8 +3,8 @@
 #include <memory>
 #include <utility>
 
+#include "base/embedder.h"
 #include "base/fork_detector.h"
-#include "base/host.h"
 #include "base/log.h"
 #include "base/parameter_lock.h"
 #include "base/scheduler.h"
@@ -15,12 +15,12 @@ namespace gradwire {
 /// What every layer of one worker shares.
 struct Environment {
   Scheduler& scheduler;
-  Host& host;
+  Embedder& embedder;
   /// Owns all the layers, and the two above.
   std::weak_ptr<void> owner = {};
   ForkDetector process = {};
   mutable Timeline timeline = {};
-  mutable Log log = {scheduler, host};
+  mutable Log log = {scheduler, embedder};
   mutable ParameterLock parameter_lock = {};
   /// Taken through GradLock. It also keeps the writers of `parameter_lock` apart.
   mutable std::recursive_mutex grad_mutex = {};

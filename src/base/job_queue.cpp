@@ -21,11 +21,11 @@ void JobQueue::push(Lane lane, uint32_t depth, Entry entry) {
 
 JobQueue::Level* JobQueue::next() {
   if (queued_ == 0) return nullptr;
-  if (!prompt_.queued.empty() && is_within_share(prompt_)) return &prompt_;
+  if (!prompt_.queued.empty() && is_within_quota(prompt_)) return &prompt_;
   Level* first = nullptr;
   for (auto& [depth, level] : handlers_) {
     if (!has_slot(level)) break;
-    if (level.queued.empty() || !is_within_share(level)) continue;
+    if (level.queued.empty() || !is_within_quota(level)) continue;
     if (first == nullptr || level.queued.front().arrival < first->queued.front().arrival) {
       first = &level;
     }
@@ -61,9 +61,9 @@ JobQueue::Level* JobQueue::find_stall(bool has_free_thread, int checks) {
   Level* found = nullptr;
   const auto check = [&](Level& level) {
     const bool lacks_thread =
-        !level.queued.empty() && has_slot(level) && !(has_free_thread && is_within_share(level));
+        !level.queued.empty() && has_slot(level) && !(has_free_thread && is_within_quota(level));
     level.stalled_checks = lacks_thread ? level.stalled_checks + 1 : 0;
-    if (level.stalled_checks > 1) level.raised_share = level.active + threads_ / 16 + 1;
+    if (level.stalled_checks > 1) level.raised_quota = level.active + threads_ / 16 + 1;
     if (level.stalled_checks >= checks) found = &level;
   };
   for (auto& [depth, level] : handlers_) check(level);
@@ -96,17 +96,17 @@ bool JobQueue::has_slot(const Level& level) const {
 /// Of 1,024 threads, the first level of a burst gets 256, the next 128, and so on down to the
 /// number of slots. A stalled level may go on until 256 are left. The last 128 are for prompt jobs,
 /// and for one job on each further level.
-bool JobQueue::is_within_share(const Level& level) const {
+bool JobQueue::is_within_quota(const Level& level) const {
   if (level.active == 0 || level.active + active_ < threads_ / 2) return true;
   const size_t left = threads_ - std::min(active_, threads_);
-  if (level.active < level.raised_share && left > threads_ / 4) return true;
+  if (level.active < level.raised_quota && left > threads_ / 4) return true;
   if (level.lane == Lane::kPrompt) return level.active < threads_ / 16;
   return level.active < slots_ && left > threads_ / 8;
 }
 
 void JobQueue::forget_if_idle(Level& level) {
   if (level.active > 0 || !level.queued.empty()) return;
-  level.raised_share = 0;
+  level.raised_quota = 0;
   if (const uint32_t depth = level.depth; depth > kDeepestKeptLevel) handlers_.erase(depth);
 }
 

@@ -31,7 +31,7 @@ class JobQueue {
     /// Jobs that have a thread, whether they run or wait.
     size_t active = 0;
     /// A share above the usual, granted because the level stalled.
-    size_t raised_share = 0;
+    size_t raised_quota = 0;
     /// Consecutive calls of `find_stall` that saw it lack a thread, with no job started or ended.
     int stalled_checks = 0;
   };
@@ -68,7 +68,7 @@ class JobQueue {
 
  private:
   bool has_slot(const Level& level) const;
-  bool is_within_share(const Level& level) const;
+  bool is_within_quota(const Level& level) const;
   void forget_if_idle(Level& level);
 
   const size_t slots_;

@@ -22,7 +22,7 @@ inline constexpr size_t kCallsInFlight = 1'000'000;
 /// Bytes of requests that may wait for one slow peer.
 inline constexpr size_t kHeldBackBytes = 2 * kGiB;
 /// Bytes of messages that may wait, as copies, for an accelerator to compute them.
-inline constexpr size_t kOutboxBytes = 256 * kMiB;
+inline constexpr size_t kDeviceSendQueueBytes = 256 * kMiB;
 /// The threads of a worker's pool: this many, or `kThreadsPerSlot` for each slot if that is more.
 inline constexpr size_t kPoolThreads = 1024;
 inline constexpr size_t kThreadsPerSlot = 16;

@@ -31,7 +31,7 @@ void Log::drain() {
     const Entry entry = std::move(waiting_.front());
     waiting_.pop_front();
     lock.unlock();
-    entry.is_warning ? host_.warn(entry.message) : host_.inform(entry.message);
+    entry.is_warning ? embedder_.warn(entry.message) : embedder_.inform(entry.message);
   }
 }
 

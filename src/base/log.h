@@ -5,20 +5,20 @@
 #include <mutex>
 #include <string>
 
-#include "base/host.h"
+#include "base/embedder.h"
 #include "base/scheduler.h"
 
 namespace gradwire {
 
-/// Takes messages from any thread, the I/O thread too, and hands them to the Host on a pool thread,
-/// in order. What does not fit while the Host is busy is counted instead.
+/// Takes messages from any thread, the I/O thread too, and hands them to the Embedder on a pool
+/// thread, in order. What does not fit while the Embedder is busy is counted instead.
 class Log {
  public:
   static constexpr size_t kMostWaiting = 1000;
 
-  Log(Scheduler& scheduler, Host& host) : scheduler_(scheduler), host_(host) {}
+  Log(Scheduler& scheduler, Embedder& embedder) : scheduler_(scheduler), embedder_(embedder) {}
 
-  /// Once the worker has stopped, these call the Host at once.
+  /// Once the worker has stopped, these call the Embedder at once.
   void warn(std::string message) { add({true, std::move(message)}); }
   void inform(std::string message) { add({false, std::move(message)}); }
 
@@ -32,7 +32,7 @@ class Log {
   void drain();
 
   Scheduler& scheduler_;
-  Host& host_;
+  Embedder& embedder_;
 
   std::mutex mutex_;  // guards everything below
   std::deque<Entry> waiting_;

@@ -42,7 +42,7 @@ class Scheduler {
   }
 
   /// Whether `event` was set before `deadline`. A handler gives up its slot meanwhile.
-  /// Throws what Host::check_interrupt throws, and Error if jobs starve for want of threads.
+  /// Throws what Embedder::check_interrupt throws, and Error if jobs starve for want of threads.
   virtual bool wait(Event& event, TimePoint deadline) = 0;
 
   /// Whether the calling thread is running a posted job.

@@ -31,21 +31,21 @@ void relax() {
 
 }  // namespace
 
-void Pace::note_wait(Duration length) {
+void SpinPolicy::note_wait(Duration length) {
   if (length <= kShortSpin) return;
   const int left = long_spins_left_.load(std::memory_order_relaxed);
   long_spins_left_.store(length <= kLongSpin ? kLongSpinsPerGain : std::max(left - 1, 0),
                          std::memory_order_relaxed);
 }
 
-Duration Pace::spin_time() const {
+Duration SpinPolicy::spin_time() const {
   return long_spins_left_.load(std::memory_order_relaxed) > 0 ? kLongSpin : kShortSpin;
 }
 
 Spinner::Spinner(Poller& poller, bool under_quota)
     : poller_(poller),
       max_turns_(std::max(2, static_cast<int>(std::thread::hardware_concurrency() / 4))),
-      longest_spin_(under_quota ? Pace::kShortSpin : Pace::kLongSpin) {}
+      longest_spin_(under_quota ? SpinPolicy::kShortSpin : SpinPolicy::kLongSpin) {}
 
 Spinner::Turn::Turn(Spinner& spinner, TimePoint start, Duration limit)
     : spinner_(spinner), start_(start), limit_(std::min(limit, spinner.longest_spin_)) {
@@ -71,7 +71,7 @@ bool Spinner::Turn::step() {
   std::this_thread::yield();
   const TimePoint after = Clock::now();
   if (after - before > kYieldThatSwitched) given_away_ += after - before;
-  if (given_away_ > kMostGivenAway) limit_ = std::min(limit_, Pace::kShortSpin);
+  if (given_away_ > kMostGivenAway) limit_ = std::min(limit_, SpinPolicy::kShortSpin);
   if (after - before > kLongYield) {
     const Duration rest = std::min<Duration>(kRestPerLongYield * (after - before), 50ms);
     spinner_.crowded_until_.store(after + rest, std::memory_order_relaxed);

@@ -24,7 +24,7 @@ class Poller {
 ///
 /// Waking a thread on a core that went idle costs about 100 µs, which matters to a wait of a
 /// millisecond and not to one of ten. So spins are long only while such waits keep coming.
-class Pace {
+class SpinPolicy {
  public:
   static constexpr Duration kShortSpin = std::chrono::microseconds(200);
   static constexpr Duration kLongSpin = std::chrono::milliseconds(4);

@@ -11,7 +11,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Duration kPatience = 100us;
+constexpr Duration kStartDelay = 100us;
 constexpr Duration kIdleThreadLife = 10s;
 constexpr Duration kInterruptCheckInterval = 50ms;
 constexpr Duration kStallCheckInterval = 50ms;
@@ -51,11 +51,11 @@ class ThreadPool::Waiting {
   const Membership left_;
 };
 
-ThreadPool::ThreadPool(const Settings& settings, Timer timer, Spinner& spinner, Host& host)
+ThreadPool::ThreadPool(const Settings& settings, Timer timer, Spinner& spinner, Embedder& embedder)
     : settings_(settings),
       timer_(std::move(timer)),
       spinner_(spinner),
-      host_(host),
+      embedder_(embedder),
       queue_(settings.slots, settings.max_threads) {}
 
 void ThreadPool::post(Lane lane, Job job, uint32_t depth, Refusal refuse) {
@@ -75,18 +75,18 @@ bool ThreadPool::wait(Event& event, TimePoint deadline) {
   const uint64_t evictions = evictions_;
   const Waiting waiting;
   const TimePoint start = Clock::now();
-  const Duration spin_time = std::min(pace_of_waits_.spin_time(), deadline - start);
+  const Duration spin_time = std::min(wait_spin_.spin_time(), deadline - start);
   if (!spinner_.spin_until([&] { return event.is_set(); }, start, spin_time)) {
     while (!event.sleep_until(std::min(deadline, Clock::now() + kInterruptCheckInterval))) {
       if (Clock::now() >= deadline) return false;
-      host_.check_interrupt();
+      embedder_.check_interrupt();
       if (evictions_ == evictions) continue;
       // With no thread at all, what a user's thread waits for may be among the starving jobs.
       const std::lock_guard lock(mutex_);
       if (holds_thread || threads_.empty()) throw Error("a wait was ended: " + eviction_reason_);
     }
   }
-  pace_of_waits_.note_wait(Clock::now() - start);
+  wait_spin_.note_wait(Clock::now() - start);
   return true;
 }
 
@@ -133,7 +133,7 @@ void ThreadPool::add_thread() {
   const auto thread = threads_.emplace(threads_.end());
   try {
     thread->handle = std::thread([this, thread, owner = owner_.lock()] {
-      host_.run_thread([&] { work(thread); });
+      embedder_.run_thread([&] { work(thread); });
       Lock lock(mutex_);
       if (stopped_) return;
       Threads earlier = std::exchange(exited_, {});
@@ -207,8 +207,8 @@ void ThreadPool::work(Threads::iterator self) {
   bool may_spin = false;
   for (;;) {
     if (JobQueue::Level* level = queue_.next()) {
-      const TimePoint overdue = last_start_ + kPatience;
-      if (queue_.running() == 0 || last_job >= kPatience || Clock::now() >= overdue) {
+      const TimePoint overdue = last_start_ + kStartDelay;
+      if (queue_.running() == 0 || last_job >= kStartDelay || Clock::now() >= overdue) {
         last_job = run_next(*self, *level, lock);
         may_spin = true;
         continue;
@@ -233,7 +233,7 @@ Duration ThreadPool::run_next(Thread& self, JobQueue::Level& level, Lock& lock) 
   self.lane = level.lane;
   --searching_;
   const TimePoint start = last_start_ = Clock::now();
-  if (queue_.running() == 0) pace_of_jobs_.note_wait(start - last_end_);
+  if (queue_.running() == 0) job_spin_.note_wait(start - last_end_);
   JobQueue::Entry entry = queue_.start(level);
   ensure_searcher();
   lock.unlock();
@@ -255,7 +255,7 @@ void ThreadPool::run(Job job) {
   try {
     std::exchange(job, nullptr)();
   } catch (const std::exception& error) {
-    host_.warn(std::string("a background job failed: ") + error.what());
+    embedder_.warn(std::string("a background job failed: ") + error.what());
   }
 }
 
@@ -265,7 +265,7 @@ bool ThreadPool::spin(Lock& lock) {
   const TimePoint start = last_end_;
   lock.unlock();
   const bool found =
-      spinner_.spin_until([&] { return news_ != seen; }, start, pace_of_jobs_.spin_time());
+      spinner_.spin_until([&] { return news_ != seen; }, start, job_spin_.spin_time());
   lock.lock();
   spinning_ = false;
   return found;

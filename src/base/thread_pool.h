@@ -11,7 +11,7 @@
 #include <thread>
 #include <vector>
 
-#include "base/host.h"
+#include "base/embedder.h"
 #include "base/job_queue.h"
 #include "base/limits.h"
 #include "base/scheduler.h"
@@ -39,7 +39,7 @@ class ThreadPool {
   /// Has the contract of Scheduler::at.
   using Timer = std::function<void(TimePoint, Job)>;
 
-  ThreadPool(const Settings& settings, Timer timer, Spinner& spinner, Host& host);
+  ThreadPool(const Settings& settings, Timer timer, Spinner& spinner, Embedder& embedder);
 
   /// Every thread holds `owner`, which must own this pool, since `stop` may leave threads behind.
   void start(std::weak_ptr<void> owner) { owner_ = std::move(owner); }
@@ -77,14 +77,14 @@ class ThreadPool {
   const Settings settings_;
   const Timer timer_;
   Spinner& spinner_;
-  Host& host_;
+  Embedder& embedder_;
   std::weak_ptr<void> owner_;
   /// Changes when there may be something new to run.
   std::atomic<uint64_t> news_ = 0;
   /// Changes when the jobs that are waiting must fail.
   std::atomic<uint64_t> evictions_ = 0;
-  Pace pace_of_waits_;
-  Pace pace_of_jobs_;
+  SpinPolicy wait_spin_;
+  SpinPolicy job_spin_;
 
   std::mutex mutex_;  // guards everything below
   JobQueue queue_;

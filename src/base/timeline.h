@@ -9,7 +9,7 @@
 namespace gradwire {
 
 /// The beginning or the end of a piece of work.
-struct Mark {
+struct TracePoint {
   enum class Kind : uint8_t {
     // These stay on one thread, and are marked with a Span.
     /// A frame goes to `peer`, or is taken in from it. `text` is its head.
@@ -46,18 +46,18 @@ class Timeline {
     virtual ~Listener() = default;
 
     /// False if it has no use for this, and so expects no end.
-    virtual bool begin(const Mark& mark) noexcept = 0;
-    virtual void end(const Mark& mark) noexcept = 0;
+    virtual bool begin(const TracePoint& mark) noexcept = 0;
+    virtual void end(const TracePoint& mark) noexcept = 0;
   };
 
   /// Null stops the listening. A listener must live as long as the worker all the same.
   void set_listener(Listener* listener) { listener_.store(listener, std::memory_order_release); }
   Listener* listener() const { return listener_.load(std::memory_order_acquire); }
 
-  void begin(const Mark& mark) const {
+  void begin(const TracePoint& mark) const {
     if (Listener* present = listener()) present->begin(mark);
   }
-  void end(const Mark& mark) const {
+  void end(const TracePoint& mark) const {
     if (Listener* present = listener()) present->end(mark);
   }
 
@@ -68,7 +68,7 @@ class Timeline {
 /// Marks the work of its own scope.
 class Span {
  public:
-  Span(const Timeline& timeline, const Mark& mark)
+  Span(const Timeline& timeline, const TracePoint& mark)
       : listener_(timeline.listener()), kind_(mark.kind) {
     if (listener_ != nullptr && !listener_->begin(mark)) listener_ = nullptr;
   }
@@ -80,7 +80,7 @@ class Span {
 
  private:
   Timeline::Listener* listener_;
-  const Mark::Kind kind_;
+  const TracePoint::Kind kind_;
 };
 
 }  // namespace gradwire

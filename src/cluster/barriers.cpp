@@ -97,7 +97,7 @@ uint64_t Barriers::meet(Meeting meeting, Duration timeout, bool has_more) {
     wait(meeting, ticket, *waiter, timeout);
   } catch (...) {
     leave();
-    const std::string cause = env_.host.describe(std::current_exception()).message;
+    const std::string cause = env_.embedder.describe(std::current_exception()).message;
     const std::string& name = peers_.self().name;
     const Failure failure{
         Failure::Kind::kRemote,
@@ -107,7 +107,7 @@ uint64_t Barriers::meet(Meeting meeting, Duration timeout, bool has_more) {
     throw;
   }
   leave();
-  if (waiter->outcome.failure()) env_.host.raise(*waiter->outcome.failure());
+  if (waiter->outcome.failure()) env_.embedder.raise(*waiter->outcome.failure());
   return waiter->outcome.value();
 }
 
@@ -199,7 +199,7 @@ void Barriers::on_outcome(PeerId from, uint64_t ticket, Reader& in) {
   const std::lock_guard lock(mutex_);
   const auto found = waiters_.find(ticket);
   if (found == waiters_.end() || found->second->leader != from) return;
-  Eventual<uint64_t>& awaited = found->second->outcome;
+  Promise<uint64_t>& awaited = found->second->outcome;
   failure ? awaited.fail(std::move(*failure)) : awaited.succeed(next_topic);
 }
 

@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "base/eventual.h"
+#include "base/promise.h"
 #include "cluster/peers.h"
 #include "cluster/work_tracker.h"
 
@@ -32,7 +32,7 @@ class Barriers {
 
   Barriers(const Environment& env, Peers& peers, WorkTracker& work_tracker);
 
-  /// Waits for the other members. Raises through the Host if one is lost or gives up, or at the
+  /// Waits for the other members. Raises through the Embedder if one is lost or gives up, or at the
   /// timeout (zero for never). A round that fails does so for all, also for those that come later.
   ///
   /// If any member `has_more`, all get one new topic, under which they must go on. Else zero.
@@ -58,7 +58,7 @@ class Barriers {
 
   struct Waiter {
     PeerId leader = 0;
-    Eventual<uint64_t> outcome;
+    Promise<uint64_t> outcome;
     /// On the leader: the members that may not have the outcome yet.
     std::set<PeerId> unseen;  // guarded by `mutex_`
     Event seen_by_all;

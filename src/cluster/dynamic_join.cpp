@@ -15,7 +15,7 @@ DynamicJoin::DynamicJoin(Peers& peers) : peers_(peers) {
   peers.on_lost([this](PeerId lost) { answered(lost, false); });
 }
 
-Eventual<bool>& DynamicJoin::enter() {
+Promise<bool>& DynamicJoin::enter() {
   std::vector<PeerId> rivals;
   std::vector<PeerId> others;
   for (PeerId id = 0; id < peers_.self().id; ++id) (is_rival(id) ? rivals : others).push_back(id);

@@ -4,7 +4,7 @@
 #include <set>
 #include <vector>
 
-#include "base/eventual.h"
+#include "base/promise.h"
 #include "cluster/peers.h"
 
 namespace gradwire {
@@ -16,7 +16,7 @@ class DynamicJoin {
   explicit DynamicJoin(Peers& peers);
 
   /// Ends when every earlier member has answered or is lost. Call it once, in a dynamic group.
-  Eventual<bool>& enter();
+  Promise<bool>& enter();
 
  private:
   void ask(const std::vector<PeerId>& members);
@@ -25,7 +25,7 @@ class DynamicJoin {
   bool is_rival(PeerId member);
 
   Peers& peers_;
-  Eventual<bool> entered_;
+  Promise<bool> entered_;
 
   std::mutex mutex_;  // guards everything below
   std::set<PeerId> awaited_;

@@ -174,7 +174,7 @@ std::shared_ptr<Link> Peers::link_to(PeerId id, bool may_name_others) {
 
 void Peers::send(PeerId to, FrameView frame) {
   const size_t size = size_of(frame);
-  const Span span(env_.timeline, {Mark::Kind::kSend, to, 0, frame.head, size});
+  const Span span(env_.timeline, {TracePoint::Kind::kSend, to, 0, frame.head, size});
   if (to == self_.id) {
     if (!is_lost(to)) on_frame(to, copy(frame));
   } else if (const std::shared_ptr<Link> link = link_to(to, may_name_others(frame.head))) {
@@ -203,7 +203,7 @@ void Peers::send_copy(PeerId to, Frame frame) {
     for (const Blob& blob : frame.blobs) blobs.push_back(blob.view());
     send(to, {frame.head, blobs});
   } else if (!is_lost(to)) {
-    const Span span(env_.timeline, {Mark::Kind::kSend, to, 0, frame.head, size_of(frame)});
+    const Span span(env_.timeline, {TracePoint::Kind::kSend, to, 0, frame.head, size_of(frame)});
     on_frame(to, std::move(frame));
   }
 }
@@ -264,7 +264,7 @@ std::string Peers::why_refused(PeerId id) {
 void Peers::on_frame(PeerId from, Frame frame) {
   const size_t size = size_of(frame);
   stats_.with(from).received.add(size);
-  const Span span(env_.timeline, {Mark::Kind::kReceive, from, 0, frame.head, size});
+  const Span span(env_.timeline, {TracePoint::Kind::kReceive, from, 0, frame.head, size});
   router_.dispatch(from, frame);
 }
 

@@ -140,8 +140,8 @@ at::Tensor place_on_device(Blob blob, c10::Device device, at::ScalarType dtype,
                            c10::IntArrayRef sizes, c10::IntArrayRef strides) {
   const RawBytes raw;
   at::Tensor tensor = view_of(storage_of(std::move(blob), device), dtype, 0, sizes, strides);
-  keep_for(tensor, home_stream(device));
-  keep_for_current_stream(tensor);
+  record_stream(tensor, default_stream(device));
+  record_current_stream(tensor);
   return tensor;
 }
 

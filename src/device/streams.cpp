@@ -52,14 +52,14 @@ bool is_capturing(const Backend& backend, c10::Stream stream) {
 std::vector<c10::Stream> side_streams() {
   std::vector<c10::Stream> streams = current_streams();
   std::erase_if(streams, [](c10::Stream each) {
-    return each == home_stream(each.device()) ||
+    return each == default_stream(each.device()) ||
            is_capturing(*getDeviceGuardImpl(each.device_type()), each);
   });
   return streams;
 }
 
 void follow_home(const std::vector<c10::Stream>& sides) {
-  for (const c10::Stream side : sides) StreamEvent(home_stream(side.device())).precede(side);
+  for (const c10::Stream side : sides) StreamEvent(default_stream(side.device())).precede(side);
 }
 
 }  // namespace
@@ -68,7 +68,7 @@ c10::Stream current_stream(c10::Device device) {
   return getDeviceGuardImpl(device.type())->getStream(device);
 }
 
-c10::Stream home_stream(c10::Device device) {
+c10::Stream default_stream(c10::Device device) {
   struct Entry {
     std::once_flag once;
     std::vector<c10::Stream> streams;
@@ -122,13 +122,13 @@ void StreamEvent::wait() const {
   event_->synchronize();
 }
 
-void follow_home_streams() {
+void wait_default_streams() {
   follow_home(side_streams());
 }
 
-void lead_home_streams() {
+void join_default_streams() {
   for (const c10::Stream side : side_streams())
-    StreamEvent(side).precede(home_stream(side.device()));
+    StreamEvent(side).precede(default_stream(side.device()));
 }
 
 void reset_device_and_streams() noexcept {
@@ -138,7 +138,7 @@ void reset_device_and_streams() noexcept {
     const c10::impl::DeviceGuardImplInterface& backend = *getDeviceGuardImpl(*type);
     const c10::DeviceIndex count = backend.deviceCount();
     for (c10::DeviceIndex i = 0; i < count; ++i) {
-      const c10::Stream home = home_stream({*type, i});
+      const c10::Stream home = default_stream({*type, i});
       if (backend.getStream(home.device()) == home) continue;
       const c10::Stream left = backend.exchangeStream(home);
       if (!is_capturing(backend, left)) StreamEvent(left).precede(home);
@@ -149,31 +149,31 @@ void reset_device_and_streams() noexcept {
   }
 }
 
-void keep_for(const at::Tensor& tensor, c10::Stream stream) {
+void record_stream(const at::Tensor& tensor, c10::Stream stream) {
   if (tensor.is_sparse()) {
     const c10::AutoGradMode no_grad(false);
-    keep_for(tensor._indices(), stream);
-    keep_for(tensor._values(), stream);
+    record_stream(tensor._indices(), stream);
+    record_stream(tensor._values(), stream);
   } else if (at::sparse_csr::is_sparse_compressed(tensor)) {
     const at::SparseCsrTensorImpl& parts = *at::sparse_csr::get_sparse_csr_impl(tensor);
-    keep_for(parts.compressed_indices(), stream);
-    keep_for(parts.plain_indices(), stream);
-    keep_for(parts.values(), stream);
+    record_stream(parts.compressed_indices(), stream);
+    record_stream(parts.plain_indices(), stream);
+    record_stream(parts.values(), stream);
   } else if (tensor.has_storage() && !tensor.unsafeGetTensorImpl()->is_python_dispatch()) {
     getDeviceGuardImpl(stream.device_type())
         ->recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
   }
 }
 
-void keep_for_current_stream(const at::Tensor& tensor) {
-  if (is_on_accelerator(tensor)) keep_for(tensor, current_stream(tensor.device()));
+void record_current_stream(const at::Tensor& tensor) {
+  if (is_on_accelerator(tensor)) record_stream(tensor, current_stream(tensor.device()));
 }
 
-void Handover::give() {
+void StreamSync::give() {
   for (const c10::Stream side : side_streams()) made_.emplace_back(side);
 }
 
-void Handover::take(const Tensors& tensors) {
+void StreamSync::take(const Tensors& tensors) {
   std::vector<c10::Stream> streams = side_streams();
   if (streams.empty() && made_.empty()) return;
   follow_home(streams);  // where the value was made, or where functions may have changed it since
@@ -192,7 +192,7 @@ void Handover::take(const Tensors& tensors) {
   }
   if (streams.empty()) return;
   try {
-    for (const at::Tensor& tensor : tensors()) keep_for_current_stream(tensor);
+    for (const at::Tensor& tensor : tensors()) record_current_stream(tensor);
   } catch (const std::exception&) {  // ignored: an opaque value's memory is its user's concern
   }
   const std::lock_guard lock(mutex_);

@@ -18,7 +18,7 @@
 namespace gradwire {
 
 c10::Stream current_stream(c10::Device device);
-c10::Stream home_stream(c10::Device device);
+c10::Stream default_stream(c10::Device device);
 
 /// This thread's, one for each device. Empty while the process uses no accelerator.
 std::vector<c10::Stream> current_streams();
@@ -51,20 +51,20 @@ class StreamEvent {
 
 /// For state that a worker's threads share: this thread's streams wait for what the home streams
 /// have been given so far, and the other way round.
-void follow_home_streams();
-void lead_home_streams();
+void wait_default_streams();
+void join_default_streams();
 
 /// Puts this thread on the first device and on the home streams, which then wait for the work on
 /// the streams that it leaves.
 void reset_device_and_streams() noexcept;
 
 /// Once `tensor` is freed, its memory is not reused before what `stream` was given until then.
-void keep_for(const at::Tensor& tensor, c10::Stream stream);
+void record_stream(const at::Tensor& tensor, c10::Stream stream);
 /// For this thread's stream on the tensor's device, if it is on an accelerator.
-void keep_for_current_stream(const at::Tensor& tensor);
+void record_current_stream(const at::Tensor& tensor);
 
 /// Takes a value from the streams of the thread that made it to those of the threads that use it.
-class Handover {
+class StreamSync {
  public:
   using Tensors = std::function<std::vector<at::Tensor>()>;
 

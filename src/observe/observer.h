@@ -1,8 +1,8 @@
 #pragma once
 
-#include "observe/status_service.h"
-#include "observe/trace_collector.h"
-#include "observe/trace_recorder.h"
+#include "observe/status/status_service.h"
+#include "observe/trace/trace_collector.h"
+#include "observe/trace/trace_recorder.h"
 
 namespace gradwire {
 

@@ -77,7 +77,7 @@ Fields fields(optim::RMSpropParamState& of) {
           {"grad_avg", &of.grad_avg(), true}};
 }
 
-template <class Stock, class Options, class State>
+template <class TorchOptimizer, class Options, class State>
 Algorithm algorithm(std::string_view name) {
   return {
       name,
@@ -89,8 +89,8 @@ Algorithm algorithm(std::string_view name) {
       [](std::vector<at::Tensor> parameters,
          const Algorithm::Options& options) -> std::unique_ptr<optim::Optimizer> {
         try {
-          return std::make_unique<Stock>(std::move(parameters),
-                                         static_cast<const Options&>(options));
+          return std::make_unique<TorchOptimizer>(std::move(parameters),
+                                                  static_cast<const Options&>(options));
         } catch (const c10::Error& error) {
           throw Error(error.what_without_backtrace());
         }

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "optim/host_objects.h"
+#include "optim/embedder_objects.h"
 #include "rpc/call_wait.h"
 #include "wire/values.h"
 
@@ -17,7 +17,7 @@ ShardCalls::ShardCalls(const ShardClient& client, std::string_view operation,
   for (size_t i = 0; i < requests.size(); ++i) {
     entries_[i].subject = requests[i].arguments.at(0).as<std::shared_ptr<Reference>>();
     if (requests[i].prefers_direct_call && entries_[i].subject->is_owner()) continue;
-    payloads[i] = to_payload(serialize_host_objects({std::move(requests[i].arguments)}));
+    payloads[i] = to_payload(serialize_embedder_objects({std::move(requests[i].arguments)}));
   }
   const auto attempt = [](Entry& entry, const auto& action) {
     try {
@@ -56,7 +56,7 @@ void ShardCalls::wait() {
     if (!done.is_set()) references.env().scheduler.wait(done, kNever);
   }
   for (const Entry& entry : entries_) {
-    if (entry.call) entry.call->unheard.hear();  // one error is raised, and none logged
+    if (entry.call) entry.call->unobserved.mark_observed();  // one error is raised, and none logged
   }
 }
 
@@ -78,9 +78,9 @@ std::vector<Value> ShardCalls::take_results() {
     if (!entry.call) {
       results.push_back(std::move(entry.result));
     } else if (const std::optional<Failure>& failure = entry.call->failure()) {
-      client_.service.references.env().host.raise(*failure);
+      client_.service.references.env().embedder.raise(*failure);
     } else {
-      results.push_back(from_payload(client_.courier.open(std::move(entry.call->value()))));
+      results.push_back(from_payload(client_.codec.open(std::move(entry.call->value()))));
     }
   }
   return results;

@@ -13,7 +13,7 @@ namespace gradwire {
 
 /// The layers of one worker through which a coordinator reaches shards.
 struct ShardClient {
-  const Courier& courier;
+  const MessageCodec& codec;
   /// This worker's own.
   ShardService service;
 };
@@ -21,7 +21,7 @@ struct ShardClient {
 /// One owner's arguments for an operation of ShardService.
 struct ShardRequest {
   Value::List arguments;
-  /// Whether to run it on the calling thread if this worker is the owner. Host objects and
+  /// Whether to run it on the calling thread if this worker is the owner. Embedder objects and
   /// exceptions then stay what they are.
   bool prefers_direct_call = false;
 };
@@ -29,15 +29,15 @@ struct ShardRequest {
 /// One operation that runs on several owners at once. For one thread at a time.
 class ShardCalls {
  public:
-  /// Sends the requests in this thread's Scope, and then runs the direct one. Throws, with nothing
-  /// sent, if one of them cannot be encoded.
+  /// Sends the requests in this thread's CallScope, and then runs the direct one. Throws, with
+  /// nothing sent, if one of them cannot be encoded.
   ShardCalls(const ShardClient& client, std::string_view operation,
              std::vector<ShardRequest> requests);
 
   size_t size() const { return entries_.size(); }
   const std::string& owner_name(size_t request) const;
 
-  /// Until every owner has answered or failed. Throws only if the Host interrupts the wait.
+  /// Until every owner has answered or failed. Throws only if the Embedder interrupts the wait.
   void wait();
 
   /// These two are for after `wait`, and go by the order of the requests.

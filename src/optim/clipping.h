@@ -6,7 +6,7 @@
 #include <vector>
 
 /// Clipping by the norm over all owners, in the order in which it is done. The functions that take
-/// parameters run on each owner, inside Stepper::step, and know only `.grad`.
+/// parameters run on each owner, inside StepExecutor::step, and know only `.grad`.
 namespace gradwire {
 
 /// Stands for the norm of a gradient that does not exist.

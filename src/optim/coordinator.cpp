@@ -11,7 +11,7 @@
 
 #include "base/text.h"
 #include "optim/clipping.h"
-#include "optim/host_objects.h"
+#include "optim/embedder_objects.h"
 #include "optim/state_merging.h"
 
 namespace gradwire {
@@ -19,7 +19,7 @@ namespace {
 
 template <class... Items>
 ShardRequest request_to(const ShardLayout& shard, const Items&... arguments) {
-  return {{{shard.reference}, to_value(arguments)...}, shard.of_host};
+  return {{{shard.reference}, to_value(arguments)...}, shard.of_embedder};
 }
 
 template <class... Items>
@@ -70,7 +70,7 @@ const std::string& OptimizerCoordinator::owner_name(const ShardLayout& shard) co
 
 /// A group's options for `shard`. libtorch's defaults are not Python's, so its shards get all.
 Record OptimizerCoordinator::options_for(const ShardLayout& shard, Record options) const {
-  if (shard.of_host) return options;
+  if (shard.of_embedder) return options;
   options.merge(spec_->libtorch_defaults(owner_name(shard)));
   return spec_->libtorch_options(owner_name(shard), std::move(options));
 }
@@ -83,18 +83,18 @@ Value OptimizerCoordinator::groups_for(const ShardLayout& shard,
     Value::List parameters;
     for (const auto& parameter : group.parameters) parameters.push_back({parameter});
     record["params"] = {std::move(parameters)};
-    if (shard.of_host && !group.names.empty()) record["param_names"] = {group.names};
+    if (shard.of_embedder && !group.names.empty()) record["param_names"] = {group.names};
   }
   return to_value(records);
 }
 
 OptimizerCoordinator::AddedGroups OptimizerCoordinator::add_groups(
     const std::vector<ParameterGroup>& groups) {
-  const ScopeGuard outside_context({});
+  const CallScopeGuard outside_context({});
   const std::shared_ptr<const OptimizerLayout> before = layout();
   const size_t old_shards = before->shards.size();
   Partition partition =
-      partition_by_owner(client_, *before, groups, is_host_object(spec_->host_optimizer()));
+      partition_by_owner(client_, *before, groups, is_embedder_object(spec_->embedder_optimizer()));
   AddedGroups added{std::move(partition.kept), {}, std::vector<Record>(groups.size())};
   std::vector<ShardRequest> additions;
   for (size_t i = 0; i < old_shards; ++i) {
@@ -126,8 +126,8 @@ void OptimizerCoordinator::check_separable(const Partition& partition, size_t ol
   const bool starts_late = old_shards > 0 && shards.size() > old_shards;
   std::vector<ShardRequest> requests;
   for (size_t i = 0; i < shards.size(); ++i) {
-    if (!shards[i].of_host || partition.added[i].empty()) continue;
-    requests.push_back(request_to(shards[i], spec_->host_optimizer(),
+    if (!shards[i].of_embedder || partition.added[i].empty()) continue;
+    requests.push_back(request_to(shards[i], spec_->embedder_optimizer(),
                                   groups_for(shards[i], partition.added[i]), splits_group,
                                   starts_late));
   }
@@ -139,8 +139,9 @@ void OptimizerCoordinator::create_shards(Partition& partition, size_t old_shards
   std::vector<ShardLayout>& shards = partition.layout.shards;
   std::vector<ShardRequest> requests;
   for (size_t i = old_shards; i < shards.size(); ++i) {
-    const Value optimizer = shards[i].of_host ? spec_->host_optimizer()
-                                              : to_value(spec_->algorithm(owner_name(shards[i])));
+    const Value optimizer = shards[i].of_embedder
+                                ? spec_->embedder_optimizer()
+                                : to_value(spec_->algorithm(owner_name(shards[i])));
     requests.push_back(request_to(shards[i], optimizer, groups_for(shards[i], partition.added[i])));
   }
   const std::vector<Value> results = call_all(client_, "create", std::move(requests));
@@ -150,8 +151,8 @@ void OptimizerCoordinator::create_shards(Partition& partition, size_t old_shards
     auto [reference, defaults, options] =
         from_value<std::tuple<Value, Record, std::vector<Record>>>(results[i - old_shards]);
     shard.reference = reference.as<std::shared_ptr<Reference>>();
-    added.defaults.merge(shard.of_host ? std::move(defaults)
-                                       : spec_->libtorch_defaults(owner_name(shard)));
+    added.defaults.merge(shard.of_embedder ? std::move(defaults)
+                                           : spec_->libtorch_defaults(owner_name(shard)));
     for (size_t own = 0; own < options.size(); ++own) {
       added.options.at(shard.groups.at(own) - first_group).merge(options[own]);
     }
@@ -210,13 +211,14 @@ void OptimizerCoordinator::step(GlobalId context, const std::vector<Record>& opt
       if (place == shard.groups.end() || *place != group) continue;
       // A copy, since a direct call leaves the tensor itself in the shard.
       Record option{{name, snapshot(value)}};
-      if (!shard.of_host) option = spec_->libtorch_options(owner_name(shard), std::move(option));
+      if (!shard.of_embedder)
+        option = spec_->libtorch_options(owner_name(shard), std::move(option));
       if (!option.empty()) own.emplace_back(place - shard.groups.begin(), name, option.at(name));
     }
     requests.push_back(request_to(shard, own));
   }
   // The call brings the context to an owner that the forward pass never reached.
-  const ScopeGuard scope({context, true});
+  const CallScopeGuard scope({context, true});
   try {
     update_all("step", "step", std::move(requests), AfterTotalFailure::kConsistent);
   } catch (...) {
@@ -276,7 +278,7 @@ at::Tensor OptimizerCoordinator::clip(GlobalId context, double max_norm, double 
   if (!(max_norm >= 0)) {
     throw InvalidArgument(concat("max_norm must not be negative, but is ", max_norm));
   }
-  const ScopeGuard scope({context, true});
+  const CallScopeGuard scope({context, true});
   const std::shared_ptr<const OptimizerLayout> current = layout();
   at::Tensor total = total_norm(norms(*current, norm_type), norm_type);
   if (error_if_nonfinite && !std::isfinite(total.item<double>())) {
@@ -289,7 +291,7 @@ at::Tensor OptimizerCoordinator::clip(GlobalId context, double max_norm, double 
 }
 
 std::optional<bool> OptimizerCoordinator::unscale(GlobalId context, double factor) {
-  const ScopeGuard scope({context, true});
+  const CallScopeGuard scope({context, true});
   const std::shared_ptr<const OptimizerLayout> current = layout();
   const at::Tensor largest = norms(*current, HUGE_VAL);
   if (largest.eq(kNoGradient).all().item<bool>()) return std::nullopt;
@@ -299,7 +301,7 @@ std::optional<bool> OptimizerCoordinator::unscale(GlobalId context, double facto
 
 OptimizerState OptimizerCoordinator::state(const std::vector<Record>& options) {
   finish_interrupted_steps();
-  const ScopeGuard outside_context({});
+  const CallScopeGuard outside_context({});
   const std::shared_ptr<const OptimizerLayout> current = layout();
   const OptionChanges pending = changed_options(options);
   std::vector<OptimizerState> parts;
@@ -313,7 +315,7 @@ OptimizerState OptimizerCoordinator::state(const std::vector<Record>& options) {
 
 std::vector<Record> OptimizerCoordinator::load(const OptimizerState& state) {
   finish_interrupted_steps();
-  const ScopeGuard outside_context({});
+  const CallScopeGuard outside_context({});
   const std::shared_ptr<const OptimizerLayout> current = layout();
   const std::vector<ShardLayout>& shards = current->shards;
   std::vector<ShardRequest> requests;
@@ -333,8 +335,9 @@ std::vector<Record> OptimizerCoordinator::load(const OptimizerState& state) {
   for (size_t i = 0; i < shards.size(); ++i) {
     auto reported = from_value<std::vector<Record>>(results[i]);
     for (size_t own = 0; own < shards[i].groups.size(); ++own) {
-      options[shards[i].groups[own]].merge(
-          shards[i].of_host ? reported.at(own) : spec_->libtorch_defaults(owner_name(shards[i])));
+      options[shards[i].groups[own]].merge(shards[i].of_embedder
+                                               ? reported.at(own)
+                                               : spec_->libtorch_defaults(owner_name(shards[i])));
     }
   }
   set_sent_options(0, std::vector<Record>(options.size()));
@@ -402,7 +405,7 @@ void OptimizerCoordinator::note_outcome(const ShardCalls& calls, std::string_vie
       requests.push_back(request_to(shard, failure.message));
     }
   }
-  const ScopeGuard outside_context({});
+  const CallScopeGuard outside_context({});
   ShardCalls(client_, "invalidate", std::move(requests)).wait();
 }
 
@@ -429,7 +432,7 @@ void OptimizerCoordinator::check_consistent() {
   std::unique_lock lock(mutex_);
   const std::optional<Failure> failure = inconsistency_;
   lock.unlock();
-  if (failure) references().env().host.raise(*failure);
+  if (failure) references().env().embedder.raise(*failure);
 }
 
 }  // namespace gradwire

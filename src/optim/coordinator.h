@@ -18,7 +18,7 @@ class OptimizerSpec {
 
   /// A host object for the ShardFactory of the host's language, or nothing if every owner is to
   /// run libtorch's optimizer.
-  virtual Value host_optimizer() const { return {}; }
+  virtual Value embedder_optimizer() const { return {}; }
 
   /// For an owner that runs libtorch's: the Algorithm's name, the defaults of its options, and
   /// `options` as plain values. They throw for what libtorch cannot do.

@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "base/text.h"
-#include "optim/host_objects.h"
+#include "optim/embedder_objects.h"
 #include "optim/libtorch_records.h"
 #include "rref/local_tensor.h"
 
@@ -97,7 +97,7 @@ class LibtorchShard final : public OptimizerShard {
 
   const Algorithm& algorithm_;
   /// An optimizer each, since libtorch overrides some options of a group that is added to one, and
-  /// its Adagrad makes no state for such a group. Guarded by the lock of Stepper::step.
+  /// its Adagrad makes no state for such a group. Guarded by the lock of StepExecutor::step.
   std::vector<Group> groups_;
 
   std::mutex mutex_;

@@ -18,7 +18,7 @@ struct OwnerQuery {
 /// Also adds a shard to `layout` for each owner that is new.
 std::map<PeerId, OwnerQuery> identify_all(const ShardClient& client, OptimizerLayout& layout,
                                           const std::vector<ParameterGroup>& groups,
-                                          bool prefer_host) {
+                                          bool prefer_embedder) {
   std::map<PeerId, size_t> shards;
   for (const ShardLayout& shard : layout.shards) {
     shards.emplace(shard.reference->owner(), shards.size());
@@ -37,12 +37,12 @@ std::map<PeerId, OwnerQuery> identify_all(const ShardClient& client, OptimizerLa
   requests.reserve(queries.size());
   for (const auto& [owner, query] : queries) {
     requests.push_back(
-        {{query.references.front(), {query.references}, {prefer_host}}, prefer_host});
+        {{query.references.front(), {query.references}, {prefer_embedder}}, prefer_embedder});
   }
   const std::vector<Value> answers = call_all(client, "identify", std::move(requests));
   auto answer = answers.begin();
   for (auto& [owner, query] : queries) {
-    std::tie(layout.shards[query.shard].of_host, query.identities) =
+    std::tie(layout.shards[query.shard].of_embedder, query.identities) =
         from_value<std::pair<bool, std::vector<int64_t>>>(*answer++);
   }
   return queries;
@@ -51,8 +51,8 @@ std::map<PeerId, OwnerQuery> identify_all(const ShardClient& client, OptimizerLa
 }  // namespace
 
 Partition partition_by_owner(const ShardClient& client, OptimizerLayout layout,
-                             const std::vector<ParameterGroup>& groups, bool prefer_host) {
-  std::map<PeerId, OwnerQuery> queries = identify_all(client, layout, groups, prefer_host);
+                             const std::vector<ParameterGroup>& groups, bool prefer_embedder) {
+  std::map<PeerId, OwnerQuery> queries = identify_all(client, layout, groups, prefer_embedder);
   std::vector<std::vector<ParameterGroup>> added(layout.shards.size());
   std::vector<std::vector<size_t>> kept;
   for (const ParameterGroup& group : groups) {

@@ -21,7 +21,7 @@ struct ShardLayout {
   /// The shard, or one of its parameters until it has been created.
   std::shared_ptr<Reference> reference;
   /// Whether it runs an optimizer class of the host's language, and not libtorch's.
-  bool of_host = false;
+  bool of_embedder = false;
   /// For each of its groups and parameters, the index in the whole optimizer.
   std::vector<size_t> groups = {};
   std::vector<size_t> parameters = {};
@@ -55,8 +55,8 @@ class InvalidArgument : public Error {
 };
 
 /// Asks the owners which references are to the same tensor, and changes nothing anywhere. Shards
-/// are of the host's language if `prefer_host` is set and their owner can run it.
+/// are of the host's language if `prefer_embedder` is set and their owner can run it.
 Partition partition_by_owner(const ShardClient& client, OptimizerLayout layout,
-                             const std::vector<ParameterGroup>& groups, bool prefer_host);
+                             const std::vector<ParameterGroup>& groups, bool prefer_embedder);
 
 }  // namespace gradwire

@@ -12,9 +12,9 @@ namespace gradwire {
 
 /// An optimizer over the parameters of one owner, in either language.
 ///
-/// `parameters` is thread-safe. Everything else is guarded by the lock of Stepper::step, and sees
-/// the gradients in `.grad`.
-class OptimizerShard : public Object {
+/// `parameters` is thread-safe. Everything else is guarded by the lock of StepExecutor::step, and
+/// sees the gradients in `.grad`.
+class OptimizerShard : public OwnedObject {
  public:
   /// Replaces the state and the options, and returns each group's options as they then are.
   using CommitLoad = std::function<std::vector<Record>()>;

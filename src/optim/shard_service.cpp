@@ -5,7 +5,7 @@
 
 #include "base/text.h"
 #include "optim/clipping.h"
-#include "optim/host_objects.h"
+#include "optim/embedder_objects.h"
 #include "optim/libtorch_shard.h"
 
 namespace gradwire {
@@ -15,23 +15,24 @@ using Arguments = Value::List;
 using Parameters = std::vector<at::Tensor>;
 
 /// A load that waits for its commit. It is dropped with its reference if none comes.
-struct PreparedLoad final : Object {
+struct PreparedLoad final : OwnedObject {
   Payload encode() const override { throw Error("a prepared load cannot leave its worker"); }
 
-  OptimizerShard::CommitLoad commit;  // guarded by the lock of Stepper::step
+  OptimizerShard::CommitLoad commit;  // guarded by the lock of StepExecutor::step
 };
 
 template <class T>
 std::shared_ptr<T> object_in(const Value& argument) {
   const Reference& reference = *argument.as<std::shared_ptr<Reference>>();
-  const std::shared_ptr<Object> value = reference.table().await_value(reference, Duration::zero());
+  const std::shared_ptr<OwnedObject> value =
+      reference.table().await_value(reference, Duration::zero());
   if (auto found = std::dynamic_pointer_cast<T>(value)) return found;
   throw Error("this reference is not the part of an optimizer that the operation needs");
 }
 
-const ShardFactory& factory_for(const ShardService& service, bool of_host) {
-  if (!of_host) return libtorch_shard_factory();
-  if (service.host_factory != nullptr) return *service.host_factory;
+const ShardFactory& factory_for(const ShardService& service, bool of_embedder) {
+  if (!of_embedder) return libtorch_shard_factory();
+  if (service.embedder_factory != nullptr) return *service.embedder_factory;
   throw Error("this is a C++ worker, which runs no optimizer class of Python's");
 }
 
@@ -41,16 +42,16 @@ void with_shard(const ShardService& service, const Arguments& arguments, GlobalI
                 const Work& work, Access access = Access::kState) {
   const auto shard = object_in<OptimizerShard>(arguments[0]);
   Parameters parameters = shard->parameters();
-  service.stepper.step(context, parameters, access, [&] { work(*shard, parameters); });
+  service.step_executor.step(context, parameters, access, [&] { work(*shard, parameters); });
 }
 
 Value serve_identify(const ShardService& service, const Arguments& arguments) {
-  const bool of_host = arguments[2].as<bool>() && service.host_factory != nullptr;
-  return to_value(std::pair(of_host, factory_for(service, of_host).identify(arguments[1])));
+  const bool of_embedder = arguments[2].as<bool>() && service.embedder_factory != nullptr;
+  return to_value(std::pair(of_embedder, factory_for(service, of_embedder).identify(arguments[1])));
 }
 
 Value serve_check_separable(const ShardService& service, const Arguments& arguments) {
-  factory_for(service, is_host_object(arguments[1]))
+  factory_for(service, is_embedder_object(arguments[1]))
       .check_separable(arguments[1], from_value<std::vector<Record>>(arguments[2]),
                        arguments[3].as<bool>(), arguments[4].as<bool>());
   return {};
@@ -58,7 +59,7 @@ Value serve_check_separable(const ShardService& service, const Arguments& argume
 
 Value serve_create(const ShardService& service, const Arguments& arguments) {
   ShardFactory::Created created =
-      factory_for(service, is_host_object(arguments[1]))
+      factory_for(service, is_embedder_object(arguments[1]))
           .create(arguments[1], from_value<std::vector<Record>>(arguments[2]));
   return {Value::List{{service.references.make(std::move(created.shard))},
                       to_value(created.defaults),
@@ -78,10 +79,11 @@ Value serve_step(const ShardService& service, const Arguments& arguments) {
   const auto shard = object_in<OptimizerShard>(arguments[0]);
   const auto changes = from_value<OptionChanges>(arguments[1]);
   Parameters parameters = shard->parameters();
-  service.stepper.step(Scope::current().context, parameters, Access::kStep, [&] {
+  service.step_executor.step(CallScope::current().context, parameters, Access::kStep, [&] {
     if (!shard->inconsistency.empty()) throw Error(shard->inconsistency);
     if (!changes.empty()) shard->set_options(changes);
-    const Span span(service.references.env().timeline, {.kind = Mark::Kind::kStep, .text = "step"});
+    const Span span(service.references.env().timeline,
+                    {.kind = TracePoint::Kind::kStep, .text = "step"});
     shard->step();
   });
   return {};
@@ -92,7 +94,7 @@ Value serve_zero_grad(const ShardService& service, const Arguments& arguments) {
     shard.zero_grad(arguments[1].as<bool>());
   };
   with_shard(service, arguments, 0, clear, Access::kClear);
-  if (const GlobalId context = Scope::current().context) {
+  if (const GlobalId context = CallScope::current().context) {
     with_shard(service, arguments, context, clear, Access::kClear);
   }
   return {};
@@ -101,7 +103,7 @@ Value serve_zero_grad(const ShardService& service, const Arguments& arguments) {
 Value serve_norms(const ShardService& service, const Arguments& arguments) {
   Value result;
   with_shard(
-      service, arguments, Scope::current().context,
+      service, arguments, CallScope::current().context,
       [&](OptimizerShard& shard, const Parameters& parameters) {
         const at::Tensor norms =
             gradient_norms(parameters, from_value<double>(arguments[1]),
@@ -113,7 +115,7 @@ Value serve_norms(const ShardService& service, const Arguments& arguments) {
 }
 
 Value serve_scale(const ShardService& service, const Arguments& arguments) {
-  with_shard(service, arguments, Scope::current().context,
+  with_shard(service, arguments, CallScope::current().context,
              [&](OptimizerShard&, const Parameters& parameters) {
                scale_gradients(parameters, from_value<double>(arguments[1]));
              });

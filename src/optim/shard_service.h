@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "optim/shard.h"
-#include "optim/step.h"
+#include "optim/step_executor.h"
 #include "rref/references.h"
 
 namespace gradwire {
@@ -18,9 +18,9 @@ struct ShardService {
   Value run(std::string_view operation, const Value::List& arguments) const;
 
   References& references;
-  Stepper& stepper;
+  StepExecutor& step_executor;
   /// Makes shards with the optimizer classes of the host's language. Null on a C++ worker.
-  const ShardFactory* host_factory;
+  const ShardFactory* embedder_factory;
 };
 
 }  // namespace gradwire

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "base/text.h"
-#include "optim/host_objects.h"
+#include "optim/embedder_objects.h"
 
 namespace gradwire {
 namespace {
@@ -54,12 +54,12 @@ OptimizerState merge_states(const OptimizerLayout& layout, std::vector<Optimizer
         refuse_to_merge(concat("'", name, "' of group ", group), owners[*source], owners[i]);
       }
     }
-    if (!shard.of_host) continue;
+    if (!shard.of_embedder) continue;
     if (!shared_source) {
       shared_source = i;
       whole.shared = std::move(parts[i].shared);
-    } else if (!same_value(serialize_host_objects(whole.shared),
-                           serialize_host_objects(parts[i].shared), OpaqueObjects::kCompare)) {
+    } else if (!same_value(serialize_embedder_objects(whole.shared),
+                           serialize_embedder_objects(parts[i].shared), OpaqueObjects::kCompare)) {
       refuse_to_merge("state that belongs to no parameter", owners[*shared_source], owners[i]);
     }
   }
@@ -67,7 +67,7 @@ OptimizerState merge_states(const OptimizerLayout& layout, std::vector<Optimizer
 }
 
 OptimizerState state_of_shard(const OptimizerState& whole, const ShardLayout& shard) {
-  OptimizerState part{.shared = shard.of_host ? whole.shared : Value()};
+  OptimizerState part{.shared = shard.of_embedder ? whole.shared : Value()};
   for (size_t own = 0; own < shard.parameters.size(); ++own) {
     const auto found = whole.parameters.find(shard.parameters[own]);
     if (found != whole.parameters.end()) part.parameters[own] = found->second;

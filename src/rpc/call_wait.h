@@ -12,8 +12,8 @@ class CallWait {
       : span_(env.timeline, mark(call)),
         range_(ProfilerRange::Verb::kWait, call.request, peers, call.callee) {}
 
-  static Mark mark(const Call& call) {
-    return {Mark::Kind::kWait, call.callee, call.number, call.request.name()};
+  static TracePoint mark(const Call& call) {
+    return {TracePoint::Kind::kWait, call.callee, call.number, call.request.name()};
   }
 
  private:

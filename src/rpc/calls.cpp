@@ -10,23 +10,23 @@
 
 namespace gradwire {
 
-Calls::Calls(const Environment& env, Peers& peers, const Courier& courier,
+Calls::Calls(const Environment& env, Peers& peers, const MessageCodec& codec,
              WorkTracker& work_tracker, Duration default_timeout)
     : env_(env),
       peers_(peers),
-      courier_(courier),
+      codec_(codec),
       work_tracker_(work_tracker),
-      flow_(env, peers, courier),
-      outbox_(env, courier, work_tracker),
+      flow_(env, peers, codec),
+      send_queue_(env, codec, work_tracker),
       default_timeout_(default_timeout) {
   serve(Request::Service::kCall, [this](const auto& invocation) { run_function(invocation); });
   peers.handle(MessageType::kRequest,
                [this](PeerId from, Reader& in, Frame& frame) { on_request(from, in, frame); });
   peers.handle(MessageType::kReply, [this](PeerId from, Reader& in, Frame& frame) {
     const auto number = in.get<uint64_t>();
-    Parcel reply = courier_.receive(from, in, frame);
+    IncomingMessage reply = codec_.receive(from, in, frame);
     settle(from, number, [&](Call& call) {
-      env_.timeline.end({Mark::Kind::kCall, from, number});
+      env_.timeline.end({TracePoint::Kind::kCall, from, number});
       call.succeed(std::move(reply));
     });
   });
@@ -49,7 +49,7 @@ void Calls::set_runner(Request::Language language, std::weak_ptr<Runner> runner)
 void Calls::run_function(const std::shared_ptr<Invocation>& invocation) {
   const auto runner = runners_[static_cast<size_t>(invocation->request().language)].lock();
   if (!runner) {
-    throw Error(invocation->request().is_neutral()
+    throw Error(invocation->request().is_cross_language()
                     ? "this worker serves no functions"
                     : "this is a C++ worker, which runs no Python functions or methods; call a "
                       "function that it has defined, by its name as a string");
@@ -61,34 +61,34 @@ std::shared_ptr<Call> Calls::start(PeerId to, Request request, const Payload& ar
                                    std::optional<Duration> timeout, Job settled) {
   env_.refuse_if_inherited();
   request.devices = devices_for(to);
-  const Scope scope = Scope::current();
+  const CallScope scope = CallScope::current();
   if (scope.modes && request.service != Request::Service::kFetch) {
     request.autocast = scope.modes->autocast;
     request.checkpoint = scope.modes->checkpoint.tag_call(to, request.function);
   }
   auto call = std::make_shared<Call>(next_number_++, to, std::move(request), scope,
                                      timeout.value_or(default_timeout_));
-  Outgoing outgoing = pack(*call, arguments);
-  env_.timeline.begin({Mark::Kind::kCall, to, call->number, call->request.name()});
-  bool enrolled = false;
+  OutgoingMessage outgoing = pack(*call, arguments);
+  env_.timeline.begin({TracePoint::Kind::kCall, to, call->number, call->request.name()});
+  bool registered = false;
   try {
-    enrolled = enrol(call, settled);
-    if (enrolled && outgoing.is_on_device()) {
+    registered = register_call(call, settled);
+    if (registered && outgoing.is_on_device()) {
       send_from_device(*call, std::exchange(outgoing, {}));
-    } else if (enrolled) {
+    } else if (registered) {
       flow_.send(to, call->number, outgoing);
     }
   } catch (...) {
-    env_.timeline.end({Mark::Kind::kCall, to, call->number, "it could not be sent"});
-    if (enrolled) {
+    env_.timeline.end({TracePoint::Kind::kCall, to, call->number, "it could not be sent"});
+    if (registered) {
       take(to, call->number);
     } else {
-      courier_.withdraw(to, outgoing.head, outgoing.payload_offset);
+      codec_.withdraw(to, outgoing.head, outgoing.payload_offset);
     }
     throw;
   }
-  if (!enrolled) {
-    courier_.withdraw(to, outgoing.head, outgoing.payload_offset);
+  if (!registered) {
+    codec_.withdraw(to, outgoing.head, outgoing.payload_offset);
     Failure loss = peers_.loss(to, call->request.describe());
     if (peers_.is_lost(peers_.self().id)) {  // then how the callee ended is beside the point
       loss.message = concat("Lost worker '", loss.worker, "' before ", call->request.describe(),
@@ -110,17 +110,17 @@ DeviceMap Calls::devices_for(PeerId callee) {
   return devices;
 }
 
-Outgoing Calls::pack(const Call& call, const Payload& arguments) {
+OutgoingMessage Calls::pack(const Call& call, const Payload& arguments) {
   Writer head = message(MessageType::kRequest);
   call.request.write(head.put(call.number));
   try {
-    return courier_.pack(std::move(head), call.callee, call.scope, arguments, call.request.devices);
+    return codec_.pack(std::move(head), call.callee, call.scope, arguments, call.request.devices);
   } catch (const DeviceMap::Missing& missing) {
     throw missing.in_request(peers_.self().name, peers_.member(call.callee).name);
   }
 }
 
-void Calls::send_from_device(const Call& call, Outgoing outgoing) {
+void Calls::send_from_device(const Call& call, OutgoingMessage outgoing) {
   const PeerId to = call.callee;
   const uint64_t number = call.number;
   const auto give_up = [=, this](const std::string& reason) {
@@ -135,16 +135,16 @@ void Calls::send_from_device(const Call& call, Outgoing outgoing) {
     return found != pending_.end() && found->second.call->done().is_set() &&
            found->second.call->request.service != Request::Service::kCreate;
   };
-  const auto deliver = [=, this](const Outgoing& ready) {
+  const auto deliver = [=, this](const OutgoingMessage& ready) {
     if (!is_abandoned()) return flow_.send(to, number, ready);
-    courier_.withdraw(to, ready.head, ready.payload_offset);
+    codec_.withdraw(to, ready.head, ready.payload_offset);
     settle(to, number, [](Call&) {});
   };
-  outbox_.send(to, std::move(outgoing), deliver, give_up);
+  send_queue_.send(to, std::move(outgoing), deliver, give_up);
 }
 
 /// False if the callee is gone.
-bool Calls::enrol(const std::shared_ptr<Call>& call, Job& settled) {
+bool Calls::register_call(const std::shared_ptr<Call>& call, Job& settled) {
   const TimePoint now = env_.scheduler.now();
   const TimePoint deadline = deadline_after(now, call->timeout);
   const std::lock_guard lock(mutex_);
@@ -183,13 +183,13 @@ void Calls::settle(PeerId callee, uint64_t number, const End& end) {
 
 /// False if the call had ended before.
 bool Calls::fail(Call& call, Failure failure) {
-  env_.timeline.end({Mark::Kind::kCall, call.callee, call.number, failure.message});
+  env_.timeline.end({TracePoint::Kind::kCall, call.callee, call.number, failure.message});
   if (!call.fail(std::move(failure))) return false;
   if (peers_.is_stopping()) return true;  // whoever leaves at once gives up its calls
-  call.unheard.hold(env_,
-                    concat(printable(call.request.describe()), " on worker '",
-                           peers_.member(call.callee).name, "'"),
-                    call.failure()->message);
+  call.unobserved.hold(env_,
+                       concat(printable(call.request.describe()), " on worker '",
+                              peers_.member(call.callee).name, "'"),
+                       call.failure()->message);
   return true;
 }
 
@@ -215,7 +215,7 @@ bool Calls::cancel_if_unsent(const Call& call) {
   if (!flow_.drop(call.callee, call.number)) return false;
   settle(call.callee, call.number, [this](Call& dropped) {
     if (dropped.done().is_set()) return;
-    dropped.unheard.hear();  // its user asked for this
+    dropped.unobserved.mark_observed();  // its user asked for this
     fail(dropped, {.message = dropped.request.describe() + " was cancelled before it was sent"});
   });
   return true;
@@ -259,9 +259,9 @@ void Calls::on_request(PeerId from, Reader& in, Frame& frame) {
   const auto number = in.get<uint64_t>();
   Request request = Request::read(in);
   auto invocation = std::make_shared<Invocation>(
-      env_, peers_, courier_, outbox_, from, number, std::move(request),
-      courier_.receive(from, in, frame), work_tracker_.begin());
-  serving_.add(*invocation, env_.scheduler.now());
+      env_, peers_, codec_, send_queue_, from, number, std::move(request),
+      codec_.receive(from, in, frame), work_tracker_.begin());
+  inbound_.add(*invocation, env_.scheduler.now());
   const uint32_t depth = invocation->scope().depth;
   Refusal refuse = [size, &flow = flow_, &refused = *invocation](const std::string& reason) {
     flow.started(refused.caller(), size);
@@ -271,12 +271,12 @@ void Calls::on_request(PeerId from, Reader& in, Frame& frame) {
     flow_.started(invocation->caller(), size);
     if (peers_.is_lost(peers_.self().id)) return;  // a worker that has stopped starts nothing
     const ThreadReset reset(env_, peers_);
-    const ScopeGuard scope(invocation->scope());
+    const CallScopeGuard scope(invocation->scope());
     const ParameterLock::Reader reader(env_.parameter_lock, invocation->scope().context,
                                        invocation->caller());
     invocation->place.note_started();
-    const Span span(env_.timeline, {Mark::Kind::kRun, invocation->caller(), invocation->number(),
-                                    invocation->request().name()});
+    const Span span(env_.timeline, {TracePoint::Kind::kRun, invocation->caller(),
+                                    invocation->number(), invocation->request().name()});
     const ProfilerRange range(ProfilerRange::Verb::kServe, invocation->request(), peers_,
                               invocation->caller());
     try {
@@ -303,12 +303,12 @@ void Calls::on_lost(PeerId lost) {
   }
 }
 
-void Calls::post(Scope scope, Job job) {
+void Calls::post(CallScope scope, Job job) {
   env_.scheduler.post(
       Lane::kPrompt, [this, scope, job = std::move(job),
                       token = std::make_shared<WorkTracker::Token>(work_tracker_.begin())] {
         const ThreadReset reset(env_, peers_);
-        const ScopeGuard guard(scope);
+        const CallScopeGuard guard(scope);
         const ParameterLock::Reader reader(env_.parameter_lock, scope.context, peers_.self().id);
         job();
       });

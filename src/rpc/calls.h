@@ -9,17 +9,17 @@
 #include <unordered_map>
 #include <vector>
 
-#include "base/unheard.h"
+#include "base/unobserved_error.h"
 #include "rpc/flow_control.h"
 #include "rpc/invocation.h"
 #include "rpc/thread_reset.h"
 
 namespace gradwire {
 
-/// A request on the worker that made it. Its value is the reply, for Courier::open.
-class Call : public Eventual<Parcel> {
+/// A request on the worker that made it. Its value is the reply, for MessageCodec::open.
+class Call : public Promise<IncomingMessage> {
  public:
-  Call(uint64_t number, PeerId callee, Request request, Scope scope, Duration timeout)
+  Call(uint64_t number, PeerId callee, Request request, CallScope scope, Duration timeout)
       : number(number),
         callee(callee),
         request(std::move(request)),
@@ -29,10 +29,10 @@ class Call : public Eventual<Parcel> {
   const uint64_t number;
   const PeerId callee;
   const Request request;
-  const Scope scope;
+  const CallScope scope;
   const Duration timeout;
   /// Whoever raises this call's failure, or passes it on, tells this.
-  Unheard unheard;
+  UnobservedError unobserved;
 };
 
 /// Makes requests and serves them. A request is sent at most once. Thread-safe.
@@ -40,7 +40,7 @@ class Calls {
  public:
   using Service = std::function<void(const std::shared_ptr<Invocation>&)>;
 
-  Calls(const Environment& env, Peers& peers, const Courier& courier, WorkTracker& work_tracker,
+  Calls(const Environment& env, Peers& peers, const MessageCodec& codec, WorkTracker& work_tracker,
         Duration default_timeout);
 
   /// These two are for the time before the worker starts. A service runs on a pool thread, under
@@ -56,7 +56,7 @@ class Calls {
   /// Hands `invocation` to the runner for its language.
   void run_function(const std::shared_ptr<Invocation>& invocation);
 
-  /// Sends a request in this thread's Scope; `arguments` may change as soon as this returns.
+  /// Sends a request in this thread's CallScope; `arguments` may change as soon as this returns.
   /// No `timeout` means the default, and zero means none. `settled` runs when the callee has
   /// answered or is lost, which may be long after a timeout, under the rules of Network::Listener.
   /// Throws Error, with nothing sent, for what cannot be sent and beyond the limits.
@@ -70,7 +70,7 @@ class Calls {
   bool cancel_if_unsent(const Call& call);
 
   /// Runs `job` on a pool thread, in `scope`. A graceful shutdown waits for it.
-  void post(Scope scope, Job job);
+  void post(CallScope scope, Job job);
 
   /// For each part of a posted job that runs users' code, if there are several.
   ThreadReset reset_thread_afterwards() const { return {env_, peers_}; }
@@ -81,12 +81,12 @@ class Calls {
   /// The failure of something that waited for `worker` for `timeout`.
   Failure timed_out(PeerId worker, Duration timeout, std::string_view activity);
 
-  Outbox& outbox() { return outbox_; }
+  DeviceSendQueue& send_queue() { return send_queue_; }
   bool has_calls_to(PeerId callee);
   size_t in_flight();
   /// The `most` oldest of the calls that this worker has made, and of those that it serves.
   std::vector<CallState> oldest_made(size_t most);
-  std::vector<CallState> oldest_served(size_t most) { return serving_.oldest(most); }
+  std::vector<CallState> oldest_served(size_t most) { return inbound_.oldest(most); }
   size_t held_back() { return flow_.held_back(); }
 
  private:
@@ -100,9 +100,9 @@ class Calls {
   };
 
   DeviceMap devices_for(PeerId callee);
-  Outgoing pack(const Call& call, const Payload& arguments);
-  void send_from_device(const Call& call, Outgoing outgoing);
-  bool enrol(const std::shared_ptr<Call>& call, Job& settled);
+  OutgoingMessage pack(const Call& call, const Payload& arguments);
+  void send_from_device(const Call& call, OutgoingMessage outgoing);
+  bool register_call(const std::shared_ptr<Call>& call, Job& settled);
   std::optional<Pending> take(PeerId callee, uint64_t number);
   template <class End>
   void settle(PeerId callee, uint64_t number, const End& end);
@@ -115,12 +115,12 @@ class Calls {
 
   const Environment& env_;
   Peers& peers_;
-  const Courier& courier_;
+  const MessageCodec& codec_;
   WorkTracker& work_tracker_;
   FlowControl flow_;
-  Outbox outbox_;
+  DeviceSendQueue send_queue_;
   DeviceMaps device_maps_;
-  Serving serving_;
+  InboundCallTable inbound_;
   std::array<Service, Request::kServices> services_;
   std::array<std::weak_ptr<Runner>, 2> runners_;
   std::atomic<Duration> default_timeout_;

@@ -71,8 +71,8 @@ CheckpointTag CheckpointState::tag_call(PeerId callee, std::string_view function
   const auto step = static_cast<uint32_t>(salt) | 1;
   const uint64_t counter = advance_generator_counter(step);
   NestedCall call{.counter = counter, .step = step, .key = counter ^ salt};
-  if (const std::shared_ptr<DrawLog> serving = DrawLog::find(log)) {
-    const NestedCall first = serving->note_call(call);
+  if (const std::shared_ptr<DrawLog> inbound = DrawLog::find(log)) {
+    const NestedCall first = inbound->note_call(call);
     // The generator has been rewound if this is the process of the checkpoint itself.
     if (first.counter == counter && first.step != step)
       advance_generator_counter(first.step - step);

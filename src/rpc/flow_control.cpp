@@ -20,8 +20,8 @@ size_t lane_of(size_t size) {
 
 }  // namespace
 
-FlowControl::FlowControl(const Environment& env, Peers& peers, const Courier& courier)
-    : env_(env), peers_(peers), courier_(courier) {
+FlowControl::FlowControl(const Environment& env, Peers& peers, const MessageCodec& codec)
+    : env_(env), peers_(peers), codec_(codec) {
   peers.handle(MessageType::kCredit, [this](PeerId from, Reader& in, Frame&) {
     const size_t lane = in.get<bool>() ? 1 : 0;
     credit(from, lane, in.get<uint64_t>());
@@ -33,7 +33,7 @@ FlowControl::FlowControl(const Environment& env, Peers& peers, const Courier& co
   });
 }
 
-void FlowControl::send(PeerId to, uint64_t call, const Outgoing& request) {
+void FlowControl::send(PeerId to, uint64_t call, const OutgoingMessage& request) {
   const size_t size = size_of(request.view());
   const size_t lane = lane_of(size);
   std::unique_lock lock(mutex_);
@@ -46,7 +46,7 @@ void FlowControl::send(PeerId to, uint64_t call, const Outgoing& request) {
     try {
       peers_.send(to, request.view());
     } catch (...) {  // a request to this worker itself is copied, and so may find no memory
-      courier_.withdraw(to, request.head, request.payload_offset);
+      codec_.withdraw(to, request.head, request.payload_offset);
       credit(to, lane, size + kOverhead);
       throw;
     }
@@ -65,12 +65,12 @@ void FlowControl::send(PeerId to, uint64_t call, const Outgoing& request) {
     }
     held.frame = peers_.copy(request.view());
   } catch (...) {
-    courier_.withdraw(to, request.head, request.payload_offset);
+    codec_.withdraw(to, request.head, request.payload_offset);
     throw;
   }
   lock.lock();
   if (peers_.is_lost(to)) return;
-  env_.timeline.begin({Mark::Kind::kHeldBack, to, call});
+  env_.timeline.begin({TracePoint::Kind::kHeldBack, to, call});
   accounts_[to].held_bytes += size;
   accounts_[to].windows[lane].held.emplace(call, std::move(held));
   start_draining(to, lane, lock);  // credit may have come during the copy
@@ -84,9 +84,9 @@ bool FlowControl::drop(PeerId to, uint64_t call) {
     const auto entry = window.held.extract(call);
     if (!entry) continue;
     account->second.held_bytes -= size_of(entry.mapped().frame);
-    env_.timeline.end({Mark::Kind::kHeldBack, to, call});
+    env_.timeline.end({TracePoint::Kind::kHeldBack, to, call});
     lock.unlock();
-    courier_.withdraw(to, entry.mapped().frame.head, entry.mapped().payload_offset);
+    codec_.withdraw(to, entry.mapped().frame.head, entry.mapped().payload_offset);
     return true;
   }
   return false;
@@ -134,7 +134,7 @@ void FlowControl::drain(PeerId to, size_t lane) {
     account->second.held_bytes -= size_of(frame);
     window.used += size_of(frame) + kOverhead;
     lock.unlock();
-    env_.timeline.end({Mark::Kind::kHeldBack, to, next.key()});
+    env_.timeline.end({TracePoint::Kind::kHeldBack, to, next.key()});
     peers_.send_copy(to, std::move(frame));
   }
 }

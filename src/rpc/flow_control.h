@@ -6,7 +6,7 @@
 #include <unordered_map>
 
 #include "cluster/peers.h"
-#include "rpc/courier.h"
+#include "rpc/message_codec.h"
 
 namespace gradwire {
 
@@ -16,11 +16,11 @@ namespace gradwire {
 /// Thread-safe.
 class FlowControl {
  public:
-  FlowControl(const Environment& env, Peers& peers, const Courier& courier);
+  FlowControl(const Environment& env, Peers& peers, const MessageCodec& codec);
 
   /// Sends `request`, or keeps a copy to send later. Withdraws it and throws if there is no memory,
   /// or too much is waiting already. `call` numbers grow.
-  void send(PeerId to, uint64_t call, const Outgoing& request);
+  void send(PeerId to, uint64_t call, const OutgoingMessage& request);
 
   /// Withdraws a request if it is still held back.
   bool drop(PeerId to, uint64_t call);
@@ -53,7 +53,7 @@ class FlowControl {
 
   const Environment& env_;
   Peers& peers_;
-  const Courier& courier_;
+  const MessageCodec& codec_;
 
   std::mutex mutex_;
   std::unordered_map<PeerId, Account> accounts_;  // guarded by `mutex_`

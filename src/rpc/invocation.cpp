@@ -26,16 +26,17 @@ void send_failure(Peers& peers, PeerId caller, uint64_t call, const Failure& fai
 }
 
 /// A reply to this worker itself is copied, and so may find no memory.
-void send_or_withdraw(Peers& peers, const Courier& courier, PeerId caller, const Outgoing& reply) {
+void send_or_withdraw(Peers& peers, const MessageCodec& codec, PeerId caller,
+                      const OutgoingMessage& reply) {
   try {
     peers.send(caller, reply.view());
   } catch (...) {
-    courier.withdraw(caller, reply.head, reply.payload_offset);
+    codec.withdraw(caller, reply.head, reply.payload_offset);
     throw;
   }
 }
 
-Scope scope_of_request(Scope scope, const Request& request, const DrawLog* draws) {
+CallScope scope_of_request(CallScope scope, const Request& request, const DrawLog* draws) {
   const CheckpointTag& tag = request.checkpoint;
   scope.modes = {request.autocast, {tag.phase, tag.retained, 0, draws ? draws->id() : 0}};
   return scope;
@@ -43,22 +44,22 @@ Scope scope_of_request(Scope scope, const Request& request, const DrawLog* draws
 
 }  // namespace
 
-Invocation::Invocation(const Environment& env, Peers& peers, const Courier& courier, Outbox& outbox,
-                       PeerId caller, uint64_t call, Request request, Parcel parcel,
-                       WorkTracker::Token token)
+Invocation::Invocation(const Environment& env, Peers& peers, const MessageCodec& codec,
+                       DeviceSendQueue& send_queue, PeerId caller, uint64_t call, Request request,
+                       IncomingMessage incoming, WorkTracker::Token token)
     : env_(env.share(&env)),
       peers_(peers),
-      courier_(courier),
-      outbox_(outbox),
+      codec_(codec),
+      send_queue_(send_queue),
       caller_(caller),
       call_(call),
       request_(std::move(request)),
-      draws_(
-          request_.checkpoint.phase == CheckpointPhase::kNone
-              ? nullptr
-              : DrawLog::open(caller, peers.self().id, parcel.scope.context, request_.checkpoint)),
-      scope_(scope_of_request(parcel.scope, request_, draws_.get())),
-      parcel_(std::move(parcel)),
+      draws_(request_.checkpoint.phase == CheckpointPhase::kNone
+                 ? nullptr
+                 : DrawLog::open(caller, peers.self().id, incoming.scope.context,
+                                 request_.checkpoint)),
+      scope_(scope_of_request(incoming.scope, request_, draws_.get())),
+      incoming_(std::move(incoming)),
       token_(std::move(token)) {}
 
 Invocation::~Invocation() {
@@ -72,16 +73,16 @@ Invocation::~Invocation() {
   }
 }
 
-void Invocation::finish(std::shared_ptr<Object> result) {
+void Invocation::finish(std::shared_ptr<OwnedObject> result) {
   if (ended_) return;
   try {
     if (keeps_result()) {
       close_draws();
-      result->handover.give();
+      result->stream_sync.give();
       slot_->succeed(std::move(result));
       reply({});
     } else {
-      reply(request_.is_neutral() ? result->encode_neutral() : result->encode());
+      reply(request_.is_cross_language() ? result->encode_cross_language() : result->encode());
     }
   } catch (const std::exception&) {
     fail_here(std::current_exception());
@@ -89,7 +90,7 @@ void Invocation::finish(std::shared_ptr<Object> result) {
 }
 
 void Invocation::reply(const Payload& result) {
-  Outgoing outgoing;
+  OutgoingMessage outgoing;
   try {
     close_draws();
     outgoing = pack(result);
@@ -98,13 +99,13 @@ void Invocation::reply(const Payload& result) {
     return;
   }
   if (ended_.exchange(true)) {
-    courier_.withdraw(caller_, outgoing.head, outgoing.payload_offset);
+    codec_.withdraw(caller_, outgoing.head, outgoing.payload_offset);
     return;
   }
   const WorkTracker::Token token = std::move(token_);
   if (outgoing.is_on_device()) return send_from_device(std::move(outgoing));
   try {
-    send_or_withdraw(peers_, courier_, caller_, outgoing);
+    send_or_withdraw(peers_, codec_, caller_, outgoing);
   } catch (const std::exception& error) {
     send_failure(peers_, caller_, call_, unsent_result(peers_, request_.describe(), error.what()));
   }
@@ -115,27 +116,28 @@ void Invocation::close_draws() const {
   if (const std::optional<std::string> error = draws_->close()) throw Error(*error);
 }
 
-Outgoing Invocation::pack(const Payload& result) const {
+OutgoingMessage Invocation::pack(const Payload& result) const {
   Writer head = message(MessageType::kReply);
   head.put(call_);
   DeviceMap devices = request_.devices.inverse();
   if (caller_ == peers_.self().id) devices.keep_others();
   try {
-    return courier_.pack(std::move(head), caller_, scope_, result, devices);
+    return codec_.pack(std::move(head), caller_, scope_, result, devices);
   } catch (const DeviceMap::Missing& missing) {
     throw missing.in_reply(peers_.member(caller_).name, peers_.self().name);
   }
 }
 
-void Invocation::send_from_device(Outgoing outgoing) const {
-  const auto deliver = [&peers = peers_, &courier = courier_, to = caller_](const Outgoing& ready) {
-    send_or_withdraw(peers, courier, to, ready);
+void Invocation::send_from_device(OutgoingMessage outgoing) const {
+  const auto deliver = [&peers = peers_, &codec = codec_,
+                        to = caller_](const OutgoingMessage& ready) {
+    send_or_withdraw(peers, codec, to, ready);
   };
   const auto fail = [&peers = peers_, to = caller_, call = call_,
                      what = request_.describe()](const std::string& reason) {
     send_failure(peers, to, call, unsent_result(peers, what, reason));
   };
-  outbox_.send(caller_, std::move(outgoing), deliver, fail);
+  send_queue_.send(caller_, std::move(outgoing), deliver, fail);
 }
 
 void Invocation::fail_here(Failure description) {

@@ -4,46 +4,46 @@
 #include <exception>
 #include <memory>
 
-#include "base/eventual.h"
+#include "base/promise.h"
 #include "cluster/peers.h"
 #include "cluster/work_tracker.h"
 #include "device/streams.h"
-#include "rpc/courier.h"
-#include "rpc/outbox.h"
+#include "rpc/device_send_queue.h"
+#include "rpc/inbound_call_table.h"
+#include "rpc/message_codec.h"
 #include "rpc/request.h"
-#include "rpc/serving.h"
 
 namespace gradwire {
 
 class DrawLog;
 
 /// A value of the host's language that stays on its worker.
-class Object {
+class OwnedObject {
  public:
-  virtual ~Object() = default;
+  virtual ~OwnedObject() = default;
 
   /// Throws if this kind of value cannot be sent.
   virtual Payload encode() const = 0;
   /// For a reader of any language.
-  virtual Payload encode_neutral() const { return encode(); }
+  virtual Payload encode_cross_language() const { return encode(); }
 
   /// Given where the value is kept.
-  Handover handover;
+  StreamSync stream_sync;
   /// Orders this thread's accelerator streams after the work that made the value.
   void take_over() {
-    handover.take([this] { return encode().tensors; });
+    stream_sync.take([this] { return encode().tensors; });
   }
 };
 
-using Slot = Eventual<std::shared_ptr<Object>>;
+using Slot = Promise<std::shared_ptr<OwnedObject>>;
 
 /// One request, on the worker that serves it. Any thread may end it, and the first to do so wins.
 /// Dropping it unanswered fails the call.
 class Invocation {
  public:
-  Invocation(const Environment& env, Peers& peers, const Courier& courier, Outbox& outbox,
-             PeerId caller, uint64_t call, Request request, Parcel parcel,
-             WorkTracker::Token token);
+  Invocation(const Environment& env, Peers& peers, const MessageCodec& codec,
+             DeviceSendQueue& send_queue, PeerId caller, uint64_t call, Request request,
+             IncomingMessage incoming, WorkTracker::Token token);
   Invocation(const Invocation&) = delete;
   Invocation& operator=(const Invocation&) = delete;
   ~Invocation();
@@ -52,42 +52,42 @@ class Invocation {
   uint64_t number() const { return call_; }
   bool has_ended() const { return ended_; }
   const Request& request() const { return request_; }
-  const Scope& scope() const { return scope_; }
+  const CallScope& scope() const { return scope_; }
 
   /// Call it at most once.
-  Payload take_arguments() { return courier_.open(std::move(parcel_)); }
+  Payload take_arguments() { return codec_.open(std::move(incoming_)); }
 
   /// From now on the outcome goes to `slot`, and the caller only hears that it has.
   void keep_in(std::shared_ptr<Slot> slot) { slot_ = std::move(slot); }
   bool keeps_result() const { return slot_ != nullptr; }
 
   /// Keeps `result`, or encodes it and replies, as the caller asked.
-  void finish(std::shared_ptr<Object> result);
+  void finish(std::shared_ptr<OwnedObject> result);
   /// If `result` cannot be sent, the call fails with the reason.
   void reply(const Payload& result);
 
-  /// Adds the function and this worker's name to `description`, from Host::describe.
+  /// Adds the function and this worker's name to `description`, from Embedder::describe.
   void fail_here(Failure description);
-  void fail_here(const std::exception_ptr& error) { fail_here(env_->host.describe(error)); }
+  void fail_here(const std::exception_ptr& error) { fail_here(env_->embedder.describe(error)); }
   void fail(const Failure& failure);
 
-  Serving::Place place;
+  InboundCallTable::Place place;
 
  private:
   void close_draws() const;
-  Outgoing pack(const Payload& result) const;
-  void send_from_device(Outgoing outgoing) const;
+  OutgoingMessage pack(const Payload& result) const;
+  void send_from_device(OutgoingMessage outgoing) const;
 
   const std::shared_ptr<const Environment> env_;
   Peers& peers_;
-  const Courier& courier_;
-  Outbox& outbox_;
+  const MessageCodec& codec_;
+  DeviceSendQueue& send_queue_;
   const PeerId caller_;
   const uint64_t call_;
   const Request request_;
   const std::shared_ptr<DrawLog> draws_;  // null unless the call is in a checkpoint
-  const Scope scope_;
-  Parcel parcel_;
+  const CallScope scope_;
+  IncomingMessage incoming_;
   std::atomic<bool> ended_ = false;
   std::shared_ptr<Slot> slot_;
   WorkTracker::Token token_;  // passes to the thread that sets `ended_`
@@ -98,7 +98,7 @@ class Runner {
  public:
   virtual ~Runner() = default;
 
-  /// Called in the caller's Scope. Ends `invocation`, now or later; throwing fails it.
+  /// Called in the caller's CallScope. Ends `invocation`, now or later; throwing fails it.
   virtual void run(const std::shared_ptr<Invocation>& invocation) = 0;
 };
 

@@ -26,18 +26,18 @@ struct Request {
   enum class Language : uint8_t {
     /// `function` was registered under that name, and the payload is the list of its arguments.
     /// They, and the reply, are values that every language can read.
-    kRegistered,
+    kCrossLanguage,
     /// The Python bindings know what `function` and the payload mean.
     kPython,
   };
 
   Service service = Service::kCall;
-  Language language = Language::kRegistered;
+  Language language = Language::kCrossLanguage;
   std::string function = {};
   GlobalId subject = 0;
   /// The caller's map for the callee, which Calls fills in. The reply takes its inverse.
   DeviceMap devices = {};
-  /// These two come from the caller's Scope, and are filled in too.
+  /// These two come from the caller's CallScope, and are filled in too.
   Autocast autocast = {};
   CheckpointTag checkpoint = {};
 
@@ -59,7 +59,7 @@ struct Request {
     return service == Service::kFetch ? std::string_view("to_here") : function;
   }
 
-  bool is_neutral() const { return language == Language::kRegistered; }
+  bool is_cross_language() const { return language == Language::kCrossLanguage; }
 
   /// For error messages.
   std::string describe() const {

@@ -6,10 +6,11 @@
 namespace gradwire {
 
 at::Tensor local_tensor(const Reference& reference, std::string_view demand) {
-  const std::shared_ptr<Object> value = reference.table().await_value(reference, Duration::zero());
+  const std::shared_ptr<OwnedObject> value =
+      reference.table().await_value(reference, Duration::zero());
   try {
     // A payload holds its tensors themselves until it is sent.
-    return from_payload(value->encode_neutral()).as<at::Tensor>();
+    return from_payload(value->encode_cross_language()).as<at::Tensor>();
   } catch (const std::runtime_error& error) {
     throw Error(concat(demand, ": ", error.what()));
   }

@@ -28,43 +28,43 @@ OwnedValues::OwnedValues(const Environment& env, Peers& peers) : env_(env), peer
 std::shared_ptr<Slot> OwnedValues::begin_creation(GlobalId id, PeerId creator) {
   const std::lock_guard lock(mutex_);
   // This worker's own share was added when it made the handle.
-  const bool gets_share = creator != peers_.self().id && !peers_.is_lost(creator);
-  if (!gets_share && !entries_.contains(id)) return std::make_shared<Slot>();
+  const bool gets_ref = creator != peers_.self().id && !peers_.is_lost(creator);
+  if (!gets_ref && !entries_.contains(id)) return std::make_shared<Slot>();
   Entry& entry = entries_[id];
   entry.creation_begun = true;
-  if (gets_share) ++entry.shares[creator];
+  if (gets_ref) ++entry.refs[creator];
   return entry.slot;
 }
 
-void OwnedValues::add_first_share(GlobalId id) {
+void OwnedValues::add_first_ref(GlobalId id) {
   const std::lock_guard lock(mutex_);
-  ++entries_[id].shares[peers_.self().id];
+  ++entries_[id].refs[peers_.self().id];
 }
 
-void OwnedValues::add_share(GlobalId id, PeerId holder) {
+void OwnedValues::add_ref(GlobalId id, PeerId holder) {
   {
     const std::lock_guard lock(mutex_);
     if (holder != peers_.self().id && peers_.is_lost(holder)) return;
     if (const auto entry = entries_.find(id); entry != entries_.end()) {
-      ++entry->second.shares[holder];
+      ++entry->second.refs[holder];
       return;
     }
     peers_.member(creator_of(id));  // refuses an impossible id while there is nothing to undo
-    ++entries_[id].shares[holder];
+    ++entries_[id].refs[holder];
   }
   const PeerId creator = creator_of(id);
   peers_.send(creator, message(MessageType::kQueryCreator).put(id));
   if (peers_.is_lost(creator)) fail_unless_begun(id, peers_.loss(creator, kCreating));
 }
 
-void OwnedValues::drop_share(GlobalId id, PeerId holder) {
+void OwnedValues::drop_ref(GlobalId id, PeerId holder) {
   std::unique_lock lock(mutex_);
   const auto entry = entries_.find(id);
   if (entry == entries_.end()) return;
-  auto& shares = entry->second.shares;
-  const auto share = shares.find(holder);
-  if (share != shares.end() && --share->second == 0) shares.erase(share);
-  if (!shares.empty()) return;
+  auto& refs = entry->second.refs;
+  const auto share = refs.find(holder);
+  if (share != refs.end() && --share->second == 0) refs.erase(share);
+  if (!refs.empty()) return;
   std::shared_ptr<Slot> slot = std::move(entry->second.slot);
   entries_.erase(entry);
   lock.unlock();
@@ -94,10 +94,10 @@ void OwnedValues::on_lost(PeerId lost) {
     for (auto each = entries_.begin(); each != entries_.end();) {
       Entry& entry = each->second;
       // Values stay readable through this worker's own handles after it has stopped.
-      if (lost != peers_.self().id) entry.shares.erase(lost);
+      if (lost != peers_.self().id) entry.refs.erase(lost);
       if (!entry.creation_begun && creator_of(each->first) == lost) orphans.push_back(each->first);
-      if (entry.shares.empty()) freed.push_back(std::move(entry.slot));
-      each = entry.shares.empty() ? entries_.erase(each) : std::next(each);
+      if (entry.refs.empty()) freed.push_back(std::move(entry.slot));
+      each = entry.refs.empty() ? entries_.erase(each) : std::next(each);
     }
   }
   for (const GlobalId id : orphans) fail_unless_begun(id, peers_.loss(lost, kCreating));

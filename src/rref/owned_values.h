@@ -21,10 +21,10 @@ class OwnedValues {
 
   /// A share can come before the request that creates the value, or after a dead holder took the
   /// value with it. Only the creator can tell which, so this asks it.
-  void add_share(GlobalId id, PeerId holder);
+  void add_ref(GlobalId id, PeerId holder);
   /// For a value whose creation this worker is about to ask of itself.
-  void add_first_share(GlobalId id);
-  void drop_share(GlobalId id, PeerId holder);
+  void add_first_ref(GlobalId id);
+  void drop_ref(GlobalId id, PeerId holder);
 
   /// The caller must hold a share, and must not drop the slot on the I/O thread.
   std::shared_ptr<Slot> slot(GlobalId id);
@@ -34,7 +34,7 @@ class OwnedValues {
  private:
   struct Entry {
     std::shared_ptr<Slot> slot = std::make_shared<Slot>();
-    std::map<PeerId, size_t> shares;
+    std::map<PeerId, size_t> refs;
     bool creation_begun = false;
   };
 

@@ -22,16 +22,16 @@ bool Reference::is_owner() const {
   return owner_ == table_->peers().self().id;
 }
 
-References::References(const Environment& env, Peers& peers, Courier& courier, Calls& calls,
+References::References(const Environment& env, Peers& peers, MessageCodec& codec, Calls& calls,
                        WorkTracker& work_tracker)
     : env_(env),
       peers_(peers),
       calls_(calls),
       work_tracker_(work_tracker),
       values_(env, peers),
-      mail_(env, peers, values_,
-            [this](PeerId receiver, uint64_t transfer) { end_transfer(receiver, transfer); }) {
-  courier.add(*this);
+      batcher_(env, peers, values_,
+               [this](PeerId receiver, uint64_t transfer) { end_transfer(receiver, transfer); }) {
+  codec.add(*this);
   calls.serve(Request::Service::kCreate, [this](const std::shared_ptr<Invocation>& invocation) {
     invocation->keep_in(
         values_.begin_creation(invocation->request().subject, invocation->caller()));
@@ -53,16 +53,16 @@ std::shared_ptr<Reference> References::new_handle(PeerId owner) {
   env_.refuse_if_inherited();
   const GlobalId id = make_id(peers_.self().id, next_number_++);
   auto handle = std::make_shared<Reference>(env_.share(this), id, owner);
-  if (handle->is_owner()) values_.add_first_share(id);
+  if (handle->is_owner()) values_.add_first_ref(id);
   const std::lock_guard lock(mutex_);
   handles_[id] = handle;
   return handle;
 }
 
-std::shared_ptr<Reference> References::make(std::shared_ptr<Object> value) {
+std::shared_ptr<Reference> References::make(std::shared_ptr<OwnedObject> value) {
   const PeerId self = peers_.self().id;
   std::shared_ptr<Reference> handle = new_handle(self);
-  value->handover.give();
+  value->stream_sync.give();
   values_.begin_creation(handle->id(), self)->succeed(std::move(value));
   return handle;
 }
@@ -78,7 +78,7 @@ std::shared_ptr<Reference> References::create(PeerId owner, Request request,
   {
     const std::lock_guard lock(mutex_);
     creating_[id] = {handle, handle->is_owner()};
-    handle->has_creators_share_ = true;
+    handle->has_creators_ref_ = true;
   }
   try {
     handle->creation_ = calls_.start(owner, std::move(request), arguments, timeout,
@@ -111,7 +111,7 @@ void References::on_ask_creator(PeerId owner, GlobalId id) {
   const std::shared_ptr<Reference> handle =
       known == handles_.end() ? nullptr : known->second.lock();
   // Had the request arrived, that share would have kept the value.
-  const bool unsent = handle && handle->has_creators_share_;
+  const bool unsent = handle && handle->has_creators_ref_;
   lock.unlock();
   peers_.send(owner, message(MessageType::kValueGone).put(id).put(unsent));
 }
@@ -124,8 +124,8 @@ std::shared_ptr<Call> References::use(const std::shared_ptr<Reference>& referenc
   const bool doomed = creation && creation->done().is_set() && creation->failure();
   // The last argument of `start` keeps the share until the owner has answered.
   std::shared_ptr<Call> call =
-      doomed ? std::make_shared<Call>(0, reference->owner(), std::move(request), Scope::current(),
-                                      Duration::zero())
+      doomed ? std::make_shared<Call>(0, reference->owner(), std::move(request),
+                                      CallScope::current(), Duration::zero())
              : calls_.start(reference->owner(), std::move(request), arguments, timeout,
                             [reference] {});
   fail_with_creation(*reference, call);
@@ -141,7 +141,7 @@ std::shared_ptr<Call> References::fetch(const std::shared_ptr<Reference>& refere
 void References::fail_with_creation(const Reference& needed, const std::shared_ptr<Call>& call) {
   Call* creation = needed.creation().get();
   if (creation == nullptr) return;
-  creation->unheard.hear();  // `call` reports it
+  creation->unobserved.mark_observed();  // `call` reports it
   creation->when_done([this, creation, weak = std::weak_ptr(call)] {
     const std::shared_ptr<Call> waiting = weak.lock();
     if (waiting && creation->failure()) calls_.abandon(waiting, *creation->failure());
@@ -180,20 +180,20 @@ std::shared_ptr<Slot> References::slot(const Reference& reference) {
   return values_.slot(reference.id());
 }
 
-std::shared_ptr<Object> References::await_value(const Reference& reference, Duration timeout) {
+std::shared_ptr<OwnedObject> References::await_value(const Reference& reference, Duration timeout) {
   const std::shared_ptr<Slot> value = slot(reference);
   // The creation ends when the value is there, or else at the timeout that remote() was given.
   const std::shared_ptr<Call>& creation = reference.creation();
   Event& awaited = creation && !value->done().is_set() ? creation->done() : value->done();
   if (!awaited.is_set() &&
       !env_.scheduler.wait(awaited, deadline_after(env_.scheduler.now(), timeout))) {
-    env_.host.raise(calls_.timed_out(reference.owner(), timeout, "the value of a reference"));
+    env_.embedder.raise(calls_.timed_out(reference.owner(), timeout, "the value of a reference"));
   }
-  if (creation) creation->unheard.hear();
+  if (creation) creation->unobserved.mark_observed();
   if (creation && creation->done().is_set() && creation->failure()) {
-    env_.host.raise(*creation->failure());
+    env_.embedder.raise(*creation->failure());
   }
-  if (value->failure()) env_.host.raise(*value->failure());
+  if (value->failure()) env_.embedder.raise(*value->failure());
   value->value()->take_over();
   return value->value();
 }
@@ -206,13 +206,13 @@ bool References::await_confirmation(const Reference& reference) {
            (!creation->failure() || creation->failure()->kind == Failure::Kind::kRemote);
   }
   const auto noted = std::make_shared<Event>();
-  mail_.keep_until_noted(reference.owner(), reference.batch_,
-                         on_last_drop([noted] { noted->set(); }));
+  batcher_.keep_until_noted(reference.owner(), reference.batch_,
+                            on_last_drop([noted] { noted->set(); }));
   env_.scheduler.wait(*noted, deadline_after(env_.scheduler.now(), calls_.default_timeout()));
-  return mail_.is_noted(reference.owner(), reference.batch_);
+  return batcher_.is_noted(reference.owner(), reference.batch_);
 }
 
-void References::attach(PeerId to, Scope /*scope*/, const Payload& payload, Writer& section) {
+void References::attach(PeerId to, CallScope /*scope*/, const Payload& payload, Writer& section) {
   if (payload.references.empty()) return;
   const uint64_t transfer = next_number_++;
   section.put(transfer).put_count(payload.references.size());
@@ -221,7 +221,8 @@ void References::attach(PeerId to, Scope /*scope*/, const Payload& payload, Writ
       throw Error("cannot send a reference that belongs to another worker or to an earlier job");
     }
     section.put(reference->id()).put(reference->owner());
-    if (reference->creation()) reference->creation()->unheard.hear();  // the receiver will see it
+    if (reference->creation())
+      reference->creation()->unobserved.mark_observed();  // the receiver will see it
   }
   Transfer pending{payload.references, work_tracker_.begin()};
   const std::lock_guard lock(mutex_);
@@ -240,12 +241,12 @@ void References::end_transfer(PeerId to, uint64_t transfer) {
   lock.unlock();
 }
 
-void References::arrive(PeerId from, Scope /*scope*/, Reader section, Payload& payload) {
+void References::arrive(PeerId from, CallScope /*scope*/, Reader section, Payload& payload) {
   if (section.at_end()) return;
   const PeerId self = peers_.self().id;
   const auto transfer = section.get<uint64_t>();
   const std::shared_ptr<void> unacknowledged = on_last_drop([this, from, self, transfer] {
-    from == self ? end_transfer(from, transfer) : mail_.acknowledge(from, transfer);
+    from == self ? end_transfer(from, transfer) : batcher_.acknowledge(from, transfer);
   });
   std::set<PeerId> owners;
   for (size_t left = section.get_count(sizeof(GlobalId) + sizeof(PeerId)); left > 0; --left) {
@@ -253,26 +254,26 @@ void References::arrive(PeerId from, Scope /*scope*/, Reader section, Payload& p
     const PeerId owner = peers_.member(section.get<PeerId>()).id;
     const Reference& handle = *payload.references.emplace_back(adopt(id, owner));
     if (handle.batch_ == 0) continue;
-    mail_.keep_until_noted(owner, handle.batch_, unacknowledged);
+    batcher_.keep_until_noted(owner, handle.batch_, unacknowledged);
     owners.insert(owner);
   }
-  for (const PeerId owner : owners) mail_.flush(owner);
+  for (const PeerId owner : owners) batcher_.flush(owner);
 }
 
 /// This worker's handle for `id`; a new one takes a share.
 std::shared_ptr<Reference> References::adopt(GlobalId id, PeerId owner) {
   const bool owned = owner == peers_.self().id;
   // Taken first, so that no thread can find a handle whose entry is not there yet.
-  if (owned) values_.add_share(id, owner);
+  if (owned) values_.add_ref(id, owner);
   std::unique_lock lock(mutex_);
   std::shared_ptr<Reference> handle = handles_[id].lock();
   if (!handle) {
     handles_[id] = handle = std::make_shared<Reference>(env_.share(this), id, owner);
-    if (!owned) handle->batch_ = mail_.add(owner, id);
+    if (!owned) handle->batch_ = batcher_.add(owner, id);
     return handle;
   }
   lock.unlock();
-  if (owned) values_.drop_share(id, owner);
+  if (owned) values_.drop_ref(id, owner);
   if (handle->owner() != owner) throw ProtocolError("a reference has two owners");
   return handle;
 }
@@ -286,9 +287,9 @@ void References::release(const Reference& reference) {
     if (entry != handles_.end() && entry->second.expired()) handles_.erase(entry);
   }
   if (reference.is_owner()) {
-    values_.drop_share(reference.id(), reference.owner());
+    values_.drop_ref(reference.id(), reference.owner());
   } else {
-    mail_.drop(reference.owner(), reference.id());
+    batcher_.drop(reference.owner(), reference.id());
   }
 }
 

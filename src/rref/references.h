@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "rpc/calls.h"
-#include "rref/share_mail.h"
+#include "rref/ref_count_batcher.h"
 
 namespace gradwire {
 
@@ -39,19 +39,19 @@ class Reference {
   // Set before anyone else sees the handle.
   uint64_t batch_ = 0;  // that told the owner of this share; 0 if none had to
   std::shared_ptr<Call> creation_;
-  bool has_creators_share_ = false;  // guarded by the table's mutex
+  bool has_creators_ref_ = false;  // guarded by the table's mutex
 };
 
 /// Makes references, and carries them in messages. Thread-safe.
 ///
 /// A receiver takes its share over its own link to the owner, and the sender keeps its handle until
 /// the receiver says that the owner has noted it. So a value lives while any live worker holds it.
-class References final : private Attachment {
+class References final : private MessageExtension {
  public:
-  References(const Environment& env, Peers& peers, Courier& courier, Calls& calls,
+  References(const Environment& env, Peers& peers, MessageCodec& codec, Calls& calls,
              WorkTracker& work_tracker);
 
-  std::shared_ptr<Reference> make(std::shared_ptr<Object> value);
+  std::shared_ptr<Reference> make(std::shared_ptr<OwnedObject> value);
 
   /// Starts a function on `owner` and returns at once. Throws as Calls::start does.
   /// If the function `needs` the value of another reference, it fails with that one's creation.
@@ -69,8 +69,8 @@ class References final : private Attachment {
 
   /// On the owner: where the value is or will be.
   std::shared_ptr<Slot> slot(const Reference& reference);
-  /// On the owner: waits for the value. Raises through the Host if there is none in time.
-  std::shared_ptr<Object> await_value(const Reference& reference, Duration timeout);
+  /// On the owner: waits for the value. Raises through the Embedder if there is none in time.
+  std::shared_ptr<OwnedObject> await_value(const Reference& reference, Duration timeout);
 
   /// Whether the owner knows of this worker's share. Waits if it has just been told.
   bool await_confirmation(const Reference& reference);
@@ -99,9 +99,9 @@ class References final : private Attachment {
     bool awaited;
   };
 
-  void attach(PeerId to, Scope scope, const Payload& payload, Writer& section) override;
+  void attach(PeerId to, CallScope scope, const Payload& payload, Writer& section) override;
   void withdraw(PeerId to, Reader section) override;
-  void arrive(PeerId from, Scope scope, Reader section, Payload& payload) override;
+  void arrive(PeerId from, CallScope scope, Reader section, Payload& payload) override;
 
   std::shared_ptr<Reference> new_handle(PeerId owner);
   std::shared_ptr<Reference> adopt(GlobalId id, PeerId owner);
@@ -117,7 +117,7 @@ class References final : private Attachment {
   Calls& calls_;
   WorkTracker& work_tracker_;
   OwnedValues values_;
-  ShareMail mail_;
+  RefCountBatcher batcher_;
   std::atomic<uint64_t> next_number_ = 1;
 
   /// Guards everything below. Dropping a handle takes it.

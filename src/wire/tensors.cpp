@@ -228,7 +228,7 @@ void write_form(Form form, const at::Tensor& tensor, Writer& out, OutgoingBlobs&
 at::Tensor copied_to(c10::Device device, const at::Tensor& tensor) {
   if (device.is_cpu()) return tensor;
   at::Tensor copy = tensor.to(device);
-  keep_for(copy, home_stream(device));
+  record_stream(copy, default_stream(device));
   return copy;
 }
 

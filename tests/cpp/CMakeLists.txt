@@ -16,7 +16,7 @@ file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.cpp)
 list(REMOVE_ITEM test_sources ${simulation_sources})
 add_executable(gradwire_tests ${test_sources} "${PROJECT_SOURCE_DIR}/examples/split_rnn/text.cpp")
 target_include_directories(gradwire_tests PRIVATE . "${PROJECT_SOURCE_DIR}/examples")
-target_link_libraries(gradwire_tests PRIVATE simulation gradwire_core lag_device GTest::gtest)
+target_link_libraries(gradwire_tests PRIVATE simulation gradwire_core fake_accelerator GTest::gtest)
 target_compile_options(gradwire_tests PRIVATE -O0) # halves the time to build them
 precompile_torch(gradwire_tests <gtest/gtest.h>)
 # Each fuzz target defines the same names.

@@ -1,4 +1,4 @@
-"""The accelerator that tests run on: GRADWIRE_TEST_DEVICE, or else that of tests/lag_device.
+"""The accelerator that tests run on: GRADWIRE_TEST_DEVICE, or else that of tests/fake_accelerator.
 
 Only the processes of a job touch it, since no accelerator survives a fork.
 """
@@ -16,8 +16,8 @@ from folders import BUILD
 from gradwire import rpc
 from jobs import assert_nothing_left, driver_of, joiner, run_processes
 
-TYPE = os.environ.get("GRADWIRE_TEST_DEVICE", "lag")
-SIMULATED = TYPE == "lag"
+TYPE = os.environ.get("GRADWIRE_TEST_DEVICE", "fake")
+SIMULATED = TYPE == "fake"
 COUNT = 2 if SIMULATED else torch.get_device_module(TYPE).device_count()
 assert COUNT > 0, f"this machine has no {TYPE} device"
 
@@ -34,8 +34,8 @@ _CYCLES_PER_SECOND = 2 * 10**9
 
 
 @functools.cache
-def lag():
-    return ctypes.CDLL(BUILD / "tests/lag_device/liblag_device.so")
+def fake_library():
+    return ctypes.CDLL(BUILD / "tests/fake_accelerator/libfake_accelerator.so")
 
 
 @functools.cache
@@ -43,8 +43,8 @@ def start():
     """Call it in each process of a job, before joining."""
     if not SIMULATED:
         return
-    lag().lag_register()
-    module = types.ModuleType("lag")
+    fake_library().fake_register()
+    module = types.ModuleType("fake")
     vars(module).update(
         is_available=lambda: True,
         device_count=lambda: COUNT,
@@ -70,7 +70,7 @@ def run_job(driver, workers=2, maps=None, **options):
             driver()
             assert_nothing_left(names)
         rpc.shutdown()
-        assert not SIMULATED or lag().lag_device_waits() == 0
+        assert not SIMULATED or fake_library().fake_accelerator_waits() == 0
 
     run_processes(workers, body)
 
@@ -102,14 +102,14 @@ def late(values, device=FIRST):
 def hold(device=FIRST):
     """Stops this thread's stream until `release`; on a real device, for two seconds."""
     if SIMULATED:
-        lag().lag_hold(torch.device(device).index)
+        fake_library().fake_hold(torch.device(device).index)
     else:
         delay(device, seconds=2)
 
 
 def release():
     if SIMULATED:
-        lag().lag_release()
+        fake_library().fake_release()
 
 
 @contextlib.contextmanager

@@ -28,13 +28,13 @@ Group read_group(Store& store, const std::string& log, const Key& key, const Joi
 
 }  // namespace
 
-Rendezvous::Rendezvous(RendezvousConfig config, Key key, Duration timeout, Host& host,
+Rendezvous::Rendezvous(RendezvousConfig config, Key key, Duration timeout, Embedder& embedder,
                        OpenStore open_store)
     : config_(std::move(config)),
       key_(std::move(key)),
       timeout_(timeout),
       deadline_(deadline_after(Clock::now(), timeout)),
-      host_(host),
+      embedder_(embedder),
       open_store_(std::move(open_store)),
       store_(open_store_(config_, deadline_, [this] { pause(); })) {}
 
@@ -188,7 +188,7 @@ bool Rendezvous::await(const Readers& readers, TimePoint deadline) const {
 /// Longer in a large job, so that the store gets about 1,000 polls a second from all together.
 void Rendezvous::pause() const {
   std::this_thread::sleep_for(std::min<Duration>(5ms + 1ms * config_.world_size.value_or(0), 1s));
-  host_.check_interrupt();
+  embedder_.check_interrupt();
 }
 
 }  // namespace gradwire

@@ -4,7 +4,7 @@
 #include <memory>
 #include <optional>
 
-#include "base/host.h"
+#include "base/embedder.h"
 #include "cluster/rendezvous/join_log.h"
 #include "cluster/rendezvous/round.h"
 #include "cluster/rendezvous/store.h"
@@ -19,7 +19,7 @@ class Rendezvous {
   using OpenStore = std::function<decltype(Store::open)>;
 
   /// Opens the store. `timeout` covers that and `join`.
-  Rendezvous(RendezvousConfig config, Key key, Duration timeout, Host& host,
+  Rendezvous(RendezvousConfig config, Key key, Duration timeout, Embedder& embedder,
              OpenStore open_store = Store::open);
   Rendezvous(const Rendezvous&) = delete;
   Rendezvous& operator=(const Rendezvous&) = delete;
@@ -55,7 +55,7 @@ class Rendezvous {
   const Key key_;
   const Duration timeout_;
   const TimePoint deadline_;
-  Host& host_;
+  Embedder& embedder_;
   const OpenStore open_store_;
   std::shared_ptr<Store> store_;
   /// Only for a fixed group under torchrun.

@@ -1,17 +1,17 @@
 #include <ATen/TensorOperators.h>
 
-#include "api/runtime.h"
-#include "support/lag.h"
+#include "runtime/runtime.h"
+#include "support/fake_accelerator.h"
 #include "support/team.h"
 
 namespace gradwire::test {
 namespace {
 
-class Devices : public LagTest {
+class Devices : public FakeAcceleratorTest {
  protected:
   static Options mapped() {
     Options options;
-    options.set_device_map("b", {{"lag:0", "lag:1"}});
+    options.set_device_map("b", {{"fake:0", "fake:1"}});
     return options;
   }
 
@@ -46,11 +46,11 @@ TEST_F(Devices, AResultIsKeptForEachStreamThatGetsIt) {
     const auto future = team[0].call_async<at::Tensor>("b", "square", late(values));
     future.get();
     const c10::StreamGuard guard(reader);
-    lag_hold(0);
+    fake_hold(0);
     doubled = future.get() * 2;
   }
   const auto later = team[0].call<at::Tensor>("b", "square", late(values + 1));
-  lag_release();
+  fake_release();
   const c10::StreamGuard guard(reader);
   EXPECT_TRUE(doubled.cpu().equal(values * values * 2));
 }
@@ -76,7 +76,8 @@ TEST_F(Devices, AStepComesAfterTheWorkOfFunctions) {
   const c10::StreamGuard side(new_stream());
   at::Tensor seen;
   std::vector<at::Tensor> parameters{parameter};
-  runtime_of(team[0]).stepper.step(0, parameters, Access::kState, [&] { seen = parameter.cpu(); });
+  runtime_of(team[0]).step_executor.step(0, parameters, Access::kState,
+                                         [&] { seen = parameter.cpu(); });
   EXPECT_TRUE(seen.equal(values));
 }
 

@@ -5,8 +5,8 @@
 #include <mutex>
 #include <sstream>
 
-#include "api/runtime.h"
 #include "observe/observer.h"
+#include "runtime/runtime.h"
 #include "support/team.h"
 
 namespace gradwire::test {
@@ -72,7 +72,7 @@ TEST_F(Observing, AWorkerStopsRecordingWhenItsShareOfMemoryIsFull) {
   const std::string name(500, 'x');
   const size_t marks = TraceRecorder::kMostBytes / name.size();
   for (size_t i = 0; i < marks; ++i) {
-    runtime_of(b).env().timeline.end({Mark::Kind::kCall, 0, i, name});
+    runtime_of(b).env().timeline.end({TracePoint::Kind::kCall, 0, i, name});
   }
   collector.end(number);
   const Recording recording = collector.take(number);

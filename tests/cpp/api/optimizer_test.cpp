@@ -87,10 +87,10 @@ class Optimizers : public testing::Test {
   }
 
   /// Two steps each: on some owners, in one process, on other owners.
-  template <class Stock, class Options>
+  template <class TorchOptimizer, class Options>
   void expect_to_resume_bit_for_bit(const Options& options) {
     const Tensors expected = initial();
-    Stock uninterrupted(expected, options);
+    TorchOptimizer uninterrupted(expected, options);
     for (int i = 0; i < 6; ++i) step(uninterrupted, expected);
 
     const Parameters first = place(initial());
@@ -98,7 +98,7 @@ class Optimizers : public testing::Test {
     for (int i = 0; i < 2; ++i) step(before, first);
 
     const Tensors local = fetch(first);
-    Stock plain(local, Options(7));
+    TorchOptimizer plain(local, Options(7));
     load_saved(plain, before);
     for (int i = 0; i < 2; ++i) step(plain, local);
 
@@ -106,7 +106,7 @@ class Optimizers : public testing::Test {
     Optimizer after(trainer, last, Options(7));
     load_saved(after, plain);
     for (int i = 0; i < 2; ++i) step(after, last);
-    EXPECT_TRUE(equal(fetch(last), expected)) << typeid(Stock).name();
+    EXPECT_TRUE(equal(fetch(last), expected)) << typeid(TorchOptimizer).name();
   }
 
   Team team{{"a", "b", "c"}};

@@ -2,12 +2,12 @@
 
 #include <c10/core/GradMode.h>
 
-#include "support/lag.h"
+#include "support/fake_accelerator.h"
 
 namespace gradwire::test {
 namespace {
 
-class GradientsOnStreams : public LagTest {
+class GradientsOnStreams : public FakeAcceleratorTest {
  protected:
   /// Finished, in memory that belongs to `stream`.
   at::Tensor made_on(c10::Stream stream, const at::Tensor& expected) const {
@@ -45,21 +45,21 @@ TEST_F(GradientsOnStreams, AnAdditionComesAfterEarlierChanges) {
 TEST_F(GradientsOnStreams, ATotalIsKeptForItsReader) {
   gradients.replace(leaf, made_on(maker, values));
   const c10::StreamGuard guard(user);
-  lag_hold(0);
+  fake_hold(0);
   const at::Tensor doubled = gradients.of(leaf) * 2;
   gradients.replace(leaf, {});
   made_on(maker, -values);
-  lag_release();
+  fake_release();
   EXPECT_TRUE(doubled.cpu().equal(values * 2));
 }
 
 TEST_F(GradientsOnStreams, WhatIsAddedIsKeptUntilItHasBeen) {
   gradients.replace(leaf, values.to(first));
   const c10::StreamGuard guard(user);
-  lag_hold(0);
+  fake_hold(0);
   gradients.add(leaf, made_on(maker, values));
   made_on(maker, -values);
-  lag_release();
+  fake_release();
   EXPECT_TRUE(gradients.of(leaf).cpu().equal(values * 2));
 }
 
@@ -68,11 +68,11 @@ TEST_F(GradientsOnStreams, ATotalIsKeptUntilAnAdditionHasEnded) {
   const at::Tensor more = values.to(first);
   gradients.replace(leaf, made_on(maker, values));
   const c10::StreamGuard guard(user);
-  lag_hold(0);
+  fake_hold(0);
   gradients.add(leaf, more);
   gradients.replace(leaf, {});
   const at::Tensor unrelated = made_on(maker, -values);
-  lag_release();
+  fake_release();
   EXPECT_TRUE(unrelated.cpu().equal(-values));
 }
 

@@ -8,7 +8,7 @@ namespace gradwire {
 namespace {
 
 /// Runs nothing until it is told to.
-struct Stalled final : Scheduler, Host {
+struct Stalled final : Scheduler, Embedder {
   TimePoint now() override { return {}; }
   void at(TimePoint /*when*/, Job job) override { jobs.push_back(std::move(job)); }
   void post(Lane /*lane*/, Job job) override { jobs.push_back(std::move(job)); }

@@ -5,20 +5,20 @@
 namespace gradwire::test {
 namespace {
 
-TEST(Pace, SpinsLongOnlyWhileLongSpinsWouldEndInTime) {
-  Pace pace;
-  pace.note_wait(Pace::kShortSpin / 2);
-  pace.note_wait(2 * Pace::kLongSpin);
-  EXPECT_EQ(pace.spin_time(), Pace::kShortSpin);
+TEST(SpinPolicy, SpinsLongOnlyWhileLongSpinsWouldEndInTime) {
+  SpinPolicy policy;
+  policy.note_wait(SpinPolicy::kShortSpin / 2);
+  policy.note_wait(2 * SpinPolicy::kLongSpin);
+  EXPECT_EQ(policy.spin_time(), SpinPolicy::kShortSpin);
 
-  pace.note_wait(Pace::kLongSpin / 2);
-  pace.note_wait(Pace::kShortSpin / 2);
-  pace.note_wait(2 * Pace::kLongSpin);
-  EXPECT_EQ(pace.spin_time(), Pace::kLongSpin);
+  policy.note_wait(SpinPolicy::kLongSpin / 2);
+  policy.note_wait(SpinPolicy::kShortSpin / 2);
+  policy.note_wait(2 * SpinPolicy::kLongSpin);
+  EXPECT_EQ(policy.spin_time(), SpinPolicy::kLongSpin);
 
-  pace.note_wait(2 * Pace::kLongSpin);
-  pace.note_wait(2 * Pace::kLongSpin);
-  EXPECT_EQ(pace.spin_time(), Pace::kShortSpin);
+  policy.note_wait(2 * SpinPolicy::kLongSpin);
+  policy.note_wait(2 * SpinPolicy::kLongSpin);
+  EXPECT_EQ(policy.spin_time(), SpinPolicy::kShortSpin);
 }
 
 }  // namespace

@@ -1,8 +1,8 @@
 #include "base/thread_pool.h"
 
 #include "gradwire/error.h"
-#include "support/checks.h"
 #include "os/event_loop.h"
+#include "support/checks.h"
 
 namespace gradwire::test {
 namespace {
@@ -21,7 +21,8 @@ class Pool : public testing::Test {
   explicit Pool(Duration stall_timeout = kPatience)
       : pool(
             {kSlots, kThreads, stall_timeout},
-            [this](TimePoint when, Job job) { loop.at(when, std::move(job)); }, spinner, host) {}
+            [this](TimePoint when, Job job) { loop.at(when, std::move(job)); }, spinner, embedder) {
+  }
 
   ~Pool() override {
     release.set();
@@ -66,7 +67,7 @@ class Pool : public testing::Test {
   EventLoop loop;
   NoMessages poller;
   Spinner spinner{poller, false};
-  Host host;
+  Embedder embedder;
   ThreadPool pool;
 };
 

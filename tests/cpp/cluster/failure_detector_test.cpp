@@ -47,8 +47,8 @@ struct Rig final : Network, Scheduler {
 TEST(Liveness, AReceiverShowsLifeWhileTheSendersPingIsStuckBehindItsBacklog) {
   constexpr Duration kFailureTimeout = std::chrono::seconds(4);
   Rig rig;
-  Host host;
-  const Environment env{rig, host};
+  Embedder embedder;
+  const Environment env{rig, embedder};
   Peers peers(env, rig, {0, {{0, 0, "receiver", ""}, {1, 1, "sender", ""}}}, kFailureTimeout);
   peers.start();
   ASSERT_TRUE(peers.watch(1));

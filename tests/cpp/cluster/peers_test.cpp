@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "simulation/stage.h"
+#include "simulation/sim_fixture.h"
 
 namespace gradwire::simulation {
 namespace {
@@ -36,9 +36,9 @@ class HastyNetwork final : public Network {
 };
 
 TEST(Stopping, APeerThatHangsUpAtTheCloseMessageIsNotLostWhileOthersCouldBeToldSo) {
-  Stage stage(3, false, {});
+  SimFixture fixture(3, false, {});
   HastyNetwork network;
-  Peers peers(stage.cast(0).env(), network, {0, stage.members}, Duration::zero());
+  Peers peers(fixture.cast(0).env(), network, {0, fixture.members}, Duration::zero());
   std::vector<PeerId> lost;
   peers.on_lost([&](PeerId id) {
     EXPECT_TRUE(network.stopped);

@@ -4,12 +4,12 @@
 
 #include "device/copier.h"
 #include "device/devices.h"
-#include "support/lag.h"
+#include "support/fake_accelerator.h"
 
 namespace gradwire::test {
 namespace {
 
-class Staging : public LagTest {
+class Staging : public FakeAcceleratorTest {
  protected:
   at::Tensor place(Blob blob, c10::Device device) const {
     return place_on_device(std::move(blob), device, at::kFloat, values.sizes(), values.strides());

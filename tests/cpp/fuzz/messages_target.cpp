@@ -7,18 +7,18 @@
 #include <deque>
 #include <optional>
 
-#include "api/values.h"
 #include "autograd/backward.h"
 #include "fuzz/target.h"
 #include "observe/observer.h"
-#include "observe/trace_slices.h"
-#include "simulation/stage.h"
+#include "observe/trace/trace_slices.h"
+#include "runtime/boxed_object.h"
+#include "simulation/sim_fixture.h"
 
 namespace gradwire::fuzz {
 namespace {
 
 using namespace std::chrono_literals;
-using simulation::Stage;
+using simulation::SimFixture;
 
 constexpr PeerId kWorkers = 3;
 constexpr PeerId kVictim = 0;
@@ -77,14 +77,14 @@ struct Step {
   }
 };
 
-struct Echo final : Object {
+struct Echo final : OwnedObject {
   explicit Echo(Payload payload) : payload(std::move(payload)) {}
   Payload encode() const override { return payload; }
 
   const Payload payload;
 };
 
-void echo(Runtime& /*runtime*/, const Stage::Serving& invocation) {
+void echo(Runtime& /*runtime*/, const SimFixture::Serving& invocation) {
   Payload arguments = invocation->take_arguments();
   from_payload(arguments);
   // References in a value could form a cycle, which nothing collects.
@@ -98,7 +98,7 @@ class Program {
   explicit Program(Runtime& runtime) : runtime_(runtime) {}
 
   void perform(const Step& step) {
-    const ScopeGuard scope({});
+    const CallScopeGuard scope({});
     try {
       attempt(step.deed, step.peer);
     } catch (const std::exception&) {  // ignored: the peer's doing may well fail any of this
@@ -145,7 +145,7 @@ class Program {
       runtime_.calls.post(call->scope, [this, call] {
         try {
           if (call->failure()) call->failure()->raise();
-          const Payload reply = runtime_.courier.open(std::move(call->value()));
+          const Payload reply = runtime_.codec.open(std::move(call->value()));
           from_payload(reply);
           if (call->scope.context != 0) result_ = reply.tensors.at(0);
         } catch (const std::exception&) {  // ignored: the user gets it from the future
@@ -157,7 +157,7 @@ class Program {
   /// A forward call, or the backward pass of the last one.
   void train(PeerId peer) {
     if (context_ == 0) context_ = runtime_.contexts.enter();
-    const ScopeGuard scope({context_, true});
+    const CallScopeGuard scope({context_, true});
     if (!result_.defined()) return call(peer, arguments(at::ones({2}).requires_grad_()));
     runtime_.backward().run(context_, {std::exchange(result_, {})}, {at::ones({2})}, false, false);
   }
@@ -190,26 +190,26 @@ struct Deaf final : Network::Listener {
 
 class Replay {
  public:
-  explicit Replay(bool dynamic) : stage_(kWorkers, dynamic, echo) {
+  explicit Replay(bool dynamic) : fixture_(kWorkers, dynamic, echo) {
     for (PeerId id = 1; id < kWorkers; ++id) {
       Writer greeting;
-      stage_.members[id].write(greeting);
-      stage_.nodes[id].start(id, greeting.take(), deaf_);
-      links_[id] = stage_.nodes[id].connect(kVictim, stage_.members[kVictim].address);
+      fixture_.members[id].write(greeting);
+      fixture_.nodes[id].start(id, greeting.take(), deaf_);
+      links_[id] = fixture_.nodes[id].connect(kVictim, fixture_.members[kVictim].address);
     }
-    stage_.settle();
+    fixture_.settle();
   }
 
   /// The steps are events, so that they go on while a backward pass waits.
   void play(const std::vector<Step>& steps) {
     Duration time = 0s;
     for (const Step& step : steps) {
-      stage_.world.after(time += step.pause * 100us, [this, &step] { take(step); });
+      fixture_.world.after(time += step.pause * 100us, [this, &step] { take(step); });
     }
-    stage_.world.after(time + 50ms, [this] { victim_.stop(); });
-    const TimePoint end = stage_.world.now() + time + 1s;
-    stage_.world.run_for(time + 1s);
-    require(stage_.world.now() == end, "every wait ends when the worker stops");
+    fixture_.world.after(time + 50ms, [this] { victim_.stop(); });
+    const TimePoint end = fixture_.world.now() + time + 1s;
+    fixture_.world.run_for(time + 1s);
+    require(fixture_.world.now() == end, "every wait ends when the worker stops");
     program_.reset();
     for (const auto& [what, count] : victim_.counts()) {
       if (count != 0) throw Finding{"a stopped worker holds no " + what};
@@ -222,15 +222,15 @@ class Replay {
   void take(const Step& step) {
     if (step.deed >= Deed::kCall) return program_->perform(step);
     if (!links_[step.peer] || victim_.peers.is_lost(step.peer)) return;
-    simulation::Node& peer = stage_.nodes[step.peer];
+    simulation::Node& peer = fixture_.nodes[step.peer];
     if (step.deed == Deed::kDie) return peer.stop();
     if (step.deed == Deed::kGreet) {
       peer.start(step.peer, step.head, deaf_);
-      peer.connect(kVictim, stage_.members[kVictim].address);
+      peer.connect(kVictim, fixture_.members[kVictim].address);
       return;
     }
     try {
-      stage_.nodes[kVictim].listener().on_frame(step.peer, step.frame());
+      fixture_.nodes[kVictim].listener().on_frame(step.peer, step.frame());
     } catch (const Error& error) {
       if (step.deed == Deed::kSend) refusal_ = error.what();
       std::exchange(links_[step.peer], nullptr)->close(error.what());
@@ -238,8 +238,8 @@ class Replay {
   }
 
   Deaf deaf_;
-  Stage stage_;
-  Runtime& victim_ = stage_.start(kVictim);
+  SimFixture fixture_;
+  Runtime& victim_ = fixture_.start(kVictim);
   std::optional<Program> program_{victim_};
   std::array<std::shared_ptr<Link>, kWorkers> links_;
   std::optional<std::string> refusal_;
@@ -272,21 +272,21 @@ struct Cue {
 /// What the victim does and receives while three real workers follow `cues`.
 std::string record(bool dynamic, const std::vector<Cue>& cues) {
   std::vector<Step> steps;
-  Stage stage(kWorkers, dynamic, echo);
-  stage.nodes[kVictim].tap = [&](PeerId from, const Frame& frame) {
+  SimFixture fixture(kWorkers, dynamic, echo);
+  fixture.nodes[kVictim].tap = [&](PeerId from, const Frame& frame) {
     Step& step = steps.emplace_back(Step{Deed::kSend, from, frame.head});
     for (const Blob& blob : frame.blobs) step.blobs.emplace_back(blob.view());
   };
   std::deque<Program> programs;
-  for (PeerId id = 0; id < kWorkers; ++id) programs.emplace_back(stage.start(id));
+  for (PeerId id = 0; id < kWorkers; ++id) programs.emplace_back(fixture.start(id));
   for (const Cue& cue : cues) {
     const Step step{cue.deed, cue.peer};
     if (cue.worker == kVictim) steps.push_back(step);
     programs[cue.worker].perform(step);
-    stage.world.run_for(60ms);
+    fixture.world.run_for(60ms);
   }
-  stage.settle();
-  stage.nodes[kVictim].tap = nullptr;
+  fixture.settle();
+  fixture.nodes[kVictim].tap = nullptr;
   return script_of(dynamic, steps);
 }
 

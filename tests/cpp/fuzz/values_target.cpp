@@ -9,8 +9,8 @@
 #include <iterator>
 #include <typeinfo>
 
-#include "api/values.h"
 #include "fuzz/target.h"
+#include "runtime/boxed_object.h"
 #include "wire/tensors.h"
 
 namespace gradwire::fuzz {

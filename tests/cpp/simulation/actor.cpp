@@ -13,30 +13,30 @@ constexpr size_t kMostHoldings = 6;
 constexpr size_t kBlobPadding = 17'000;
 
 /// Actors drop many failed calls on purpose.
-struct QuietHost final : Host {
+struct QuietEmbedder final : Embedder {
   void warn(const std::string& message) override {
-    if (!message.starts_with("Nobody waited")) Host::warn(message);
+    if (!message.starts_with("Nobody waited")) Embedder::warn(message);
   }
 };
 
-uint64_t new_ticket(Ledger& ledger) {
-  ledger.calls.emplace_back();
-  return ledger.calls.size() - 1;
+uint64_t new_ticket(Oracle& oracle) {
+  oracle.calls.emplace_back();
+  return oracle.calls.size() - 1;
 }
 
 }  // namespace
 
 /// The value of the reference `id`. It may hold older references.
-class Actor::Value final : public Object {
+class Actor::Value final : public OwnedObject {
  public:
   Value(Actor& owner, GlobalId id, std::vector<Handle> inner)
       : id(id), owner_(owner), inner_(std::move(inner)) {
-    ++owner_.ledger_.live_values;
+    ++owner_.oracle_.live_values;
   }
   Value(const Value&) = delete;
   Value& operator=(const Value&) = delete;
   ~Value() override {
-    --owner_.ledger_.live_values;
+    --owner_.oracle_.live_values;
     owner_.check_freeing(id);
   }
 
@@ -51,17 +51,17 @@ class Actor::Value final : public Object {
   const std::vector<Handle> inner_;
 };
 
-Actor::Actor(World& world, Ledger& ledger, Node& node, MemberList member_list)
+Actor::Actor(World& world, Oracle& oracle, Node& node, MemberList member_list)
     : world_(world),
-      ledger_(ledger),
+      oracle_(oracle),
       node_(node),
       id_(member_list.self),
-      runtime_(Runtime::create(node.machine(), std::make_shared<QuietHost>(),
+      runtime_(Runtime::create(node.platform(), std::make_shared<QuietEmbedder>(),
                                std::move(member_list),
                                {.rpc_timeout = 0s, .failure_timeout = kFailureTimeout})) {}
 
 void Actor::start() {
-  runtime_->calls.set_runner(Request::Language::kRegistered, weak_from_this());
+  runtime_->calls.set_runner(Request::Language::kCrossLanguage, weak_from_this());
   runtime_->start();
   joined_ = true;
 }
@@ -71,7 +71,7 @@ void Actor::act() {
   const size_t choice = world_.below(10);
   if (choice == 0) return toggle_context();
   const bool in_context = !contexts_.empty() && !world_.one_in(3);
-  const ScopeGuard scope({in_context ? contexts_[world_.below(contexts_.size())] : 0});
+  const CallScopeGuard scope({in_context ? contexts_[world_.below(contexts_.size())] : 0});
   if (choice <= 3) return call(any_member(), 0, any_padding(), [] {});
   if (choice == 4) return make();
   if (choice <= 6 || holdings_.empty()) return create(any_member());
@@ -84,14 +84,14 @@ void Actor::flood() {
   const PeerId to = any_member();
   for (int count = 0; count < 320; ++count) call(to, kDeepestNesting, 60'000, [] {});
   create(to);
-  if (runtime_->calls.held_back() > 0) ++ledger_.seen["held back"];
+  if (runtime_->calls.held_back() > 0) ++oracle_.seen["held back"];
 }
 
 void Actor::let_go() {
   keeping_ = false;
   std::exchange(holdings_, {});
   for (const GlobalId id : std::exchange(contexts_, {})) {
-    ledger_.live_contexts.erase(id);
+    oracle_.live_contexts.erase(id);
     runtime_->contexts.leave(id);
   }
 }
@@ -102,18 +102,18 @@ void Actor::leave() {
   if (finished_ == nullptr || !finished_->is_set()) {
     return node_.at(world_.now() + 2 * world_.delay(), [this] { leave(); });
   }
-  ++ledger_.seen[ledger_.dynamic ? "departure" : "shutdown"];
-  ledger_.require(!is_undisturbed() || runtime_->calls.in_flight() == 0,
+  ++oracle_.seen[oracle_.dynamic ? "departure" : "shutdown"];
+  oracle_.require(!is_undisturbed() || runtime_->calls.in_flight() == 0,
                   "a graceful shutdown waits for the worker's calls");
-  ledger_.require(!is_undisturbed() || runtime_->counts().at("transfers") == 0,
+  oracle_.require(!is_undisturbed() || runtime_->counts().at("transfers") == 0,
                   "a graceful shutdown waits until the references that it sent are taken over");
   stop();
 }
 
 void Actor::kill(bool silent) {
   if (gone_) return;
-  ledger_.killed = killed_ = true;
-  if (id_ == 0 && finished_ != nullptr && !ledger_.dynamic) ++ledger_.seen["coordinator killed"];
+  oracle_.killed = killed_ = true;
+  if (id_ == 0 && finished_ != nullptr && !oracle_.dynamic) ++oracle_.seen["coordinator killed"];
   node_.crash(silent);
   stop();
 }
@@ -154,14 +154,14 @@ Payload Actor::payload(uint64_t ticket, int depth, size_t padding) {
 }
 
 void Actor::call(PeerId to, int depth, size_t padding, Job next) {
-  const uint64_t ticket = new_ticket(ledger_);
+  const uint64_t ticket = new_ticket(oracle_);
   const auto started =
       runtime_->calls.start(to, {.function = "f"}, payload(ticket, depth, padding), any_timeout());
   await(started, ticket, [this, ticket, depth, next = std::move(next)](Call& ended) {
     if (!ended.failure()) {
-      ledger_.require(open_reply(ended) == ticket, "a call gets its own reply");
-    } else if (ended.failure()->kind == Failure::Kind::kLost && depth == 0 && !ledger_.dynamic) {
-      ledger_.require(killed_ || ledger_.actors[ended.callee]->killed_ || ledger_.partitioned,
+      oracle_.require(open_reply(ended) == ticket, "a call gets its own reply");
+    } else if (ended.failure()->kind == Failure::Kind::kLost && depth == 0 && !oracle_.dynamic) {
+      oracle_.require(killed_ || oracle_.actors[ended.callee]->killed_ || oracle_.partitioned,
                       "survivors do not lose each other");
     }
     next();
@@ -169,7 +169,7 @@ void Actor::call(PeerId to, int depth, size_t padding, Job next) {
 }
 
 void Actor::create(PeerId owner) {
-  const uint64_t ticket = new_ticket(ledger_);
+  const uint64_t ticket = new_ticket(oracle_);
   const Handle handle = runtime_->references.create(
       owner, {.function = "f"}, payload(ticket, 0, any_padding()), any_timeout());
   await(handle->creation(), ticket, [](Call&) {});
@@ -185,16 +185,16 @@ void Actor::make() {
 
 void Actor::fetch(const Handle& handle) {
   const auto started = runtime_->references.fetch(handle, any_timeout());
-  await(started, new_ticket(ledger_),
+  await(started, new_ticket(oracle_),
         [this, id = handle->id(), weak = std::weak_ptr(handle)](Call& ended) {
           if (ended.failure()) {
-            ledger_.require(ended.failure()->kind != Failure::Kind::kLost || ledger_.dynamic ||
+            oracle_.require(ended.failure()->kind != Failure::Kind::kLost || oracle_.dynamic ||
                                 !is_undisturbed(),
                             "no value is lost without a fault");
             return;
           }
-          ++ledger_.seen["value fetched"];
-          ledger_.require(open_reply(ended) == id, "a fetch gets its own value");
+          ++oracle_.seen["value fetched"];
+          oracle_.require(open_reply(ended) == id, "a fetch gets its own value");
           for (Holding& holding : holdings_) holding.registered |= holding.handle == weak.lock();
         });
 }
@@ -202,16 +202,16 @@ void Actor::fetch(const Handle& handle) {
 void Actor::await(const std::shared_ptr<Call>& call, uint64_t ticket,
                   std::function<void(Call&)> next) {
   call->when_done([this, call, ticket, next = std::move(next)] {
-    ++ledger_.calls[ticket].ends;
+    ++oracle_.calls[ticket].ends;
     if (call->failure() && call->failure()->kind == Failure::Kind::kTimeout)
-      ++ledger_.seen["timeout"];
-    if (call->failure() && call->failure()->kind == Failure::Kind::kLost) ++ledger_.seen["loss"];
+      ++oracle_.seen["timeout"];
+    if (call->failure() && call->failure()->kind == Failure::Kind::kLost) ++oracle_.seen["loss"];
     runtime_->calls.post(call->scope, [call, next] { next(*call); });
   });
 }
 
 uint64_t Actor::open_reply(Call& call) {
-  const Payload reply = runtime_->courier.open(std::move(call.value()));
+  const Payload reply = runtime_->codec.open(std::move(call.value()));
   keep(reply.references, false);
   return Reader(reply.bytes).get<uint64_t>();
 }
@@ -225,12 +225,12 @@ void Actor::keep(const std::vector<Handle>& handles, bool registered) {
 void Actor::toggle_context() {
   if (contexts_.empty() || world_.one_in(2)) {
     contexts_.push_back(runtime_->contexts.enter());
-    Scope::exchange_context(0);
-    ledger_.live_contexts.insert(contexts_.back());
+    CallScope::exchange_context(0);
+    oracle_.live_contexts.insert(contexts_.back());
     return;
   }
   std::swap(contexts_[world_.below(contexts_.size())], contexts_.back());
-  ledger_.live_contexts.erase(contexts_.back());
+  oracle_.live_contexts.erase(contexts_.back());
   runtime_->contexts.leave(contexts_.back());
   contexts_.pop_back();
 }
@@ -240,10 +240,10 @@ void Actor::run(const Serving& invocation) {
   Reader in(arguments.bytes);
   const auto ticket = in.get<uint64_t>();
   const auto depth = in.get<int>();
-  ledger_.require(++ledger_.calls[ticket].runs == 1, "a function runs at most once");
-  if (const GlobalId context = Scope::current().context;
-      is_undisturbed() && ledger_.live_contexts.contains(context)) {
-    ledger_.require(runtime_->contexts.contains(context), "a live context is there for its calls");
+  oracle_.require(++oracle_.calls[ticket].runs == 1, "a function runs at most once");
+  if (const GlobalId context = CallScope::current().context;
+      is_undisturbed() && oracle_.live_contexts.contains(context)) {
+    oracle_.require(runtime_->contexts.contains(context), "a live context is there for its calls");
   }
   if (!world_.one_in(3)) keep(arguments.references, false);
 
@@ -274,13 +274,13 @@ void Actor::answer(const Serving& invocation, uint64_t ticket,
 /// Without a fault every holder counts, registered or not.
 void Actor::check_freeing(GlobalId id) {
   if (gone_) return;
-  ++ledger_.seen["value freed"];
-  ledger_.require(node_.is_pool_thread(), "a value is freed on a pool thread");
-  for (const auto& holder : ledger_.actors) {
+  ++oracle_.seen["value freed"];
+  oracle_.require(node_.is_pool_thread(), "a value is freed on a pool thread");
+  for (const auto& holder : oracle_.actors) {
     if (holder->gone_ || runtime_->peers.is_lost(holder->id_)) continue;
     for (const Holding& holding : holder->holdings_) {
       const bool counts = holding.registered || is_undisturbed();
-      ledger_.require(!counts || holding.handle->id() != id, "a value outlives its holders");
+      oracle_.require(!counts || holding.handle->id() != id, "a value outlives its holders");
     }
   }
 }

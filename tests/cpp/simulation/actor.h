@@ -4,9 +4,9 @@
 #include <memory>
 #include <vector>
 
-#include "api/runtime.h"
-#include "simulation/ledger.h"
+#include "runtime/runtime.h"
 #include "simulation/node.h"
+#include "simulation/oracle.h"
 
 namespace gradwire::simulation {
 
@@ -15,7 +15,7 @@ inline constexpr Duration kFailureTimeout = std::chrono::seconds(1);
 /// A program that uses a real Runtime at random, and checks what it gets.
 class Actor final : public Runner, public std::enable_shared_from_this<Actor> {
  public:
-  Actor(World& world, Ledger& ledger, Node& node, MemberList member_list);
+  Actor(World& world, Oracle& oracle, Node& node, MemberList member_list);
 
   void start();
   /// Does one thing, unless it has not joined yet or has begun to shut down.
@@ -62,10 +62,10 @@ class Actor final : public Runner, public std::enable_shared_from_this<Actor> {
   void check_freeing(GlobalId id);
 
   void stop();
-  bool is_undisturbed() const { return !ledger_.killed && !ledger_.partitioned; }
+  bool is_undisturbed() const { return !oracle_.killed && !oracle_.partitioned; }
 
   World& world_;
-  Ledger& ledger_;
+  Oracle& oracle_;
   Node& node_;
   const PeerId id_;
   const std::shared_ptr<Runtime> runtime_;

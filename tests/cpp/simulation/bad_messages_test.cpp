@@ -1,5 +1,5 @@
 // Messages that no worker sends, straight into one that is running.
-#include "simulation/stage.h"
+#include "simulation/sim_fixture.h"
 #include "support/checks.h"
 
 namespace gradwire::simulation {
@@ -11,16 +11,17 @@ class BadMessages : public testing::Test {
   void receive(const Request& request) {
     Writer head = message(MessageType::kRequest);
     request.write(head.put(uint64_t{1}));
-    receive(sender.courier.pack(std::move(head), 0, {}, {}).head);
+    receive(sender.codec.pack(std::move(head), 0, {}, {}).head);
   }
   void receive(std::string head) {
-    stage.nodes[0].listener().on_frame(1, {std::move(head), {}});
-    stage.settle();
+    fixture.nodes[0].listener().on_frame(1, {std::move(head), {}});
+    fixture.settle();
   }
 
-  Stage stage{2, false, [](Runtime&, const Stage::Serving& invocation) { invocation->reply({}); }};
-  Runtime& receiver = stage.start(0);
-  Runtime& sender = stage.start(1);
+  SimFixture fixture{
+      2, false, [](Runtime&, const SimFixture::Serving& invocation) { invocation->reply({}); }};
+  Runtime& receiver = fixture.start(0);
+  Runtime& sender = fixture.start(1);
 };
 
 TEST_F(BadMessages, AFetchOfAValueWhoseCreatorIsNoMemberLeavesNoShareBehind) {

@@ -47,10 +47,10 @@ class Client final : public Store {
 
 Joined join(Server& server, int rank, int size) {
   Joined joined;
-  Host host;
+  Embedder embedder;
   Rendezvous rendezvous(
       {.host = "memory", .rank = rank, .world_size = size},
-      Key("a key for the simulation", "the simulation"), std::chrono::minutes(5), host,
+      Key("a key for the simulation", "the simulation"), std::chrono::minutes(5), embedder,
       [&](const auto&... /*place*/) { return std::make_shared<Client>(server, joined.traffic); });
   joined.member_list = rendezvous.join(concat("w", rank), std::to_string(rank));
   return joined;

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "api/runtime.h"
 #include "autograd/backward.h"
 #include "autograd/context_state.h"
+#include "runtime/runtime.h"
 #include "simulation/node.h"
 
 namespace gradwire::simulation {
@@ -30,8 +30,8 @@ class Trainer final : public Runner {
       : next((member_list.self + 1) % member_list.members.size()),
         first(initial_weight(member_list.self)),
         second(initial_weight(member_list.self)),
-        runtime(Runtime::create(node.machine(), std::make_shared<Host>(), std::move(member_list),
-                                {})) {}
+        runtime(Runtime::create(node.platform(), std::make_shared<Embedder>(),
+                                std::move(member_list), {})) {}
 
   void train() {
     for (int step = 0; step < kSteps; ++step) {
@@ -54,7 +54,7 @@ class Trainer final : public Runner {
     const auto started = runtime->calls.start(next, {.function = function}, arguments, {});
     runtime->env().scheduler.wait(started->done(), kNever);
     if (started->failure()) started->failure()->raise();
-    return runtime->courier.open(std::move(started->value()));
+    return runtime->codec.open(std::move(started->value()));
   }
 
   void run(const std::shared_ptr<Invocation>& invocation) override {
@@ -67,7 +67,7 @@ class Trainer final : public Runner {
   }
 
   void apply_gradient(const at::Tensor& weight) const {
-    descend(weight, runtime->contexts.get(Scope::current().context)->gradients.of(weight));
+    descend(weight, runtime->contexts.get(CallScope::current().context)->gradients.of(weight));
   }
 };
 
@@ -129,7 +129,7 @@ class LargeJob {
       Node& node = nodes_.emplace_back(world_, nodes_, joined.member_list.self);
       node.let_jobs_block();
       const auto trainer = std::make_shared<Trainer>(node, std::move(joined.member_list));
-      trainer->runtime->calls.set_runner(Request::Language::kRegistered, trainer);
+      trainer->runtime->calls.set_runner(Request::Language::kCrossLanguage, trainer);
       trainers_.push_back(trainer);
       outcomes_.push_back({.store = joined.traffic});
     }

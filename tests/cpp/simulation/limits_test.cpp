@@ -3,7 +3,7 @@
 
 #include <ATen/ops/ones.h>
 
-#include "simulation/stage.h"
+#include "simulation/sim_fixture.h"
 #include "support/team.h"
 
 namespace gradwire::simulation {
@@ -13,14 +13,15 @@ using test::throws;
 
 class StatedLimits : public testing::Test {
  protected:
-  StatedLimits() { stage.start(1); }
+  StatedLimits() { fixture.start(1); }
 
   std::shared_ptr<Call> call(const Payload& arguments = {}, std::string function = "f") {
     return caller.calls.start(1, {.function = std::move(function)}, arguments, std::nullopt);
   }
 
-  Stage stage{2, false, [](Runtime&, const Stage::Serving& invocation) { invocation->reply({}); }};
-  Runtime& caller = stage.start(0);
+  SimFixture fixture{
+      2, false, [](Runtime&, const SimFixture::Serving& invocation) { invocation->reply({}); }};
+  Runtime& caller = fixture.start(0);
 };
 
 TEST_F(StatedLimits, ACallPastTheMillionthInFlightIsRefusedUntilOneEnds) {
@@ -50,7 +51,7 @@ TEST_F(StatedLimits, AHeadPastTheLimitIsRefusedAndTheLinkLivesOn) {
                             [&] { call({}, std::string(limits::kHeadBytes, 'f')); }));
   EXPECT_EQ(caller.calls.in_flight(), 0);
   const auto next = call();
-  stage.settle();
+  fixture.settle();
   EXPECT_TRUE(next->done().is_set() && !next->failure());
 }
 

@@ -1,8 +1,8 @@
 // A worker that has no memory for the copy of a message to itself.
 #include <new>
 
-#include "api/values.h"
-#include "simulation/stage.h"
+#include "runtime/boxed_object.h"
+#include "simulation/sim_fixture.h"
 #include "support/checks.h"
 
 namespace gradwire::simulation {
@@ -17,20 +17,20 @@ Payload large_payload(Runtime& runtime) {
 
 class NoMemory : public testing::Test {
  protected:
-  NoMemory() { stage.nodes[0].out_of_memory = true; }
+  NoMemory() { fixture.nodes[0].out_of_memory = true; }
 
   std::shared_ptr<Call> call(const Payload& arguments) {
     return worker.calls.start(0, {.function = "f"}, arguments, std::nullopt);
   }
   void expect_nothing_left() {
-    stage.settle();
+    fixture.settle();
     for (const auto& [what, count] : worker.counts()) EXPECT_EQ(count, 0) << what;
   }
 
-  Stage stage{1, false, [](Runtime& runtime, const Stage::Serving& invocation) {
-                invocation->reply(large_payload(runtime));
-              }};
-  Runtime& worker = stage.start(0);
+  SimFixture fixture{1, false, [](Runtime& runtime, const SimFixture::Serving& invocation) {
+                       invocation->reply(large_payload(runtime));
+                     }};
+  Runtime& worker = fixture.start(0);
 };
 
 TEST_F(NoMemory, ARequestIsRefusedAndUsesUpNoCredit) {
@@ -39,19 +39,19 @@ TEST_F(NoMemory, ARequestIsRefusedAndUsesUpNoCredit) {
     ASSERT_THROW(call(large_payload(worker)), std::bad_alloc);
   }
   expect_nothing_left();
-  stage.nodes[0].out_of_memory = false;
+  fixture.nodes[0].out_of_memory = false;
   const auto next = call({});
-  stage.settle();
+  fixture.settle();
   EXPECT_TRUE(next->done().is_set() && !next->failure());
 }
 
 TEST_F(NoMemory, RequestsThatWereHeldBackStillRun) {
-  stage.nodes[0].out_of_memory = false;
+  fixture.nodes[0].out_of_memory = false;
   std::vector<std::shared_ptr<Call>> calls(320);
   for (auto& each : calls) each = call(large_payload(worker));
   ASSERT_GT(worker.calls.held_back(), 0);
-  stage.nodes[0].out_of_memory = true;
-  stage.settle();
+  fixture.nodes[0].out_of_memory = true;
+  fixture.settle();
   for (const auto& each : calls) {
     ASSERT_TRUE(each->done().is_set() && each->failure());
     EXPECT_EQ(each->failure()->kind, Failure::Kind::kRemote);  // its function has run
@@ -62,7 +62,7 @@ TEST_F(NoMemory, RequestsThatWereHeldBackStillRun) {
 
 TEST_F(NoMemory, AReplyFailsItsCall) {
   const auto failed = call({});
-  stage.settle();
+  fixture.settle();
   ASSERT_TRUE(failed->done().is_set() && failed->failure());
   EXPECT_TRUE(test::throws<RemoteError>("the result could not be sent",
                                         [&] { failed->failure()->raise(); }));

@@ -9,7 +9,7 @@
 
 namespace gradwire::simulation {
 
-class Node::Hardware final : public Machine {
+class Node::Hardware final : public Platform {
  public:
   explicit Hardware(Node& node) : node_(node) {}
 
@@ -22,7 +22,7 @@ class Node::Hardware final : public Machine {
   Node& node_;
 };
 
-std::unique_ptr<Machine> Node::machine() {
+std::unique_ptr<Platform> Node::platform() {
   return std::make_unique<Hardware>(*this);
 }
 
@@ -47,7 +47,7 @@ void Node::at(TimePoint when, Job job) {
 void Node::run_or_defer(Job job) {
   if (stopped_) return;
   stalled_ ? deferred_.push_back(std::move(job)) : job();
-  if (strands_) strands_->resume();
+  if (fibers_) fibers_->resume();
 }
 
 void Node::post(Lane /*lane*/, Job job) {
@@ -59,7 +59,7 @@ void Node::run_any_job() {
   std::swap(jobs_[world_.below(jobs_.size())], jobs_.back());
   Job job = std::move(jobs_.back());
   jobs_.pop_back();
-  if (strands_) return strands_->start(std::move(job));
+  if (fibers_) return fibers_->start(std::move(job));
   const bool was_in_pool = std::exchange(in_pool_, true);
   std::exchange(job, nullptr)();
   in_pool_ = was_in_pool;
@@ -68,14 +68,14 @@ void Node::run_any_job() {
 void Node::stop_pool() {
   while (!jobs_.empty()) run_any_job();
   pool_stopped_ = true;
-  if (strands_) strands_->resume();
+  if (fibers_) fibers_->resume();
 }
 
 bool Node::wait(Event& event, TimePoint deadline) {
-  if (Strands::is_inside()) {
+  if (Fibers::is_inside()) {
     if (deadline != kNever) at(deadline, [] {});
     const ParameterLock::Pause pause;
-    Strands::wait([&] { return event.is_set() || now() >= deadline; });
+    Fibers::wait([&] { return event.is_set() || now() >= deadline; });
     return event.is_set();
   }
   const Duration limit =

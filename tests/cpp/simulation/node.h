@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "api/machine.h"
-#include "simulation/strands.h"
+#include "runtime/platform.h"
+#include "simulation/fibers.h"
 #include "simulation/world.h"
 
 namespace gradwire::simulation {
@@ -25,10 +25,10 @@ class Node final : public Scheduler, public Network {
   Node(World& world, Nodes& nodes, PeerId id) : world_(world), nodes_(nodes), id_(id) {}
 
   /// For Runtime::create. This node must outlive it.
-  std::unique_ptr<Machine> machine();
+  std::unique_ptr<Platform> platform();
 
   /// From now on pool jobs may wait, at the cost of a thread each.
-  void let_jobs_block() { strands_.emplace(); }
+  void let_jobs_block() { fibers_.emplace(); }
 
   /// How many workers it has had a link to.
   size_t peers_linked() const { return linked_.size(); }
@@ -54,7 +54,7 @@ class Node final : public Scheduler, public Network {
   /// Outside a job that may block, it runs the world meanwhile, so such waits end in the reverse
   /// order of their beginnings.
   bool wait(Event& event, TimePoint deadline) override;
-  bool is_pool_thread() override { return strands_ ? Strands::is_inside() : in_pool_; }
+  bool is_pool_thread() override { return fibers_ ? Fibers::is_inside() : in_pool_; }
 
   std::string address() const override { return std::to_string(id_); }
   void start(PeerId self, std::string greeting, Listener& listener) override;
@@ -78,7 +78,7 @@ class Node final : public Scheduler, public Network {
   std::vector<std::shared_ptr<LinkEnd>> ends_;
   std::set<PeerId> linked_;
   size_t frames_sent_ = 0;
-  std::optional<Strands> strands_;
+  std::optional<Fibers> fibers_;
   std::vector<Job> jobs_;
   std::vector<Job> deferred_;
   /// What it has sent is lost unless it arrives by then.

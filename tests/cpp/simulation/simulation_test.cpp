@@ -22,26 +22,26 @@ class Story {
   Story& operator=(const Story&) = delete;
   ~Story() { stop_everything(); }
 
-  const Ledger& play() {
-    ledger_.dynamic = world_.one_in(3);
-    ledger_.dynamic ? plan_dynamic_group() : start_fixed_group();
+  const Oracle& play() {
+    oracle_.dynamic = world_.one_in(3);
+    oracle_.dynamic ? plan_dynamic_group() : start_fixed_group();
     plan_work();
     if (!world_.one_in(3)) plan_faults();
-    const bool shuts_down_while_busy = !ledger_.dynamic && world_.one_in(2);
+    const bool shuts_down_while_busy = !oracle_.dynamic && world_.one_in(2);
     if (shuts_down_while_busy) {
-      for (const auto& actor : ledger_.actors) sometime([this, actor] { leave(*actor); });
+      for (const auto& actor : oracle_.actors) sometime([this, actor] { leave(*actor); });
     }
     world_.run_for(span_);
     if (!shuts_down_while_busy && world_.one_in(2)) check_at_rest();
     shut_down();
     check_nothing_is_left();
-    return ledger_;
+    return oracle_;
   }
 
  private:
   void sometime(Job job) { world_.after(world_.up_to(span_), std::move(job)); }
   Node& node_of(Actor& actor) { return nodes_[actor.runtime().peers.self().id]; }
-  Actor& anyone() { return *ledger_.actors[world_.below(ledger_.actors.size())]; }
+  Actor& anyone() { return *oracle_.actors[world_.below(oracle_.actors.size())]; }
 
   /// Through its node, which may be stalled.
   void tell(Actor& actor, void (Actor::*action)()) {
@@ -57,8 +57,8 @@ class Story {
 
   void start_actor(MemberList member_list) {
     Node& node = nodes_[member_list.self];
-    const auto actor = std::make_shared<Actor>(world_, ledger_, node, std::move(member_list));
-    ledger_.actors.push_back(actor);
+    const auto actor = std::make_shared<Actor>(world_, oracle_, node, std::move(member_list));
+    oracle_.actors.push_back(actor);
     actor->start();
   }
 
@@ -72,11 +72,11 @@ class Story {
   void join() {
     std::set<int> taken;
     for (const Member& member : members_) {
-      if (!ledger_.actors[member.id]->gone()) taken.insert(member.rank);
+      if (!oracle_.actors[member.id]->gone()) taken.insert(member.rank);
     }
     int rank = 0;
     while (taken.contains(rank)) ++rank;
-    if (std::ranges::count(members_, rank, &Member::rank) > 0) ++ledger_.seen["replacement"];
+    if (std::ranges::count(members_, rank, &Member::rank) > 0) ++oracle_.seen["replacement"];
     add_member(rank);
     start_actor({members_.back().id, members_, true});
   }
@@ -101,7 +101,7 @@ class Story {
       // Some strike late, during the shutdown.
       world_.after(world_.up_to(span_ + (world_.one_in(3) ? 50ms : 0ms)), [this] {
         if (!world_.one_in(5)) return anyone().kill(world_.one_in(4));
-        ledger_.partitioned = true;
+        oracle_.partitioned = true;
         node_of(anyone()).stall(kFailureTimeout / 2 + world_.up_to(kFailureTimeout));
       });
     }
@@ -110,7 +110,7 @@ class Story {
   template <class Condition>
   bool comes_true_for_all(const Condition& condition) {
     for (const TimePoint end = world_.now() + kForEver; world_.now() < end; world_.run_for(20ms)) {
-      if (std::ranges::all_of(ledger_.actors, [&](const auto& each) { return condition(*each); })) {
+      if (std::ranges::all_of(oracle_.actors, [&](const auto& each) { return condition(*each); })) {
         return true;
       }
     }
@@ -119,45 +119,45 @@ class Story {
 
   /// Before any shutdown, which would hide a leak.
   void check_at_rest() {
-    for (const auto& actor : ledger_.actors) actor->let_go();
-    ledger_.require(comes_true_for_all([](Actor& actor) { return actor.holds_nothing(); }),
+    for (const auto& actor : oracle_.actors) actor->let_go();
+    oracle_.require(comes_true_for_all([](Actor& actor) { return actor.holds_nothing(); }),
                     "running workers come to hold nothing");
-    ledger_.require(comes_true_for_all([&](Actor& actor) { return finds_everyone(actor); }),
+    oracle_.require(comes_true_for_all([&](Actor& actor) { return finds_everyone(actor); }),
                     "live workers find each other");
   }
 
   bool finds_everyone(Actor& actor) {
-    if (actor.gone() || ledger_.partitioned) return true;
+    if (actor.gone() || oracle_.partitioned) return true;
     const std::vector<const Member*> found = actor.runtime().peers.members();
     return std::ranges::all_of(members_, [&](const Member& member) {
-      return ledger_.actors[member.id]->gone() ||
+      return oracle_.actors[member.id]->gone() ||
              std::ranges::count(found, member.id, &Member::id) == 1;
     });
   }
 
   void shut_down() {
-    for (const auto& actor : ledger_.actors) leave(*actor);
-    ledger_.require(comes_true_for_all([](Actor& actor) { return actor.gone(); }),
+    for (const auto& actor : oracle_.actors) leave(*actor);
+    oracle_.require(comes_true_for_all([](Actor& actor) { return actor.gone(); }),
                     "the survivors' shutdown ends");
   }
 
   void stop_everything() {
-    for (const auto& actor : ledger_.actors) actor->kill(false);
+    for (const auto& actor : oracle_.actors) actor->kill(false);
     world_.run_for(kForEver);
   }
 
   void check_nothing_is_left() {
     stop_everything();
-    for (const Ledger::CallRecord& call : ledger_.calls) {
-      ledger_.require(call.ends == 1, "every call ends exactly once");
+    for (const Oracle::CallRecord& call : oracle_.calls) {
+      oracle_.require(call.ends == 1, "every call ends exactly once");
     }
-    ledger_.require(ledger_.live_values == 0, "every value is freed");
-    for (const auto& actor : ledger_.actors) {
-      ledger_.require(actor->holds_nothing(), "stopped workers hold nothing");
-      ledger_.require(actor->runtime().weak_from_this().use_count() == 1,
+    oracle_.require(oracle_.live_values == 0, "every value is freed");
+    for (const auto& actor : oracle_.actors) {
+      oracle_.require(actor->holds_nothing(), "stopped workers hold nothing");
+      oracle_.require(actor->runtime().weak_from_this().use_count() == 1,
                       "nothing keeps a stopped worker in memory");
     }
-    ledger_.seen["call"] = ledger_.calls.size();
+    oracle_.seen["call"] = oracle_.calls.size();
   }
 
   World world_;
@@ -165,7 +165,7 @@ class Story {
   const Duration span_ = world_.up_to(world_.one_in(2) ? 30ms : 300ms);
   Nodes nodes_;
   std::vector<Member> members_;
-  Ledger ledger_;
+  Oracle oracle_;
 };
 
 std::pair<uint64_t, uint64_t> chosen_seeds() {

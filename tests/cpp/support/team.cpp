@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "api/runtime.h"
+#include "runtime/runtime.h"
 
 namespace gradwire::test {
 

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "api/values.h"
+#include "runtime/boxed_object.h"
 #include "support/checks.h"
 #include "wire/dense.h"
 

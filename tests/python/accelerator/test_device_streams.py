@@ -168,15 +168,15 @@ def test_pinned_memory_is_small_and_reused():
     tensor = pattern(8).to(FIRST)
     for _ in range(3):
         rpc.rpc_sync("w1", echo, (tensor,))
-    assert 0 < devices.lag().lag_pinned_bytes() <= 4 * MIB
+    assert 0 < devices.fake_library().fake_pinned_bytes() <= 4 * MIB
 
 
 @simulated_only
 @job()
 def test_a_failed_kernel_fails_its_call_and_no_other():
     tensor = VALUES.to(FIRST)
-    devices.lag().lag_hold(0)
-    devices.lag().lag_fail(0)
+    devices.fake_library().fake_hold(0)
+    devices.fake_library().fake_fail(0)
     future = rpc.rpc_async("w1", echo, ((tensor, rpc.RRef(1)),))
     devices.release()
     with pytest.raises(RuntimeError, match="could not be sent.*illegal instruction"):
@@ -193,7 +193,7 @@ def test_a_call_that_a_kernel_fails_is_logged_if_nobody_waits_for_it():
     logging.getLogger("gradwire").addHandler(logging.handlers.QueueHandler(records))
     tensor = VALUES.to(FIRST)
     devices.hold()
-    devices.lag().lag_fail(0)
+    devices.fake_library().fake_fail(0)
     rpc.rpc_async("w1", echo, (tensor,))
     devices.release()
     assert "illegal instruction" in records.get(timeout=LIMIT / 4).getMessage()
@@ -205,7 +205,7 @@ def test_a_call_that_a_kernel_fails_is_logged_if_nobody_waits_for_it():
 def test_a_reference_whose_call_a_kernel_fails_leaves_no_holder_waiting(owner):
     tensor = VALUES.to(FIRST)
     devices.hold()
-    devices.lag().lag_fail(0)
+    devices.fake_library().fake_fail(0)
     reference = rpc.remote(owner, echo, (tensor,))
     fetched = rpc.rpc_async("w2", fetch, (reference,))
     rpc.rpc_sync("w2", rpc.RRef.confirmed_by_owner, (reference,))
@@ -221,7 +221,7 @@ def fetch(reference):
 
 
 def fail_on_device(tensor):
-    devices.lag().lag_fail(tensor.device.index)
+    devices.fake_library().fake_fail(tensor.device.index)
     return tensor
 
 

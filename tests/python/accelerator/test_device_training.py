@@ -246,7 +246,7 @@ def test_a_pass_does_not_wait_for_the_roots_device_to_send_its_gradients():
 
 def with_failing_gradient(tensor):
     def fail(gradient):
-        devices.lag().lag_fail(gradient.device.index)
+        devices.fake_library().fake_fail(gradient.device.index)
 
     tensor.register_hook(fail)
     return tensor * 2

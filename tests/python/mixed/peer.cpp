@@ -6,8 +6,8 @@
 #include <csignal>
 #include <future>
 
-#include "api/runtime.h"
 #include "gradwire/gradwire.h"
+#include "runtime/runtime.h"
 
 namespace gradwire::test {
 namespace {

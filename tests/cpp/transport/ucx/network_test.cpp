@@ -8,7 +8,7 @@
 
 #include "device/devices.h"
 #include "device/staging.h"
-#include "lag_device/lag_device.h"
+#include "fake_accelerator/fake_accelerator.h"
 #include "support/team.h"
 #include "transport/endpoint.h"
 #include "transport/ucx/messages.h"
@@ -335,7 +335,7 @@ TEST_F(UcxLinks, MoveDeviceMemoryAsItWasAtTheSendWithNoStopOnTheHost) {
 }
 
 TEST_F(UcxLinks, MoveATensorFromOneTestDeviceStraightIntoAnother) {
-  lag_register();
+  fake_register();
   a.emplace(0, "tcp", kPatience, allocate_on_device);
   b.emplace(1, "tcp", kPatience, allocate_on_device);
   a->tap.has_devices = b->tap.has_devices = true;

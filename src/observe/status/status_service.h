@@ -1,0 +1,60 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+
+#include "cluster/peers.h"
+#include "observe/status/status_report.h"
+
+namespace gradwire {
+
+class Backward;
+class Barriers;
+class Calls;
+class Contexts;
+class References;
+
+/// Asks all workers what they are doing, and answers them. Thread-safe.
+class StatusService {
+ public:
+  struct Sources {
+    Calls& calls;
+    References& references;
+    Contexts& contexts;
+    Backward& backward;
+    Barriers& barriers;
+  };
+
+  StatusService(const Environment& env, Peers& peers, const Sources& sources);
+
+  /// Waits until each worker has answered or is lost, or else for `timeout`.
+  Status gather(Duration timeout);
+
+  /// This worker's own. It asks nobody.
+  std::vector<LinkStatus> links();
+
+ private:
+  struct Inquiry {
+    Event complete;
+    // These two are guarded by `mutex_`.
+    std::set<PeerId> awaited;
+    std::map<PeerId, StatusReport> reports;
+  };
+
+  StatusReport report();
+  void on_report(PeerId from, Reader& in);
+  void on_lost(PeerId lost);
+  void forget(uint64_t number);
+
+  const Environment& env_;
+  Peers& peers_;
+  const Sources sources_;
+
+  std::mutex mutex_;  // guards everything below
+  std::map<uint64_t, std::shared_ptr<Inquiry>> inquiries_;
+  uint64_t next_number_ = 1;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <string>
+#include <utility>
+
+#include "base/limits.h"
+#include "cluster/peers.h"
+#include "observe/trace/trace_messages.h"
+
+namespace gradwire {
+
+/// Keeps this worker's marks until the workers that are tracing it fetch them. It listens to the
+/// timeline only while there are any. Thread-safe.
+class TraceRecorder final : private Timeline::Listener {
+ public:
+  /// Of one worker's events in one trace. A call takes about 200 bytes at either end.
+  static constexpr size_t kMostBytes = 32 * limits::kMiB;
+
+  TraceRecorder(const Environment& env, Peers& peers);
+
+  /// Sends each trace its last events, since this worker is about to stop.
+  void hand_over();
+
+ private:
+  /// The worker that writes it, and its number there.
+  using TraceId = std::pair<PeerId, uint64_t>;
+  struct Buffer {
+    size_t room = 0;
+    uint64_t dropped = 0;
+    std::string events = {};
+  };
+
+  bool begin(const TracePoint& mark) noexcept override;
+  void end(const TracePoint& mark) noexcept override;
+  void record(bool begins, const TracePoint& mark) noexcept;
+
+  void on_poll(PeerId from, const TracePoll& poll);
+  void send_events(TraceId trace, bool is_last);
+  void update_listening();
+
+  const Environment& env_;
+  Peers& peers_;
+
+  std::mutex send_mutex_;  // keeps batches in order; taken before `mutex_`
+  std::mutex mutex_;
+  std::map<TraceId, Buffer> buffers_;  // guarded by `mutex_`
+};
+
+}  // namespace gradwire

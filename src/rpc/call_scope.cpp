@@ -1,0 +1,48 @@
+#include "rpc/call_scope.h"
+
+#include <c10/core/AutogradState.h>
+
+#include <utility>
+
+namespace gradwire {
+namespace {
+
+thread_local GlobalId current_context = 0;
+thread_local uint32_t current_depth = 0;
+thread_local bool had_device_threads = true;
+
+}  // namespace
+
+CallScope CallScope::current() {
+  return {current_context, c10::GradMode::is_enabled(), current_depth,
+          Modes{Autocast::current(), CheckpointState::current()}};
+}
+
+uint32_t CallScope::exchange_depth(uint32_t depth) {
+  return std::exchange(current_depth, depth);
+}
+
+GlobalId CallScope::exchange_context(GlobalId context) {
+  if ((context == 0) != (current_context == 0)) {
+    c10::AutogradState& engine = c10::AutogradState::get_tls_state();
+    if (context != 0) had_device_threads = engine.get_multithreading_enabled();
+    engine.set_multithreading_enabled(context == 0 && had_device_threads);
+  }
+  return std::exchange(current_context, context);
+}
+
+CallScopeGuard::CallScopeGuard(const CallScope& scope)
+    : context_before_(CallScope::exchange_context(scope.context)),
+      depth_before_(CallScope::exchange_depth(scope.depth)),
+      grad_mode_(scope.context == 0 || scope.grad_enabled) {
+  if (!scope.modes) return;
+  autocast_.emplace(scope.modes->autocast);
+  checkpoint_.emplace(scope.modes->checkpoint);
+}
+
+CallScopeGuard::~CallScopeGuard() {
+  CallScope::exchange_depth(depth_before_);
+  CallScope::exchange_context(context_before_);
+}
+
+}  // namespace gradwire

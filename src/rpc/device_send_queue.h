@@ -1,0 +1,56 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <tuple>
+
+#include "base/environment.h"
+#include "cluster/work_tracker.h"
+#include "rpc/message_codec.h"
+
+namespace gradwire {
+
+/// Sends the messages that have tensors on an accelerator, once those have been computed.
+///
+/// If the sender's streams are still busy, the message waits here as a copy, which those streams
+/// make, and the sender goes on. It has blobs, so the protocol lets others overtake it.
+/// Thread-safe.
+class DeviceSendQueue {
+ public:
+  using Deliver = std::function<void(const OutgoingMessage&)>;
+  using Fail = std::function<void(const std::string& reason)>;
+
+  DeviceSendQueue(const Environment& env, const MessageCodec& codec, WorkTracker& work_tracker)
+      : env_(env), codec_(codec), work_tracker_(work_tracker) {}
+
+  /// For the thread that packed `outgoing`, whose tensors may change as soon as this returns.
+  /// Calls `deliver`, now or on a pool thread. If that throws, or the device has failed, calls
+  /// `fail`; a `deliver` that throws must have withdrawn the message.
+  void send(PeerId to, OutgoingMessage outgoing, Deliver deliver, Fail fail);
+
+ private:
+  struct PendingSend;
+  /// Letters wait in line only behind those for the same worker and from the same stream.
+  using Line = std::tuple<PeerId, DeviceId, c10::StreamId>;
+
+  bool keep_copy(PendingSend& pending);
+  void enqueue(std::shared_ptr<PendingSend> pending);
+  void drain(Line line);
+  void post(PendingSend& pending);
+  void release(PendingSend& pending);
+
+  const Environment& env_;
+  const MessageCodec& codec_;
+  WorkTracker& work_tracker_;
+
+  std::mutex mutex_;  // guards everything below
+  /// A line is here while a pool thread drains it.
+  std::map<Line, std::deque<std::shared_ptr<PendingSend>>> lines_;
+  size_t copied_bytes_ = 0;
+};
+
+}  // namespace gradwire

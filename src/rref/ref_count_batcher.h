@@ -1,0 +1,61 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+#include <vector>
+
+#include "cluster/peers.h"
+#include "rref/owned_values.h"
+
+namespace gradwire {
+
+/// Tells owners of the shares that this worker takes and drops, and senders that they may let go,
+/// in batches. Batches to one peer stay in order. Thread-safe; never for this worker itself.
+class RefCountBatcher {
+ public:
+  /// `delivered` hears that a peer has taken over the references of one of our transfers.
+  RefCountBatcher(const Environment& env, Peers& peers, OwnedValues& values,
+                  std::function<void(PeerId, uint64_t)> delivered);
+
+  /// Queues a share for the next `flush`. Returns the batch to give to the last two methods.
+  uint64_t add(PeerId owner, GlobalId id);
+  void flush(PeerId to);
+
+  /// These two leave within a few milliseconds.
+  void drop(PeerId owner, GlobalId id);
+  void acknowledge(PeerId sender, uint64_t transfer);
+
+  /// Keeps `token` until the owner has noted that batch, or is lost.
+  void keep_until_noted(PeerId owner, uint64_t batch, std::shared_ptr<void> token);
+  bool is_noted(PeerId owner, uint64_t batch);
+
+ private:
+  struct OwnerQueue {
+    std::vector<GlobalId> added;
+    std::vector<GlobalId> dropped;
+    std::vector<uint64_t> acknowledged;
+    bool timer_set = false;
+    /// Only batches that add shares are counted and answered.
+    uint64_t batches_sent = 0;
+    uint64_t batches_noted = 0;
+    std::multimap<uint64_t, std::shared_ptr<void>> tokens;
+  };
+
+  void queue(PeerId to, std::vector<uint64_t> OwnerQueue::*list, uint64_t item);
+  void send(PeerId to, OwnerQueue& queue);
+  void on_ref_counts(PeerId from, Reader& in);
+  void on_noted(PeerId from);
+
+  const Environment& env_;
+  Peers& peers_;
+  OwnedValues& values_;
+  const std::function<void(PeerId, uint64_t)> delivered_;
+
+  std::mutex mutex_;  // also held while sending, which keeps the batches in order
+  std::unordered_map<PeerId, OwnerQueue> queues_;  // guarded by `mutex_`
+};
+
+}  // namespace gradwire

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <list>
+#include <mutex>
+#include <thread>
+
+#include "base/scheduler.h"
+
+namespace gradwire::simulation {
+
+/// Lets jobs block, as a backward pass does. Each has a thread, but runs only while whoever started
+/// or resumed it stands still, so the simulation stays as repeatable as on one thread.
+class Fibers {
+ public:
+  /// Returns when `job` has ended or waits. Every job must end before this object does.
+  void start(Job job);
+  /// Runs on the jobs whose wait is over.
+  void resume();
+
+  /// Whether the calling thread runs a job. Only then may it wait.
+  static bool is_inside() { return current != nullptr; }
+  static void wait(std::function<bool()> is_over);
+
+ private:
+  struct Fiber {
+    std::thread thread;
+    /// Empty while it runs, and once it has ended.
+    std::function<bool()> is_over;
+    std::mutex mutex;
+    std::condition_variable changed;
+    bool has_turn = false;  // guarded by `mutex`; whoever has the turn owns the rest
+
+    void set_turn(bool turn);
+    void await_turn(bool turn);
+  };
+
+  void run(std::list<Fiber>::iterator fiber);
+
+  static inline thread_local Fiber* current = nullptr;
+  std::list<Fiber> fibers_;
+};
+
+}  // namespace gradwire::simulation

@@ -1,0 +1,98 @@
+#include "queue.h"
+
+#include <c10/core/InferenceMode.h>
+
+#include <algorithm>
+#include <array>
+#include <thread>
+#include <utility>
+
+namespace fake {
+namespace {
+
+constexpr auto kLag = std::chrono::milliseconds(250);
+
+thread_local std::array<c10::StreamId, kDevices> current_streams{};
+
+}  // namespace
+
+Queue& Queue::of(c10::Stream stream) {
+  static auto& queues = *new std::array<std::array<Queue, kStreams>, kDevices>();
+  return queues.at(stream.device_index()).at(stream.id());
+}
+
+void Queue::push(std::function<void()> kernel) {
+  const std::lock_guard lock(mutex_);
+  if (pushed_++ == 0) std::thread([this] { run(); }).detach();
+  kernels_.push_back({std::move(kernel), std::chrono::steady_clock::now() + kLag});
+  if (kernels_.size() == 1) changed_.notify_all();
+}
+
+void Queue::push_wait(Position other) {
+  if (other.queue == this) return;
+  push([other] {
+    std::unique_lock lock(other.queue->mutex_);
+    other.queue->hurry(other.count, lock);
+  });
+}
+
+Position Queue::end() {
+  const std::lock_guard lock(mutex_);
+  return {this, pushed_};
+}
+
+bool Queue::has_reached(uint64_t count) {
+  const std::lock_guard lock(mutex_);
+  return finished_ >= count;
+}
+
+void Queue::wait_for(uint64_t count) {
+  std::unique_lock lock(mutex_);
+  hurry(count, lock);
+  TORCH_CHECK(error_.empty(), "a kernel failed: ", std::exchange(error_, {}));
+}
+
+void Queue::hurry(uint64_t count, std::unique_lock<std::mutex>& lock) {
+  if (finished_ >= count) return;
+  awaited_ = std::max(awaited_, count);
+  changed_.notify_all();
+  changed_.wait(lock, [&] { return finished_ >= count; });
+}
+
+void Queue::run() {
+  const c10::InferenceMode any_tensor_may_change;
+  std::unique_lock lock(mutex_);
+  for (;;) {
+    changed_.wait(lock, [this] { return !kernels_.empty(); });
+    Kernel kernel = std::move(kernels_.front());
+    kernels_.pop_front();
+    changed_.wait_until(lock, kernel.due, [this] { return awaited_ > finished_; });
+    lock.unlock();
+    std::string error;
+    try {
+      std::exchange(kernel.run, nullptr)();
+    } catch (const std::exception& thrown) {
+      error = thrown.what();
+    }
+    lock.lock();
+    if (error_.empty()) error_ = std::move(error);
+    ++finished_;
+    changed_.notify_all();
+  }
+}
+
+c10::DeviceIndex& current_device() {
+  thread_local c10::DeviceIndex index = 0;
+  return index;
+}
+
+c10::Stream current_stream(c10::Device device) {
+  const c10::DeviceIndex index = device.has_index() ? device.index() : current_device();
+  return c10::Stream(c10::Stream::UNSAFE, {kType, index}, current_streams.at(index));
+}
+
+void set_current_stream(c10::Stream stream) {
+  current_streams.at(stream.device_index()) = stream.id();
+}
+
+}  // namespace fake

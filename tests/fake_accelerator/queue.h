@@ -1,0 +1,65 @@
+#pragma once
+
+#include <c10/core/Stream.h>
+
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <string>
+
+namespace fake {
+
+inline constexpr c10::DeviceType kType = c10::DeviceType::PrivateUse1;
+inline constexpr c10::DeviceIndex kDevices = 2;
+/// For each device. The first is its default stream.
+inline constexpr c10::StreamId kStreams = 32;
+
+class Queue;
+
+/// The first `count` kernels of a stream.
+struct Position {
+  Queue* queue = nullptr;
+  uint64_t count = 0;
+};
+
+/// The thread behind one stream. It lives as long as the process. Thread-safe.
+class Queue {
+ public:
+  static Queue& of(c10::Stream stream);
+
+  void push(std::function<void()> kernel);
+  /// Later kernels wait for `other`.
+  void push_wait(Position other);
+  Position end();
+
+  bool has_reached(uint64_t count);
+  /// Throws if a kernel has failed since the last time.
+  void wait_for(uint64_t count);
+
+ private:
+  struct Kernel {
+    std::function<void()> run;
+    std::chrono::steady_clock::time_point due;
+  };
+
+  void hurry(uint64_t count, std::unique_lock<std::mutex>& lock);
+  [[noreturn]] void run();
+
+  std::mutex mutex_;  // guards everything below
+  std::condition_variable changed_;
+  std::deque<Kernel> kernels_;
+  uint64_t pushed_ = 0;
+  uint64_t finished_ = 0;
+  uint64_t awaited_ = 0;
+  std::string error_;
+};
+
+/// This thread's.
+c10::Stream current_stream(c10::Device device);
+c10::DeviceIndex& current_device();
+void set_current_stream(c10::Stream stream);
+
+}  // namespace fake

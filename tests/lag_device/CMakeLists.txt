@@ -1,6 +1,0 @@
-file(GLOB lag_sources CONFIGURE_DEPENDS *.cpp)
-add_library(lag_device SHARED ${lag_sources})
-target_include_directories(lag_device INTERFACE "${PROJECT_SOURCE_DIR}/tests")
-target_link_libraries(lag_device PRIVATE Libtorch::core gradwire_internal)
-target_compile_options(lag_device PRIVATE -O0)
-unity_build(lag_device)
