@@ -40,7 +40,7 @@ std::shared_ptr<Call> start(Runtime& runtime, py::handle to, py::handle function
                    [&](const auto& reference, PeerId callee, Request request, const auto&... rest) {
                      return reference
                                 ? runtime.references.use(reference, std::move(request), rest...)
-                                : runtime.calls.start(callee, std::move(request), rest...);
+                                : runtime.client.start(callee, std::move(request), rest...);
                    });
 }
 
@@ -101,10 +101,10 @@ void bind_calls(py::module_& module, WorkerClass& worker) {
            })
       .def("get_timeout",
            [](Runtime& self) {
-             return std::chrono::duration<double>(self.calls.default_timeout()).count();
+             return std::chrono::duration<double>(self.client.default_timeout()).count();
            })
       .def("set_timeout", [](Runtime& self, py::handle seconds) {
-        self.calls.set_default_timeout(to_timeout(seconds).value_or(Options().rpc_timeout));
+        self.client.set_default_timeout(to_timeout(seconds).value_or(Options().rpc_timeout));
       });
 }
 

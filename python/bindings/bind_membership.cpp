@@ -45,8 +45,8 @@ std::shared_ptr<Runtime> join(const std::string& name, std::optional<int> rank,
   const WithoutGil released;
   std::shared_ptr<Runtime> runtime =
       Runtime::join(name, options, std::make_shared<PythonEmbedder>(), std::move(program));
-  runtime->calls.set_runner(Request::Language::kPython, runner);
-  runtime->calls.set_runner(Request::Language::kCrossLanguage, named);
+  runtime->server.set_runner(Request::Language::kPython, runner);
+  runtime->server.set_runner(Request::Language::kCrossLanguage, named);
   register_ddp_support(*runtime);
   return runtime;
 }

@@ -11,7 +11,7 @@ py::object to_here(const std::shared_ptr<Reference>& reference, py::handle secon
   const std::shared_ptr<Runtime> runtime = Runtime::of(*reference);
   const std::optional<Duration> timeout = to_timeout(seconds);
   if (reference->is_owner()) {
-    return await_local_value(*reference, timeout.value_or(runtime->calls.default_timeout()));
+    return await_local_value(*reference, timeout.value_or(runtime->client.default_timeout()));
   }
   runtime->env().refuse_if_inherited();
   const ProfilerRange range(ProfilerRange::Verb::kSync, {.service = Request::Service::kFetch},

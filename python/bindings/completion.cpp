@@ -47,7 +47,7 @@ void Completion::hand_to_pool(CompletionState& state) {
   const std::shared_ptr<Runtime> runtime = state.completion->runtime_;
   const CallScope scope = state.completion->call_->scope;
   GilQueue& queue = static_cast<PythonEmbedder&>(runtime->env().embedder).gil_queue;
-  queue.post(runtime->calls, scope, [self = std::move(state.completion)]() mutable {
+  queue.post(runtime->server, scope, [self = std::move(state.completion)]() mutable {
     std::exchange(self, nullptr)->complete();
   });
 }
@@ -138,7 +138,7 @@ void Completion::fail(py::handle exception) const {
 }
 
 bool Completion::cancel_if_unsent() {
-  return call_ && !runtime_->env().process.inherited() && runtime_->calls.cancel_if_unsent(*call_);
+  return call_ && !runtime_->env().process.inherited() && runtime_->client.cancel_if_unsent(*call_);
 }
 
 }  // namespace gradwire::python

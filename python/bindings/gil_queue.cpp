@@ -12,19 +12,19 @@ thread_local bool is_summoning_relief = false;
 
 }  // namespace
 
-void GilQueue::post(Calls& calls, CallScope scope, Job job) {
+void GilQueue::post(RpcServer& server, CallScope scope, Job job) {
   Lock lock(mutex_);
   entries_.push_back({scope, std::move(job)});
-  summon_if_needed(calls, std::move(lock));
+  summon_if_needed(server, std::move(lock));
 }
 
-void GilQueue::summon_if_needed(Calls& calls, Lock lock) {
+void GilQueue::summon_if_needed(RpcServer& server, Lock lock) {
   if (entries_.empty() || std::exchange(summoned_, true)) return;
   lock.unlock();
-  calls.post({}, [this, &calls] { drain(calls); });
+  server.post({}, [this, &server] { drain(server); });
 }
 
-void GilQueue::drain(Calls& calls) {
+void GilQueue::drain(RpcServer& server) {
   const WithGil gil;
   {
     const std::lock_guard lock(mutex_);
@@ -36,9 +36,9 @@ void GilQueue::drain(Calls& calls) {
     const Entry entry = std::move(entries_.front());
     entries_.pop_front();
     is_summoning_relief = true;
-    summon_if_needed(calls, std::move(lock));
+    summon_if_needed(server, std::move(lock));
     is_summoning_relief = false;
-    const ThreadReset reset = calls.reset_thread_afterwards();
+    const ThreadReset reset = server.reset_thread_afterwards();
     const CallScopeGuard scope(entry.scope);
     entry.job();
   }

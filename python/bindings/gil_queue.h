@@ -3,7 +3,7 @@
 #include <deque>
 #include <mutex>
 
-#include "rpc/calls.h"
+#include "rpc/server.h"
 
 namespace gradwire::python {
 
@@ -14,8 +14,8 @@ namespace gradwire::python {
 /// that blocks still holds up no other.
 class GilQueue {
  public:
-  /// Like Calls::post. The queue must live as long as the pool of `calls`.
-  void post(Calls& calls, CallScope scope, Job job);
+  /// Like RpcServer::post. The queue must live as long as the pool of `server`.
+  void post(RpcServer& server, CallScope scope, Job job);
 
  private:
   using Lock = std::unique_lock<std::mutex>;
@@ -24,8 +24,8 @@ class GilQueue {
     Job job;
   };
 
-  void summon_if_needed(Calls& calls, Lock lock);
-  void drain(Calls& calls);
+  void summon_if_needed(RpcServer& server, Lock lock);
+  void drain(RpcServer& server);
 
   std::mutex mutex_;  // guards everything below
   std::deque<Entry> entries_;

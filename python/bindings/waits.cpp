@@ -45,7 +45,7 @@ py::object await_result(Runtime& runtime, Call& call) {
     const Span span(runtime.env().timeline, CallWait::mark(call));
     wait_for(runtime, call.done());
   } catch (...) {
-    runtime.calls.cancel_if_unsent(call);
+    runtime.client.cancel_if_unsent(call);
     throw;
   }
   const Payload reply = reply_of(runtime, call);

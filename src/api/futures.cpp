@@ -143,7 +143,7 @@ std::shared_ptr<FutureState> Waitable<Source>::then(std::function<Box()> callbac
         next->succeed(std::move(outcome));
       });
   source_->when_done([runtime = runtime_.get(), scope, job] {
-    runtime->calls.post(scope, std::exchange(*job, nullptr));
+    runtime->server.post(scope, std::exchange(*job, nullptr));
   });
   return std::make_shared<CallbackFuture>(runtime_, std::move(next), scope);
 }
@@ -161,8 +161,8 @@ std::shared_ptr<FutureState> call_by_name(std::shared_ptr<Runtime> runtime, Peer
                                           std::optional<Timeout> timeout) {
   Request request{.function = function};
   const ProfilerRange range(ProfilerRange::Verb::kAsync, request, runtime->peers, callee);
-  std::shared_ptr<Call> call =
-      runtime->calls.start(callee, std::move(request), to_payload({std::move(arguments)}), timeout);
+  std::shared_ptr<Call> call = runtime->client.start(callee, std::move(request),
+                                                     to_payload({std::move(arguments)}), timeout);
   return future_of(std::move(runtime), std::move(call));
 }
 

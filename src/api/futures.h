@@ -16,7 +16,7 @@ inline void check_timeout(std::optional<Timeout> timeout) {
 std::shared_ptr<detail::FutureState> future_of(std::shared_ptr<Runtime> runtime,
                                                std::shared_ptr<Call> call);
 
-/// Starts a function that `callee` has defined. Throws as Calls::start does.
+/// Starts a function that `callee` has defined. Throws as RpcClient::start does.
 std::shared_ptr<detail::FutureState> call_by_name(std::shared_ptr<Runtime> runtime, PeerId callee,
                                                   const std::string& function,
                                                   Value::List arguments,

@@ -46,7 +46,7 @@ void Worker::define_erased(const std::string& name, detail::Function function) {
 void Worker::join() {
   if (state_->runtime) throw Error("worker '" + name() + "' has joined already");
   state_->runtime = Runtime::join(state_->name, state_->options, std::make_shared<Embedder>());
-  state_->runtime->calls.set_runner(Request::Language::kCrossLanguage, state_->functions);
+  state_->runtime->server.set_runner(Request::Language::kCrossLanguage, state_->functions);
   try {
     state_->runtime->start();
   } catch (...) {

@@ -115,17 +115,19 @@ class Backward::EngineDrivenPass {
   bool ended_ = false;
 };
 
-Backward::Backward(const Environment& env, Peers& peers, MessageCodec& codec, Calls& calls,
-                   Contexts& contexts, WorkTracker& work_tracker)
+Backward::Backward(const Environment& env, Peers& peers, MessageCodec& codec, RpcClient& client,
+                   RpcServer& server, DeviceSendQueue& send_queue, Contexts& contexts,
+                   WorkTracker& work_tracker)
     : env_(env),
       peers_(peers),
-      calls_(calls),
+      client_(client),
+      server_(server),
       contexts_(contexts),
       work_tracker_(work_tracker),
-      table_(env, peers, codec, calls.send_queue(), contexts,
+      table_(env, peers, codec, send_queue, contexts,
              [this](std::shared_ptr<Pass> pass, Frontier seeds) {
                const CallScope scope{pass->options.context, true};
-               calls_.post(scope, [this, pass = std::move(pass), seeds = std::move(seeds)] {
+               server_.post(scope, [this, pass = std::move(pass), seeds = std::move(seeds)] {
                  serve(pass, seeds);
                  table_.end_as_peer(*pass);
                });
@@ -156,13 +158,13 @@ void Backward::run(GlobalId context, const std::vector<at::Tensor>& roots,
 
 std::shared_ptr<Pass> Backward::start(PassOptions options, const LocalSubgraph& part) {
   std::shared_ptr<Pass> pass = table_.start_as_root(std::move(options), part);
-  const Duration timeout = calls_.default_timeout();
+  const Duration timeout = client_.default_timeout();
   pass->timeout = timeout;
   pass->timed_out = [this, timeout](const std::set<PeerId>& unfinished) {
     std::string names;
     for (const PeerId peer : unfinished) names += " " + peers_.member(peer).name;
-    return calls_.timed_out(unfinished.empty() ? peers_.self().id : *unfinished.begin(), timeout,
-                            concat("its part of a backward pass (still in it:", names, ")"));
+    return client_.timed_out(unfinished.empty() ? peers_.self().id : *unfinished.begin(), timeout,
+                             concat("its part of a backward pass (still in it:", names, ")"));
   };
   return pass;
 }

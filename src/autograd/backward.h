@@ -8,7 +8,8 @@
 #include "autograd/capture.h"
 #include "autograd/pass_table.h"
 #include "autograd/recorder.h"
-#include "rpc/calls.h"
+#include "rpc/client.h"
+#include "rpc/server.h"
 
 namespace gradwire {
 
@@ -16,8 +17,9 @@ namespace gradwire {
 /// by reaching a Recv, and this worker's part of other workers' passes. Thread-safe.
 class Backward final : private NodeActions {
  public:
-  Backward(const Environment& env, Peers& peers, MessageCodec& codec, Calls& calls,
-           Contexts& contexts, WorkTracker& work_tracker);
+  Backward(const Environment& env, Peers& peers, MessageCodec& codec, RpcClient& client,
+           RpcServer& server, DeviceSendQueue& send_queue, Contexts& contexts,
+           WorkTracker& work_tracker);
 
   /// For the time before the worker starts.
   void set_find_replicated(FindReplicated find) { find_replicated_ = std::move(find); }
@@ -51,7 +53,8 @@ class Backward final : private NodeActions {
 
   const Environment& env_;
   Peers& peers_;
-  Calls& calls_;
+  RpcClient& client_;
+  RpcServer& server_;
   Contexts& contexts_;
   WorkTracker& work_tracker_;
   PassTable table_;

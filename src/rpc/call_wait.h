@@ -1,6 +1,6 @@
 #pragma once
 
-#include "rpc/calls.h"
+#include "rpc/client.h"
 #include "rpc/profiler_range.h"
 
 namespace gradwire {

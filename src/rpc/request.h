@@ -35,7 +35,7 @@ struct Request {
   Language language = Language::kCrossLanguage;
   std::string function = {};
   GlobalId subject = 0;
-  /// The caller's map for the callee, which Calls fills in. The reply takes its inverse.
+  /// The caller's map for the callee, which RpcClient fills in. The reply takes its inverse.
   DeviceMap devices = {};
   /// These two come from the caller's CallScope, and are filled in too.
   Autocast autocast = {};

@@ -22,23 +22,24 @@ bool Reference::is_owner() const {
   return owner_ == table_->peers().self().id;
 }
 
-References::References(const Environment& env, Peers& peers, MessageCodec& codec, Calls& calls,
-                       WorkTracker& work_tracker)
+References::References(const Environment& env, Peers& peers, MessageCodec& codec, RpcClient& client,
+                       RpcServer& server, WorkTracker& work_tracker)
     : env_(env),
       peers_(peers),
-      calls_(calls),
+      client_(client),
+      server_(server),
       work_tracker_(work_tracker),
       values_(env, peers),
       batcher_(env, peers, values_,
                [this](PeerId receiver, uint64_t transfer) { end_transfer(receiver, transfer); }) {
   codec.add(*this);
-  calls.serve(Request::Service::kCreate, [this](const std::shared_ptr<Invocation>& invocation) {
+  server.serve(Request::Service::kCreate, [this](const std::shared_ptr<Invocation>& invocation) {
     invocation->keep_in(
         values_.begin_creation(invocation->request().subject, invocation->caller()));
-    calls_.run_function(invocation);
+    server_.run_function(invocation);
   });
-  calls.serve(Request::Service::kFetch,
-              [this](const auto& invocation) { serve_fetch(invocation); });
+  server.serve(Request::Service::kFetch,
+               [this](const auto& invocation) { serve_fetch(invocation); });
   peers.handle(MessageType::kQueryCreator, [this](PeerId from, Reader& in, Frame&) {
     on_ask_creator(from, in.get<GlobalId>());
   });
@@ -81,8 +82,8 @@ std::shared_ptr<Reference> References::create(PeerId owner, Request request,
     handle->has_creators_ref_ = true;
   }
   try {
-    handle->creation_ = calls_.start(owner, std::move(request), arguments, timeout,
-                                     [this, id] { end_creation(id); });
+    handle->creation_ = client_.start(owner, std::move(request), arguments, timeout,
+                                      [this, id] { end_creation(id); });
   } catch (...) {
     end_creation(id);
     throw;
@@ -126,8 +127,8 @@ std::shared_ptr<Call> References::use(const std::shared_ptr<Reference>& referenc
   std::shared_ptr<Call> call =
       doomed ? std::make_shared<Call>(0, reference->owner(), std::move(request),
                                       CallScope::current(), Duration::zero())
-             : calls_.start(reference->owner(), std::move(request), arguments, timeout,
-                            [reference] {});
+             : client_.start(reference->owner(), std::move(request), arguments, timeout,
+                             [reference] {});
   fail_with_creation(*reference, call);
   return call;
 }
@@ -144,7 +145,7 @@ void References::fail_with_creation(const Reference& needed, const std::shared_p
   creation->unobserved.mark_observed();  // `call` reports it
   creation->when_done([this, creation, weak = std::weak_ptr(call)] {
     const std::shared_ptr<Call> waiting = weak.lock();
-    if (waiting && creation->failure()) calls_.abandon(waiting, *creation->failure());
+    if (waiting && creation->failure()) client_.abandon(waiting, *creation->failure());
   });
 }
 
@@ -164,7 +165,7 @@ void References::serve_fetch(const std::shared_ptr<Invocation>& invocation) {
   if (value->done().is_set()) {
     answer();
   } else {
-    value->when_done([this, answer, scope = invocation->scope()] { calls_.post(scope, answer); });
+    value->when_done([this, answer, scope = invocation->scope()] { server_.post(scope, answer); });
   }
 }
 
@@ -187,7 +188,7 @@ std::shared_ptr<OwnedObject> References::await_value(const Reference& reference,
   Event& awaited = creation && !value->done().is_set() ? creation->done() : value->done();
   if (!awaited.is_set() &&
       !env_.scheduler.wait(awaited, deadline_after(env_.scheduler.now(), timeout))) {
-    env_.embedder.raise(calls_.timed_out(reference.owner(), timeout, "the value of a reference"));
+    env_.embedder.raise(client_.timed_out(reference.owner(), timeout, "the value of a reference"));
   }
   if (creation) creation->unobserved.mark_observed();
   if (creation && creation->done().is_set() && creation->failure()) {
@@ -208,7 +209,7 @@ bool References::await_confirmation(const Reference& reference) {
   const auto noted = std::make_shared<Event>();
   batcher_.keep_until_noted(reference.owner(), reference.batch_,
                             on_last_drop([noted] { noted->set(); }));
-  env_.scheduler.wait(*noted, deadline_after(env_.scheduler.now(), calls_.default_timeout()));
+  env_.scheduler.wait(*noted, deadline_after(env_.scheduler.now(), client_.default_timeout()));
   return batcher_.is_noted(reference.owner(), reference.batch_);
 }
 

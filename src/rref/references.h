@@ -6,7 +6,8 @@
 #include <unordered_map>
 #include <vector>
 
-#include "rpc/calls.h"
+#include "rpc/client.h"
+#include "rpc/server.h"
 #include "rref/ref_count_batcher.h"
 
 namespace gradwire {
@@ -48,12 +49,12 @@ class Reference {
 /// the receiver says that the owner has noted it. So a value lives while any live worker holds it.
 class References final : private MessageExtension {
  public:
-  References(const Environment& env, Peers& peers, MessageCodec& codec, Calls& calls,
-             WorkTracker& work_tracker);
+  References(const Environment& env, Peers& peers, MessageCodec& codec, RpcClient& client,
+             RpcServer& server, WorkTracker& work_tracker);
 
   std::shared_ptr<Reference> make(std::shared_ptr<OwnedObject> value);
 
-  /// Starts a function on `owner` and returns at once. Throws as Calls::start does.
+  /// Starts a function on `owner` and returns at once. Throws as RpcClient::start does.
   /// If the function `needs` the value of another reference, it fails with that one's creation.
   std::shared_ptr<Reference> create(PeerId owner, Request request, const Payload& arguments,
                                     std::optional<Duration> timeout,
@@ -114,7 +115,8 @@ class References final : private MessageExtension {
 
   const Environment& env_;
   Peers& peers_;
-  Calls& calls_;
+  RpcClient& client_;
+  RpcServer& server_;
   WorkTracker& work_tracker_;
   OwnedValues values_;
   RefCountBatcher batcher_;

@@ -66,7 +66,7 @@ std::shared_ptr<Runtime> Runtime::create(std::unique_ptr<Platform> platform,
         if (!doomed->env_.process.inherited()) delete doomed;
       });
   runtime->env_.owner = runtime;
-  runtime->calls.set_device_maps(parse_device_maps(options.device_maps));
+  runtime->client.set_device_maps(parse_device_maps(options.device_maps));
   runtime->platform_->start(runtime);
   return runtime;
 }
@@ -78,17 +78,22 @@ Runtime::Runtime(std::unique_ptr<Platform> platform, std::shared_ptr<Embedder> e
       env_{platform_->scheduler(), *embedder_},
       peers(env_, platform_->network(), std::move(member_list), options.failure_timeout),
       barriers(env_, peers, work_tracker),
-      calls(env_, peers, codec, work_tracker, options.rpc_timeout),
+      flow(env_, peers, codec),
+      send_queue(env_, codec, work_tracker),
+      client(env_, peers, codec, flow, send_queue, work_tracker, options.rpc_timeout),
+      server(env_, peers, codec, flow, send_queue, work_tracker),
       contexts(env_, peers),
-      references(env_, peers, codec, calls, work_tracker),
+      references(env_, peers, codec, client, server, work_tracker),
       step_executor(env_, peers.self().id, contexts),
-      backward_(std::make_unique<Backward>(env_, peers, codec, calls, contexts, work_tracker)),
+      backward_(std::make_unique<Backward>(env_, peers, codec, client, server, send_queue, contexts,
+                                           work_tracker)),
       observer_(std::make_unique<Observer>(
-          env_, peers, StatusService::Sources{calls, references, contexts, *backward_, barriers})),
+          env_, peers,
+          StatusService::Sources{client, server, references, contexts, *backward_, barriers})),
       dynamic_join_(peers),
       shutdown_(peers, work_tracker),
       dynamic_leave_(env_, peers, work_tracker,
-                     [this](PeerId peer) { return calls.has_calls_to(peer); }) {}
+                     [this](PeerId peer) { return client.has_calls_to(peer); }) {}
 
 Runtime::~Runtime() = default;
 
@@ -99,7 +104,7 @@ std::shared_ptr<Runtime> Runtime::of(const Reference& reference) {
 void Runtime::start() {
   peers.start();
   try {
-    if (!peers.is_dynamic()) return check_callees(calls.device_maps(), peers);
+    if (!peers.is_dynamic()) return check_callees(client.device_maps(), peers);
     Promise<bool>& entered = dynamic_join_.enter();
     env_.scheduler.wait(entered.done(), kNever);
     if (entered.failure()) entered.failure()->raise();
@@ -128,7 +133,7 @@ void Runtime::shut_down(Duration timeout) {
   try {
     if (!env_.scheduler.wait(finished, deadline_after(env_.scheduler.now(), timeout))) {
       const PeerId awaited = peers.is_dynamic() ? dynamic_leave_.awaited() : shutdown_.awaited();
-      env_.embedder.raise(calls.timed_out(awaited, timeout, "its part of shutdown()"));
+      env_.embedder.raise(client.timed_out(awaited, timeout, "its part of shutdown()"));
     }
     observer_->collector.end_all();
   } catch (...) {
@@ -153,7 +158,7 @@ void Runtime::close_store() {
 
 std::map<std::string, size_t> Runtime::counts() {
   const References::Counts held = references.counts();
-  return {{"calls", calls.in_flight()},    {"held_back", calls.held_back()},
+  return {{"calls", client.in_flight()},   {"held_back", client.held_back()},
           {"values", held.values},         {"handles", held.handles},
           {"transfers", held.transfers},   {"contexts", contexts.size()},
           {"passes", backward_->passes()}, {"barriers", barriers.size()}};

@@ -70,7 +70,10 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   Peers peers;
   Barriers barriers;
   MessageCodec codec;
-  Calls calls;
+  FlowControl flow;
+  DeviceSendQueue send_queue;
+  RpcClient client;
+  RpcServer server;
   Contexts contexts;
   References references;
   StepExecutor step_executor;

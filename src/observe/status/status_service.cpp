@@ -95,8 +95,8 @@ Status StatusService::gather(Duration timeout) {
 
 StatusReport StatusService::report() {
   const Member& self = peers_.self();
-  const std::vector<CallState> made = sources_.calls.oldest_made(kMostCallsReported);
-  std::vector<CallState> served = sources_.calls.oldest_served(kMostCallsReported);
+  const std::vector<CallState> made = sources_.client.oldest(kMostCallsReported);
+  std::vector<CallState> served = sources_.server.oldest(kMostCallsReported);
   for (const auto& pass : sources_.backward.all_passes()) {
     served.push_back(
         {creator_of(pass->id), 0, "backward pass", pass->since, CallState::Stage::kRunning});
@@ -116,7 +116,7 @@ StatusReport StatusService::report() {
     report.served.push_back(entry_of(wait, peers_.member(member), peers_.member(absent), now));
   }
   const References::Counts held = sources_.references.counts();
-  report.worker.calls = sources_.calls.in_flight();
+  report.worker.calls = sources_.client.in_flight();
   report.worker.contexts = sources_.contexts.size();
   report.worker.values = held.values;
   report.worker.references = held.handles;

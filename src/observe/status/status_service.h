@@ -12,7 +12,8 @@ namespace gradwire {
 
 class Backward;
 class Barriers;
-class Calls;
+class RpcClient;
+class RpcServer;
 class Contexts;
 class References;
 
@@ -20,7 +21,8 @@ class References;
 class StatusService {
  public:
   struct Sources {
-    Calls& calls;
+    RpcClient& client;
+    RpcServer& server;
     References& references;
     Contexts& contexts;
     Backward& backward;

@@ -137,12 +137,12 @@ class Program {
   }
 
   void call(PeerId peer, const Payload& arguments) {
-    open_when_done(runtime_.calls.start(peer, {.function = "f"}, arguments, 100ms));
+    open_when_done(runtime_.client.start(peer, {.function = "f"}, arguments, 100ms));
   }
 
   void open_when_done(const std::shared_ptr<Call>& call) {
     call->when_done([this, call] {
-      runtime_.calls.post(call->scope, [this, call] {
+      runtime_.server.post(call->scope, [this, call] {
         try {
           if (call->failure()) call->failure()->raise();
           const Payload reply = runtime_.codec.open(std::move(call->value()));

@@ -61,7 +61,7 @@ Actor::Actor(World& world, Oracle& oracle, Node& node, MemberList member_list)
                                {.rpc_timeout = 0s, .failure_timeout = kFailureTimeout})) {}
 
 void Actor::start() {
-  runtime_->calls.set_runner(Request::Language::kCrossLanguage, weak_from_this());
+  runtime_->server.set_runner(Request::Language::kCrossLanguage, weak_from_this());
   runtime_->start();
   joined_ = true;
 }
@@ -84,7 +84,7 @@ void Actor::flood() {
   const PeerId to = any_member();
   for (int count = 0; count < 320; ++count) call(to, kDeepestNesting, 60'000, [] {});
   create(to);
-  if (runtime_->calls.held_back() > 0) ++oracle_.seen["held back"];
+  if (runtime_->client.held_back() > 0) ++oracle_.seen["held back"];
 }
 
 void Actor::let_go() {
@@ -103,7 +103,7 @@ void Actor::leave() {
     return node_.at(world_.now() + 2 * world_.delay(), [this] { leave(); });
   }
   ++oracle_.seen[oracle_.dynamic ? "departure" : "shutdown"];
-  oracle_.require(!is_undisturbed() || runtime_->calls.in_flight() == 0,
+  oracle_.require(!is_undisturbed() || runtime_->client.in_flight() == 0,
                   "a graceful shutdown waits for the worker's calls");
   oracle_.require(!is_undisturbed() || runtime_->counts().at("transfers") == 0,
                   "a graceful shutdown waits until the references that it sent are taken over");
@@ -156,7 +156,7 @@ Payload Actor::payload(uint64_t ticket, int depth, size_t padding) {
 void Actor::call(PeerId to, int depth, size_t padding, Job next) {
   const uint64_t ticket = new_ticket(oracle_);
   const auto started =
-      runtime_->calls.start(to, {.function = "f"}, payload(ticket, depth, padding), any_timeout());
+      runtime_->client.start(to, {.function = "f"}, payload(ticket, depth, padding), any_timeout());
   await(started, ticket, [this, ticket, depth, next = std::move(next)](Call& ended) {
     if (!ended.failure()) {
       oracle_.require(open_reply(ended) == ticket, "a call gets its own reply");
@@ -206,7 +206,7 @@ void Actor::await(const std::shared_ptr<Call>& call, uint64_t ticket,
     if (call->failure() && call->failure()->kind == Failure::Kind::kTimeout)
       ++oracle_.seen["timeout"];
     if (call->failure() && call->failure()->kind == Failure::Kind::kLost) ++oracle_.seen["loss"];
-    runtime_->calls.post(call->scope, [call, next] { next(*call); });
+    runtime_->server.post(call->scope, [call, next] { next(*call); });
   });
 }
 

@@ -6,7 +6,7 @@ namespace gradwire::simulation {
 namespace {
 
 std::shared_ptr<Call> call(Runtime& from, PeerId to, const Payload& arguments = {}) {
-  return from.calls.start(to, {.function = "f"}, arguments, std::nullopt);
+  return from.client.start(to, {.function = "f"}, arguments, std::nullopt);
 }
 
 bool succeeded(Call& call) {

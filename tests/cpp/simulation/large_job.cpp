@@ -51,7 +51,7 @@ class Trainer final : public Runner {
 
  private:
   Payload call(const std::string& function, const Payload& arguments) {
-    const auto started = runtime->calls.start(next, {.function = function}, arguments, {});
+    const auto started = runtime->client.start(next, {.function = function}, arguments, {});
     runtime->env().scheduler.wait(started->done(), kNever);
     if (started->failure()) started->failure()->raise();
     return runtime->codec.open(std::move(started->value()));
@@ -129,7 +129,7 @@ class LargeJob {
       Node& node = nodes_.emplace_back(world_, nodes_, joined.member_list.self);
       node.let_jobs_block();
       const auto trainer = std::make_shared<Trainer>(node, std::move(joined.member_list));
-      trainer->runtime->calls.set_runner(Request::Language::kCrossLanguage, trainer);
+      trainer->runtime->server.set_runner(Request::Language::kCrossLanguage, trainer);
       trainers_.push_back(trainer);
       outcomes_.push_back({.store = joined.traffic});
     }

@@ -16,7 +16,7 @@ class StatedLimits : public testing::Test {
   StatedLimits() { fixture.start(1); }
 
   std::shared_ptr<Call> call(const Payload& arguments = {}, std::string function = "f") {
-    return caller.calls.start(1, {.function = std::move(function)}, arguments, std::nullopt);
+    return caller.client.start(1, {.function = std::move(function)}, arguments, std::nullopt);
   }
 
   SimFixture fixture{
@@ -28,9 +28,9 @@ TEST_F(StatedLimits, ACallPastTheMillionthInFlightIsRefusedUntilOneEnds) {
   for (size_t count = 1; count < limits::kCallsInFlight; ++count) call();
   const auto last = call();
   EXPECT_TRUE(throws<Error>("1000000 calls in flight, which is the limit", [&] { call(); }));
-  ASSERT_TRUE(caller.calls.cancel_if_unsent(*last));
+  ASSERT_TRUE(caller.client.cancel_if_unsent(*last));
   call();
-  EXPECT_EQ(caller.calls.in_flight(), limits::kCallsInFlight);
+  EXPECT_EQ(caller.client.in_flight(), limits::kCallsInFlight);
 }
 
 TEST_F(StatedLimits, ACallPastTheBytesHeldBackIsRefusedUntilThereIsRoom) {
@@ -40,16 +40,16 @@ TEST_F(StatedLimits, ACallPastTheBytesHeldBackIsRefusedUntilThereIsRoom) {
     last = call(large);
   }
   EXPECT_TRUE(throws<Error>("'w1' is not keeping up: 2048 MiB", [&] { call(large); }));
-  EXPECT_EQ(caller.calls.in_flight(), 17);
-  ASSERT_TRUE(caller.calls.cancel_if_unsent(*last));
+  EXPECT_EQ(caller.client.in_flight(), 17);
+  ASSERT_TRUE(caller.client.cancel_if_unsent(*last));
   call(large);
-  EXPECT_EQ(caller.calls.held_back(), 16);
+  EXPECT_EQ(caller.client.held_back(), 16);
 }
 
 TEST_F(StatedLimits, AHeadPastTheLimitIsRefusedAndTheLinkLivesOn) {
   EXPECT_TRUE(throws<Error>("the limit is 256 MiB",
                             [&] { call({}, std::string(limits::kHeadBytes, 'f')); }));
-  EXPECT_EQ(caller.calls.in_flight(), 0);
+  EXPECT_EQ(caller.client.in_flight(), 0);
   const auto next = call();
   fixture.settle();
   EXPECT_TRUE(next->done().is_set() && !next->failure());

@@ -20,7 +20,7 @@ class NoMemory : public testing::Test {
   NoMemory() { fixture.nodes[0].out_of_memory = true; }
 
   std::shared_ptr<Call> call(const Payload& arguments) {
-    return worker.calls.start(0, {.function = "f"}, arguments, std::nullopt);
+    return worker.client.start(0, {.function = "f"}, arguments, std::nullopt);
   }
   void expect_nothing_left() {
     fixture.settle();
@@ -49,7 +49,7 @@ TEST_F(NoMemory, RequestsThatWereHeldBackStillRun) {
   fixture.nodes[0].out_of_memory = false;
   std::vector<std::shared_ptr<Call>> calls(320);
   for (auto& each : calls) each = call(large_payload(worker));
-  ASSERT_GT(worker.calls.held_back(), 0);
+  ASSERT_GT(worker.client.held_back(), 0);
   fixture.nodes[0].out_of_memory = true;
   fixture.settle();
   for (const auto& each : calls) {

@@ -51,7 +51,7 @@ TEST_F(Passes, OneThatItsRootSkipsIsDropped) {
 TEST_F(Passes, OneThatNamesNoMemberFailsAndLeavesNothing) {
   const GlobalId context = w0.contexts.enter();
   const auto call =
-      w0.calls.start(1, {.function = "f"}, {.tensors = {at::ones({}).requires_grad_()}}, {});
+      w0.client.start(1, {.function = "f"}, {.tensors = {at::ones({}).requires_grad_()}}, {});
   fixture.settle();
   const at::Tensor result = w0.codec.open(std::move(call->value())).tensors.at(0);
   const auto& recv = dynamic_cast<const Recv&>(*result.grad_fn());

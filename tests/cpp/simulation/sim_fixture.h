@@ -39,7 +39,7 @@ class SimFixture {
     player->runtime = Runtime::create(
         nodes[id].platform(), std::make_shared<QuietEmbedder>(), std::move(member_list),
         {.rpc_timeout = Timeout::zero(), .failure_timeout = Timeout::zero()});
-    player->runtime->calls.set_runner(Request::Language::kCrossLanguage, player);
+    player->runtime->server.set_runner(Request::Language::kCrossLanguage, player);
     return *player->runtime;
   }
   Runtime& start(PeerId id) {

@@ -1,27 +1,23 @@
-#include "rpc/calls.h"
+#include "rpc/client.h"
 
 #include <algorithm>
 
 #include "base/limits.h"
 #include "base/printable.h"
 #include "base/text.h"
-#include "rpc/profiler_range.h"
-#include "rpc/thread_reset.h"
 
 namespace gradwire {
 
-Calls::Calls(const Environment& env, Peers& peers, const MessageCodec& codec,
-             WorkTracker& work_tracker, Duration default_timeout)
+RpcClient::RpcClient(const Environment& env, Peers& peers, const MessageCodec& codec,
+                     FlowControl& flow, DeviceSendQueue& send_queue, WorkTracker& work_tracker,
+                     Duration default_timeout)
     : env_(env),
       peers_(peers),
       codec_(codec),
+      flow_(flow),
+      send_queue_(send_queue),
       work_tracker_(work_tracker),
-      flow_(env, peers, codec),
-      send_queue_(env, codec, work_tracker),
       default_timeout_(default_timeout) {
-  serve(Request::Service::kCall, [this](const auto& invocation) { run_function(invocation); });
-  peers.handle(MessageType::kRequest,
-               [this](PeerId from, Reader& in, Frame& frame) { on_request(from, in, frame); });
   peers.handle(MessageType::kReply, [this](PeerId from, Reader& in, Frame& frame) {
     const auto number = in.get<uint64_t>();
     IncomingMessage reply = codec_.receive(from, in, frame);
@@ -38,27 +34,8 @@ Calls::Calls(const Environment& env, Peers& peers, const MessageCodec& codec,
   peers.on_lost([this](PeerId lost) { on_lost(lost); });
 }
 
-void Calls::serve(Request::Service service, Service routine) {
-  services_[static_cast<size_t>(service)] = std::move(routine);
-}
-
-void Calls::set_runner(Request::Language language, std::weak_ptr<Runner> runner) {
-  runners_[static_cast<size_t>(language)] = std::move(runner);
-}
-
-void Calls::run_function(const std::shared_ptr<Invocation>& invocation) {
-  const auto runner = runners_[static_cast<size_t>(invocation->request().language)].lock();
-  if (!runner) {
-    throw Error(invocation->request().is_cross_language()
-                    ? "this worker serves no functions"
-                    : "this is a C++ worker, which runs no Python functions or methods; call a "
-                      "function that it has defined, by its name as a string");
-  }
-  runner->run(invocation);
-}
-
-std::shared_ptr<Call> Calls::start(PeerId to, Request request, const Payload& arguments,
-                                   std::optional<Duration> timeout, Job settled) {
+std::shared_ptr<Call> RpcClient::start(PeerId to, Request request, const Payload& arguments,
+                                       std::optional<Duration> timeout, Job settled) {
   env_.refuse_if_inherited();
   request.devices = devices_for(to);
   const CallScope scope = CallScope::current();
@@ -100,7 +77,7 @@ std::shared_ptr<Call> Calls::start(PeerId to, Request request, const Payload& ar
   return call;
 }
 
-DeviceMap Calls::devices_for(PeerId callee) {
+DeviceMap RpcClient::devices_for(PeerId callee) {
   DeviceMap devices;
   if (!device_maps_.empty()) {
     const auto found = device_maps_.find(peers_.member(callee).name);
@@ -110,7 +87,7 @@ DeviceMap Calls::devices_for(PeerId callee) {
   return devices;
 }
 
-OutgoingMessage Calls::pack(const Call& call, const Payload& arguments) {
+OutgoingMessage RpcClient::pack(const Call& call, const Payload& arguments) {
   Writer head = message(MessageType::kRequest);
   call.request.write(head.put(call.number));
   try {
@@ -120,7 +97,7 @@ OutgoingMessage Calls::pack(const Call& call, const Payload& arguments) {
   }
 }
 
-void Calls::send_from_device(const Call& call, OutgoingMessage outgoing) {
+void RpcClient::send_from_device(const Call& call, OutgoingMessage outgoing) {
   const PeerId to = call.callee;
   const uint64_t number = call.number;
   const auto give_up = [=, this](const std::string& reason) {
@@ -144,7 +121,7 @@ void Calls::send_from_device(const Call& call, OutgoingMessage outgoing) {
 }
 
 /// False if the callee is gone.
-bool Calls::register_call(const std::shared_ptr<Call>& call, Job& settled) {
+bool RpcClient::register_call(const std::shared_ptr<Call>& call, Job& settled) {
   const TimePoint now = env_.scheduler.now();
   const TimePoint deadline = deadline_after(now, call->timeout);
   const std::lock_guard lock(mutex_);
@@ -162,7 +139,7 @@ bool Calls::register_call(const std::shared_ptr<Call>& call, Job& settled) {
   return true;
 }
 
-std::optional<Calls::Pending> Calls::take(PeerId callee, uint64_t number) {
+std::optional<RpcClient::Pending> RpcClient::take(PeerId callee, uint64_t number) {
   const std::lock_guard lock(mutex_);
   const auto found = pending_.find(number);
   if (found == pending_.end() || found->second.call->callee != callee) return std::nullopt;
@@ -172,9 +149,9 @@ std::optional<Calls::Pending> Calls::take(PeerId callee, uint64_t number) {
   return taken;
 }
 
-/// Every call that was enrolled leaves by this door.
+/// The only way out of `pending_` for a call that was sent.
 template <class End>
-void Calls::settle(PeerId callee, uint64_t number, const End& end) {
+void RpcClient::settle(PeerId callee, uint64_t number, const End& end) {
   const std::optional<Pending> pending = take(callee, number);
   if (!pending) return;
   end(*pending->call);
@@ -182,7 +159,7 @@ void Calls::settle(PeerId callee, uint64_t number, const End& end) {
 }
 
 /// False if the call had ended before.
-bool Calls::fail(Call& call, Failure failure) {
+bool RpcClient::fail(Call& call, Failure failure) {
   env_.timeline.end({TracePoint::Kind::kCall, call.callee, call.number, failure.message});
   if (!call.fail(std::move(failure))) return false;
   if (peers_.is_stopping()) return true;  // whoever leaves at once gives up its calls
@@ -193,13 +170,13 @@ bool Calls::fail(Call& call, Failure failure) {
   return true;
 }
 
-void Calls::abandon(const std::shared_ptr<Call>& call, Failure failure) {
+void RpcClient::abandon(const std::shared_ptr<Call>& call, Failure failure) {
   if (fail(*call, std::move(failure)) && !cancel_if_unsent(*call)) let_go_of(*call);
 }
 
 /// Leaves a stand-in to wait for the callee's answer, which may never come, so that the failure of
 /// `call` is logged as soon as its users have dropped it unread.
-void Calls::let_go_of(const Call& call) {
+void RpcClient::let_go_of(const Call& call) {
   auto stand_in =
       std::make_shared<Call>(call.number, call.callee, call.request, call.scope, call.timeout);
   stand_in->fail({});
@@ -209,7 +186,7 @@ void Calls::let_go_of(const Call& call) {
   }
 }
 
-bool Calls::cancel_if_unsent(const Call& call) {
+bool RpcClient::cancel_if_unsent(const Call& call) {
   // Others may hold the reference already, so its creation must go ahead.
   if (call.request.service == Request::Service::kCreate) return false;
   if (!flow_.drop(call.callee, call.number)) return false;
@@ -222,13 +199,13 @@ bool Calls::cancel_if_unsent(const Call& call) {
 }
 
 /// One timer serves all calls, so most calls never touch it. Needs `mutex_`.
-void Calls::arm_timer() {
+void RpcClient::arm_timer() {
   if (deadlines_.empty() || deadlines_.begin()->first >= timer_) return;
   timer_ = deadlines_.begin()->first;
   env_.scheduler.at(timer_, [this] { expire(); });
 }
 
-void Calls::expire() {
+void RpcClient::expire() {
   const TimePoint now = env_.scheduler.now();
   std::vector<std::shared_ptr<Call>> late;
   {
@@ -246,49 +223,15 @@ void Calls::expire() {
   }
 }
 
-Failure Calls::timed_out(PeerId worker, Duration timeout, std::string_view work_tracker) {
+Failure RpcClient::timed_out(PeerId worker, Duration timeout, std::string_view activity) {
   const std::string& name = peers_.member(worker).name;
   return {Failure::Kind::kTimeout,
           concat("RPC ran for more than set timeout (", to_milliseconds(timeout), " ms): worker '",
-                 name, "' has not finished ", work_tracker),
+                 name, "' has not finished ", activity),
           name};
 }
 
-void Calls::on_request(PeerId from, Reader& in, Frame& frame) {
-  const size_t size = size_of(frame);
-  const auto number = in.get<uint64_t>();
-  Request request = Request::read(in);
-  auto invocation = std::make_shared<Invocation>(
-      env_, peers_, codec_, send_queue_, from, number, std::move(request),
-      codec_.receive(from, in, frame), work_tracker_.begin());
-  inbound_.add(*invocation, env_.scheduler.now());
-  const uint32_t depth = invocation->scope().depth;
-  Refusal refuse = [size, &flow = flow_, &refused = *invocation](const std::string& reason) {
-    flow.started(refused.caller(), size);
-    refused.fail_here(Failure{.message = reason});
-  };
-  Job handler = [this, size, invocation = std::move(invocation)] {
-    flow_.started(invocation->caller(), size);
-    if (peers_.is_lost(peers_.self().id)) return;  // a worker that has stopped starts nothing
-    const ThreadReset reset(env_, peers_);
-    const CallScopeGuard scope(invocation->scope());
-    const ParameterLock::Reader reader(env_.parameter_lock, invocation->scope().context,
-                                       invocation->caller());
-    invocation->place.note_started();
-    const Span span(env_.timeline, {TracePoint::Kind::kRun, invocation->caller(),
-                                    invocation->number(), invocation->request().name()});
-    const ProfilerRange range(ProfilerRange::Verb::kServe, invocation->request(), peers_,
-                              invocation->caller());
-    try {
-      services_[static_cast<size_t>(invocation->request().service)](invocation);
-    } catch (const std::exception&) {
-      invocation->fail_here(std::current_exception());
-    }
-  };
-  env_.scheduler.post_call(depth, std::move(handler), std::move(refuse));
-}
-
-void Calls::on_lost(PeerId lost) {
+void RpcClient::on_lost(PeerId lost) {
   std::vector<uint64_t> numbers;
   {
     const std::lock_guard lock(mutex_);
@@ -303,24 +246,13 @@ void Calls::on_lost(PeerId lost) {
   }
 }
 
-void Calls::post(CallScope scope, Job job) {
-  env_.scheduler.post(
-      Lane::kPrompt, [this, scope, job = std::move(job),
-                      token = std::make_shared<WorkTracker::Token>(work_tracker_.begin())] {
-        const ThreadReset reset(env_, peers_);
-        const CallScopeGuard guard(scope);
-        const ParameterLock::Reader reader(env_.parameter_lock, scope.context, peers_.self().id);
-        job();
-      });
-}
-
-bool Calls::has_calls_to(PeerId callee) {
+bool RpcClient::has_calls_to(PeerId callee) {
   const std::lock_guard lock(mutex_);
   return std::ranges::any_of(
       pending_, [&](const auto& entry) { return entry.second.call->callee == callee; });
 }
 
-std::vector<CallState> Calls::oldest_made(size_t most) {
+std::vector<CallState> RpcClient::oldest(size_t most) {
   std::vector<CallState> calls;
   {
     const std::lock_guard lock(mutex_);
@@ -343,7 +275,7 @@ std::vector<CallState> Calls::oldest_made(size_t most) {
   return calls;
 }
 
-size_t Calls::in_flight() {
+size_t RpcClient::in_flight() {
   const std::lock_guard lock(mutex_);
   return pending_.size();
 }

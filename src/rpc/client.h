@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <functional>
 #include <map>
@@ -12,7 +11,6 @@
 #include "base/unobserved_error.h"
 #include "rpc/flow_control.h"
 #include "rpc/invocation.h"
-#include "rpc/thread_reset.h"
 
 namespace gradwire {
 
@@ -35,26 +33,16 @@ class Call : public Promise<IncomingMessage> {
   UnobservedError unobserved;
 };
 
-/// Makes requests and serves them. A request is sent at most once. Thread-safe.
-class Calls {
+/// The caller's side of calls: it sends each request at most once, and tracks it until its reply,
+/// its timeout or the loss of its callee. Thread-safe.
+class RpcClient {
  public:
-  using Service = std::function<void(const std::shared_ptr<Invocation>&)>;
+  RpcClient(const Environment& env, Peers& peers, const MessageCodec& codec, FlowControl& flow,
+            DeviceSendQueue& send_queue, WorkTracker& work_tracker, Duration default_timeout);
 
-  Calls(const Environment& env, Peers& peers, const MessageCodec& codec, WorkTracker& work_tracker,
-        Duration default_timeout);
-
-  /// These two are for the time before the worker starts. A service runs on a pool thread, under
-  /// the contract of Runner::run.
-  void serve(Request::Service service, Service routine);
-  /// The runner is held only while it runs: its functions may hold references, and so this worker.
-  void set_runner(Request::Language language, std::weak_ptr<Runner> runner);
-
-  /// Also for that time.
+  /// For the time before the worker starts.
   void set_device_maps(DeviceMaps maps) { device_maps_ = std::move(maps); }
   const DeviceMaps& device_maps() const { return device_maps_; }
-
-  /// Hands `invocation` to the runner for its language.
-  void run_function(const std::shared_ptr<Invocation>& invocation);
 
   /// Sends a request in this thread's CallScope; `arguments` may change as soon as this returns.
   /// No `timeout` means the default, and zero means none. `settled` runs when the callee has
@@ -69,24 +57,16 @@ class Calls {
   /// Fails `call` and drops its request, but only if that has not left yet. Tells whether it did.
   bool cancel_if_unsent(const Call& call);
 
-  /// Runs `job` on a pool thread, in `scope`. A graceful shutdown waits for it.
-  void post(CallScope scope, Job job);
-
-  /// For each part of a posted job that runs users' code, if there are several.
-  ThreadReset reset_thread_afterwards() const { return {env_, peers_}; }
-
   Duration default_timeout() const { return default_timeout_; }
   void set_default_timeout(Duration timeout) { default_timeout_ = timeout; }
 
   /// The failure of something that waited for `worker` for `timeout`.
   Failure timed_out(PeerId worker, Duration timeout, std::string_view activity);
 
-  DeviceSendQueue& send_queue() { return send_queue_; }
   bool has_calls_to(PeerId callee);
   size_t in_flight();
-  /// The `most` oldest of the calls that this worker has made, and of those that it serves.
-  std::vector<CallState> oldest_made(size_t most);
-  std::vector<CallState> oldest_served(size_t most) { return inbound_.oldest(most); }
+  /// The `most` oldest of the calls that this worker has made.
+  std::vector<CallState> oldest(size_t most);
   size_t held_back() { return flow_.held_back(); }
 
  private:
@@ -110,19 +90,15 @@ class Calls {
   void let_go_of(const Call& call);
   void arm_timer();
   void expire();
-  void on_request(PeerId from, Reader& in, Frame& frame);
   void on_lost(PeerId lost);
 
   const Environment& env_;
   Peers& peers_;
   const MessageCodec& codec_;
+  FlowControl& flow_;
+  DeviceSendQueue& send_queue_;
   WorkTracker& work_tracker_;
-  FlowControl flow_;
-  DeviceSendQueue send_queue_;
   DeviceMaps device_maps_;
-  InboundCallTable inbound_;
-  std::array<Service, Request::kServices> services_;
-  std::array<std::weak_ptr<Runner>, 2> runners_;
   std::atomic<Duration> default_timeout_;
   std::atomic<uint64_t> next_number_ = 1;
 
