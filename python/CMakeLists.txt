@@ -3,7 +3,7 @@
 
 set(package "${PROJECT_BINARY_DIR}/python/gradwire")
 
-file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cpp)
+file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS bindings/*.cpp)
 Python_add_library(gradwire_python MODULE WITH_SOABI ${binding_sources})
 target_link_libraries(gradwire_python PRIVATE gradwire_core Libtorch::python)
 target_link_options(gradwire_python PRIVATE LINKER:--exclude-libs,ALL)
