@@ -17,7 +17,7 @@ from typing import Any, Literal, TypeVar, cast
 
 import torch
 
-from gradwire._demo.launch import free_loopback_url, launch
+from gradwire._cli.local_job import free_loopback_url, launch
 
 T = TypeVar("T")
 Transport = Literal["auto", "tcp"]

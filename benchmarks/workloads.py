@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradwire import autograd, rpc
-from gradwire._demo.model import LanguageModel, SplitLanguageModel, train_step, word_loss
+from gradwire._cli.demo.model import LanguageModel, SplitLanguageModel, train_step, word_loss
 from gradwire.optim import DistributedOptimizer
 from pair import CALLEE
 from timing import Action

@@ -47,7 +47,10 @@ LOWER_PUBLIC_HEADERS = {
 }
 INCLUDE_PATH = [Path("src"), Path("include")]
 
-_WITH_TORCH = {PUBLIC, *(folder for row in LAYERS[HEIGHTS["src/torch_internals"] :] for folder in row)}
+_WITH_TORCH = {
+    PUBLIC,
+    *(folder for row in LAYERS[HEIGHTS["src/torch_internals"] :] for folder in row),
+}
 # The first pattern that matches a header says who may include it.
 LIBRARIES = {
     r"torch/csrc/distributed/(rpc|autograd)/": set(),  # gradwire must outlive them

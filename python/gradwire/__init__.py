@@ -24,7 +24,7 @@ _check_torch_series()
 if TYPE_CHECKING:  # which must not see `__getattr__`, or it would accept any name
     from gradwire import autograd, nn, optim, rpc
     from gradwire._compat import install
-    from gradwire._observing import status, trace
+    from gradwire.observe import status, trace
 else:
 
     def __getattr__(name: str) -> object:
@@ -32,7 +32,7 @@ else:
         if name == "install":
             return importlib.import_module("gradwire._compat").install
         if name in ("status", "trace"):
-            return getattr(importlib.import_module("gradwire._observing"), name)
+            return getattr(importlib.import_module("gradwire.observe"), name)
         if name in __all__:
             return importlib.import_module(f"gradwire.{name}")
         raise AttributeError(f"module 'gradwire' has no attribute {name!r}")

@@ -3,9 +3,9 @@ from typing import Any, ClassVar, Final, TypeVar, overload
 
 import torch
 
-from gradwire._options import Options
-from gradwire._rref import RRef
 from gradwire._worker import WorkerInfo
+from gradwire.rpc._options import Options
+from gradwire.rpc._rref import RRef
 
 _T = TypeVar("_T")
 _Member = str | int | WorkerInfo

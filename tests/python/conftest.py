@@ -8,8 +8,8 @@ import secrets
 import pytest
 import torch
 
-from puppets import Cluster
 from ucx_jobs import TRANSPORTS, use_ucx
+from worker_process import Cluster
 
 os.environ.update(
     GRADWIRE_KEY=secrets.token_hex(16),

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import gradwire
-from gradwire._cli._supervisor import supervise
+from gradwire._cli.run.supervisor import supervise
 
 __all__ = ["main"]
 
@@ -50,12 +50,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     arguments = parser.parse_args(argv)
     if arguments.command == "demo":
-        from gradwire._demo.train import demonstrate
+        from gradwire._cli.demo.train import demonstrate
 
         demonstrate(arguments.text, arguments.seconds, arguments.transport)
         return 0
     if arguments.command == "doctor":
-        from gradwire._cli._doctor import examine
+        from gradwire._cli.doctor import examine
 
         return examine(arguments)
     words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
@@ -67,7 +67,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     is_rank = arguments.nproc is not None or "TORCHELASTIC_RUN_ID" in os.environ
     command = [sys.executable, *(["-u"] if is_rank else []), "--", *words]
     if arguments.nproc is not None:
-        command = [sys.executable, "-m", "gradwire._cli._torchrun", str(arguments.nproc), *command]
+        command = [
+            sys.executable,
+            "-m",
+            "gradwire._cli.run.torchrun",
+            str(arguments.nproc),
+            *command,
+        ]
     return supervise(command, {**os.environ, "PYTHONPATH": _python_path()})
 
 

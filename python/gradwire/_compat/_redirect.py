@@ -52,7 +52,7 @@ def redirect() -> None:
     extension = sys.modules.get(_EXTENSION) or ModuleType(_EXTENSION)
     if getattr(extension, "_is_current_rpc_agent_set", lambda: False)():
         raise RuntimeError("call gradwire.install() before init_rpc: PyTorch's RPC is running")
-    successors = {id(old): (old, new) for old, new in _successions()}
+    successors = {id(old): (old, new) for old, new in _replacements()}
 
     for name in [name for name in sys.modules if name.startswith(f"{_RPC}.")]:
         del sys.modules[name]
@@ -75,7 +75,7 @@ def redirect() -> None:
     vars(ddp).update(RPC_AVAILABLE=True, RRef=rpc.RRef)
 
 
-def _successions() -> Iterator[tuple[object, object]]:
+def _replacements() -> Iterator[tuple[object, object]]:
     """Each module, class and function of PyTorch's that is loaded, with what replaces it."""
     yield torch.futures.wait_all, futures.wait_all
     for name, new in _ALIASES.items():

@@ -14,6 +14,8 @@ class GradScaler(torch.amp.GradScaler):
     steps.
     """
 
+    __module__ = "gradwire.optim"
+
     _context_id: int | None = None
 
     def unscale_(self, optimizer: torch.optim.Optimizer, context_id: int | None = None) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gradwire._rref import RRef
+from gradwire.rpc._rref import RRef
 
 Group = dict[str, Any]
 

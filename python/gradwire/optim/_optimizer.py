@@ -6,14 +6,14 @@ from typing import Any, NoReturn
 
 import torch
 
-from gradwire._contexts import checked_id
-from gradwire._errands import on_cpu
 from gradwire._extension import native
-from gradwire._rref import RRef
 from gradwire._worker import worker
 from gradwire.optim._groups import Group, checked, complete, listed, select
 from gradwire.optim._shard import StateDict, join_state, split_state
 from gradwire.optim._spec import LibtorchTwin, OptimizerSpec
+from gradwire.rpc._call_all import on_cpu
+from gradwire.rpc._contexts import checked_id
+from gradwire.rpc._rref import RRef
 
 
 class _StateOnOwners:
@@ -40,6 +40,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
     may stand for any parameter. `param_groups` is here, and a change to it applies from the next
     step. The state is on the owners, so using `state` raises: see `state_dict`.
     """
+
+    __module__ = "gradwire.optim"
 
     # Set by gradwire's GradScaler during its `step`.
     _in_own_scaler = False

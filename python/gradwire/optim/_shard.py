@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from gradwire._errands import on_cpu
-from gradwire._rref import RRef
 from gradwire.optim import _separability
 from gradwire.optim._groups import Group, options_of
 from gradwire.optim._spec import OptimizerSpec
+from gradwire.rpc._call_all import on_cpu
+from gradwire.rpc._rref import RRef
 
 StateDict = dict[str, Any]
 # The state by parameter index, the options of each group, and the rest of a state dict or None.

@@ -1,14 +1,14 @@
 """Remote calls and remote references, with the names of `torch.distributed.rpc`."""
 
-from gradwire._backend_options import BackendType, TensorPipeRpcBackendOptions
-from gradwire._calls import remote, rpc_async, rpc_sync
-from gradwire._collectives import barrier
-from gradwire._membership import get_worker_info, init_rpc, shutdown
-from gradwire._named import define
-from gradwire._options import Options
-from gradwire._rref import RRef
 from gradwire._worker import WorkerInfo
 from gradwire.rpc import functions
+from gradwire.rpc._backend_options import BackendType, TensorPipeRpcBackendOptions
+from gradwire.rpc._calls import remote, rpc_async, rpc_sync
+from gradwire.rpc._collectives import barrier
+from gradwire.rpc._membership import get_worker_info, init_rpc, shutdown
+from gradwire.rpc._options import Options
+from gradwire.rpc._registry import define
+from gradwire.rpc._rref import RRef
 
 __all__ = [
     "BackendType",

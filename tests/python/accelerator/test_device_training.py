@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import devices
 from callees import parameters_of
 from devices import FIRST, SECOND, assert_is, delay, job, late, on_hold, side_stream, simulated_only
-from folders import TESTS
+from folders import SUPPORT, TESTS
 from fresh_python import python, python_path
 from gradwire import autograd, rpc
 from gradwire.optim import DistributedOptimizer
@@ -163,7 +163,7 @@ def test_a_pass_may_run_on_torchs_device_threads():
         "-c",
         f"import devices, {__name__} as tests\n"
         "devices.run_job(tests.check_programs_on_device_threads, workers=3)",
-        environment=python_path(TESTS, TESTS / "accelerator"),
+        environment=python_path(SUPPORT, TESTS / "accelerator"),
     )
 
 

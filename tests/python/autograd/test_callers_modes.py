@@ -5,10 +5,10 @@ import asyncio
 import pytest
 import torch
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
-from twins import equals_one_process, layer
 
 from gradwire import autograd, rpc
 from jobs import job
+from reference_model import equals_one_process, layer
 
 
 def product(a):

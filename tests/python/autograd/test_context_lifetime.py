@@ -4,11 +4,19 @@ import concurrent.futures
 
 import pytest
 import torch
-from twins import NOT_FOUND, await_event, backward, both_kinds, equals_one_process, layer, set_event
 
 from gradwire import autograd, rpc
 from gradwire._extension import native
 from jobs import assert_nothing_left, eventually, job
+from reference_model import (
+    NOT_FOUND,
+    await_event,
+    backward,
+    both_kinds,
+    equals_one_process,
+    layer,
+    set_event,
+)
 
 
 def current():

@@ -7,10 +7,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from twins import World, both_kinds, numbers
 
 from gradwire import autograd, rpc
 from jobs import LIMIT, job
+from reference_model import World, both_kinds, numbers
 
 TRAINERS = 2
 SERVER = 2

@@ -5,10 +5,10 @@ import time
 
 import pytest
 import torch
-from twins import World, both_kinds, numbers
 
 from gradwire import autograd, rpc
 from jobs import job
+from reference_model import World, both_kinds, numbers
 
 
 def dawdle(*_):

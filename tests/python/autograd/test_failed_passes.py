@@ -10,10 +10,10 @@ import weakref
 
 import pytest
 import torch
-from twins import NOT_FOUND, await_event, backward, both_kinds, set_event
 
 from gradwire import CallTimeout, _worker, autograd, rpc
 from jobs import eventually, job
+from reference_model import NOT_FOUND, await_event, backward, both_kinds, set_event
 
 SAVED = weakref.WeakSet()
 

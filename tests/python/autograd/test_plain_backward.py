@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from twins import World, equals_one_process, layer, numbers, relay
 
 from gradwire import autograd, rpc
 from jobs import job
+from reference_model import World, equals_one_process, layer, numbers, relay
 
 PLAIN = {"kinds": ["plain"]}
 

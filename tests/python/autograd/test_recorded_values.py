@@ -5,10 +5,10 @@ import warnings
 
 import pytest
 import torch
-from twins import backward, both_kinds, equals_one_process, layer, numbers
 
 from gradwire import autograd, rpc
 from jobs import job
+from reference_model import backward, both_kinds, equals_one_process, layer, numbers
 
 
 class Tagged(torch.Tensor):

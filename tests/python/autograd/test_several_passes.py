@@ -5,10 +5,10 @@ import itertools
 
 import pytest
 import torch
-from twins import NOT_FOUND, World, both_kinds, equals_one_process, layer, numbers, relay
 
 from gradwire import autograd, rpc
 from jobs import job
+from reference_model import NOT_FOUND, World, both_kinds, equals_one_process, layer, numbers, relay
 
 
 def micro_batch(world, n):

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-from twins import backward, both_kinds, numbers
 
 from gradwire import autograd, rpc
 from gradwire._extension import native
@@ -16,6 +15,7 @@ from gradwire.nn import RemoteModule, parameter_rrefs
 from gradwire.optim import DistributedOptimizer
 from jobs import eventually, job
 from latches import Latch
+from reference_model import backward, both_kinds, numbers
 
 X = numbers("x", 5, 4)
 

@@ -6,10 +6,10 @@ import inspect
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
-from twins import World, both_kinds, equals_one_process, layer, numbers, relay
 
 from gradwire import autograd, rpc
 from jobs import job
+from reference_model import World, both_kinds, equals_one_process, layer, numbers, relay
 
 
 def hooked(world, tensor, name):

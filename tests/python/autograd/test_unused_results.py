@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from twins import await_event, equals_one_process, layer, relay, set_event
 
 from gradwire import CallTimeout, autograd, rpc
 from jobs import job
+from reference_model import await_event, equals_one_process, layer, relay, set_event
 
 
 @equals_one_process("x", "expert1", "expert2")

@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch import distributed, nn
 from torch.testing import assert_close
-from twins import numbers
 
 from gradwire import autograd, rpc
 from gradwire.nn import RemoteModule, parameter_rrefs
 from gradwire.optim import DistributedOptimizer
 from jobs import job
+from reference_model import numbers
 
 X = numbers("x", 5, 4).float()
 

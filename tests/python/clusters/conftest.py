@@ -18,13 +18,13 @@ def make_network(tmp_path):
 
 @pytest.fixture
 def on_hosts(cluster):
-    """Makes a puppet on each of the given hosts of a network."""
+    """Makes a process on each of the given hosts of a network."""
 
     def spawn(network, *numbers):
-        puppets = cluster.spawn(len(numbers))
-        for puppet, number in zip(puppets, numbers, strict=True):
-            puppet.run(enter, network.hosts[number].pid)
-            puppet.setenv(GRADWIRE_INTERFACE=None)
-        return puppets
+        processes = cluster.spawn(len(numbers))
+        for process, number in zip(processes, numbers, strict=True):
+            process.run(enter, network.hosts[number].pid)
+            process.setenv(GRADWIRE_INTERFACE=None)
+        return processes
 
     return spawn

@@ -15,7 +15,7 @@ from pathlib import Path
 from callees import link_kind
 from demo_training import assert_trains_as_one_process
 from gradwire import rpc
-from gradwire._demo.model import SplitLanguageModel
+from gradwire._cli.demo.model import SplitLanguageModel
 
 
 class WidelySplit(SplitLanguageModel):

@@ -8,11 +8,11 @@ from namespaces import MASTER
 import procfs
 from callees import echo, link_kind
 from gradwire import WorkerLost
-from puppets import finish_all, join_all, shut_down
+from worker_process import finish_all, join_all, shut_down
 
 
-def address_of(puppet):
-    return procfs.worker_address(puppet.pid)[0]
+def address_of(process):
+    return procfs.worker_address(process.pid)[0]
 
 
 def kinds_of_links(workers):

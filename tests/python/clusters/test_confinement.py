@@ -9,17 +9,19 @@ from namespaces import MASTER
 
 import procfs
 from callees import echo
-from puppets import finish_all, join_all
+from worker_process import finish_all, join_all
 
 
-def torchrun_on_one_node(puppets):
-    for each in puppets:
-        each.setenv(TORCHELASTIC_RESTART_COUNT=0, GROUP_WORLD_SIZE=1, LOCAL_WORLD_SIZE=len(puppets))
-    return puppets
+def torchrun_on_one_node(processes):
+    for each in processes:
+        each.setenv(
+            TORCHELASTIC_RESTART_COUNT=0, GROUP_WORLD_SIZE=1, LOCAL_WORLD_SIZE=len(processes)
+        )
+    return processes
 
 
-def listening_hosts(puppet):
-    return {each.host for each in procfs.listeners(puppet.pid)}
+def listening_hosts(process):
+    return {each.host for each in procfs.listeners(process.pid)}
 
 
 def is_refused(host, port):

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from gradwire._cli import main
-from gradwire._cli._doctor.job import rounds
-from puppets import finish_all
+from gradwire._cli.doctor.job import rounds
 from ucx_jobs import use_ucx
+from worker_process import finish_all
 
 MEASUREMENT = r" +[\d,]+ µs round trip +[\d,.]+ MB/s$"
 
@@ -26,15 +26,15 @@ def has_line(output, pattern):
     return re.search("^" + pattern, output, re.MULTILINE)
 
 
-def on_every_rank(puppets, *words):
-    for rank, each in enumerate(puppets):
-        each.setenv(MASTER_ADDR="master", MASTER_PORT=29500, RANK=rank, WORLD_SIZE=len(puppets))
+def on_every_rank(processes, *words):
+    for rank, each in enumerate(processes):
+        each.setenv(MASTER_ADDR="master", MASTER_PORT=29500, RANK=rank, WORLD_SIZE=len(processes))
         each.begin(doctor, *words)
-    return finish_all(puppets)
+    return finish_all(processes)
 
 
 def test_alone_it_shows_the_host_and_its_local_links_but_not_the_key(cluster):
-    status, output = cluster.puppet().setenv(GRADWIRE_KEY="open sesame").run(doctor)
+    status, output = cluster.process().setenv(GRADWIRE_KEY="open sesame").run(doctor)
     assert status == 0, output
     assert has_line(output, f"Versions .*torch {re.escape(torch.__version__)}")
     assert has_line(output, "Devices +cpu")
@@ -47,26 +47,26 @@ def test_alone_it_shows_the_host_and_its_local_links_but_not_the_key(cluster):
 
 def test_it_shows_that_ucx_is_in_use(cluster, monkeypatch):
     use_ucx(monkeypatch, "shm")
-    status, output = cluster.puppet().run(doctor, "--ucx")
+    status, output = cluster.process().run(doctor, "--ucx")
     assert status == 0, output
     assert has_line(output, r"Local link +tcp\+ucx" + MEASUREMENT)
 
 
 def test_alone_it_fails_if_ucx_is_wanted_and_does_not_start(cluster):
-    puppet = cluster.puppet().setenv(UCX_TLS="no_such_transport")
-    status, output = puppet.run(doctor, "--ucx", "--transport=tcp", "--failure-timeout=2")
+    process = cluster.process().setenv(UCX_TLS="no_such_transport")
+    status, output = process.run(doctor, "--ucx", "--transport=tcp", "--failure-timeout=2")
     assert status == 1
     assert has_line(output, "PROBLEM +the tcp link works, but UCX does not")
 
 
 def test_it_names_the_pairs_that_lack_ucx(cluster, monkeypatch):
     use_ucx(monkeypatch, "shm")
-    puppets = cluster.spawn(3)
-    puppets[2].setenv(UCX_TLS="no_such_transport")
-    for rank, each in enumerate(puppets):
+    processes = cluster.spawn(3)
+    processes[2].setenv(UCX_TLS="no_such_transport")
+    for rank, each in enumerate(processes):
         url = f"{cluster.url}?rank={rank}&world_size=3"
         each.begin(doctor, f"--init-method={url}", "--ucx", "--failure-timeout=2")
-    (status, output), *_ = finish_all(puppets)
+    (status, output), *_ = finish_all(processes)
     assert status == 1
     assert has_line(output, r" +0 -> 1 +shm\+ucx" + MEASUREMENT)
     assert has_line(output, " +0 -> 2 +FAILED: the shm link works, but UCX does not")
@@ -83,13 +83,13 @@ def test_it_names_the_pairs_that_lack_ucx(cluster, monkeypatch):
     ],
 )
 def test_a_bad_setting_is_named_once(cluster, variables, problem):
-    status, output = cluster.puppet().setenv(**variables).run(doctor, "--transport=tcp")
+    status, output = cluster.process().setenv(**variables).run(doctor, "--transport=tcp")
     assert (status, output.count(problem)) == (1, 1), output
 
 
 def test_a_rank_that_cannot_join_still_shows_its_host(cluster):
     url = f"{cluster.url}?rank=0&world_size=2"
-    status, output = cluster.puppet().run(doctor, f"--init-method={url}", "--join-timeout=1")
+    status, output = cluster.process().run(doctor, f"--init-method={url}", "--join-timeout=1")
     assert status == 1
     assert has_line(output, r"Address +127\.0\.0\.1")
     assert has_line(output, "PROBLEM .*rank 1 never came")
@@ -106,9 +106,9 @@ def test_on_every_rank_it_measures_each_pair(make_network, on_hosts):
 
 
 def test_it_finds_a_rank_that_can_dial_but_cannot_be_dialled(make_network, on_hosts):
-    puppets = on_hosts(make_network(3), 0, 1, 2)
-    puppets[2].setenv(GRADWIRE_INTERFACE="side0")
-    (status, output), *_ = on_every_rank(puppets, "--failure-timeout=2")
+    processes = on_hosts(make_network(3), 0, 1, 2)
+    processes[2].setenv(GRADWIRE_INTERFACE="side0")
+    (status, output), *_ = on_every_rank(processes, "--failure-timeout=2")
     assert status == 1
     assert has_line(output, " +0 -> 1 +tls" + MEASUREMENT)
     assert has_line(output, r" +0 -> 2 +FAILED: .*rank 0 cannot open a connection to 172\.17\.2\.1")
@@ -117,9 +117,9 @@ def test_it_finds_a_rank_that_can_dial_but_cannot_be_dialled(make_network, on_ho
 
 
 def test_a_rank_that_cannot_dial_rank_0_says_so_itself(make_network, on_hosts):
-    puppets = on_hosts(make_network(2), 0, 1)
-    puppets[0].setenv(GRADWIRE_INTERFACE="side0")
-    first, second = on_every_rank(puppets, "--failure-timeout=1")
+    processes = on_hosts(make_network(2), 0, 1)
+    processes[0].setenv(GRADWIRE_INTERFACE="side0")
+    first, second = on_every_rank(processes, "--failure-timeout=1")
     assert (first[0], second[0]) == (1, 1)
     assert has_line(first[1], "Rank 1 FAILED")
     assert has_line(second[1], r"PROBLEM .*cannot be reached at 172\.17\.0\.1")

@@ -10,10 +10,10 @@ import pytest
 from launched import TORCHRUN, run_together
 
 import procfs
-from folders import TESTS
+from folders import SUPPORT
 from fresh_python import python_path
 from gradwire import rpc
-from puppets import finish_all, shut_down
+from worker_process import finish_all, shut_down
 
 
 def test_the_rnn_trains_on_three_hosts_as_in_one_process_after_a_restart(make_network, tmp_path):
@@ -32,7 +32,7 @@ def test_the_rnn_trains_on_three_hosts_as_in_one_process_after_a_restart(make_ne
         ]
         for number, host in enumerate(network.hosts)
     ]
-    run_together(*commands, GRADWIRE_INTERFACE=None, **python_path(TESTS))
+    run_together(*commands, GRADWIRE_INTERFACE=None, **python_path(SUPPORT))
 
     ranks = json.loads((tmp_path / "ranks.json").read_text())
     assert [each["link_to_w0"] for each in ranks[1:]] == ["shm", "tls", "tls"]
@@ -66,12 +66,12 @@ def test_mpirun_needs_no_setting_on_one_node(make_network):
     assert re.search(r"0 -> 1 +shm ", output)
 
 
-def srun(puppets, step, nodes, node_list):
-    for rank, each in enumerate(puppets):
+def srun(processes, step, nodes, node_list):
+    for rank, each in enumerate(processes):
         each.setenv(SLURM_JOB_ID=41, SLURM_STEP_ID=step, SLURM_PROCID=rank, SLURM_NTASKS=99)
-        each.setenv(SLURM_STEP_NUM_TASKS=len(puppets), SLURM_STEP_NUM_NODES=nodes)
+        each.setenv(SLURM_STEP_NUM_TASKS=len(processes), SLURM_STEP_NUM_NODES=nodes)
         each.setenv(SLURM_STEP_NODELIST=node_list).begin(rpc.init_rpc, "w{rank}")
-    return puppets
+    return processes
 
 
 def test_two_steps_of_a_slurm_job_share_nodes_and_need_no_setting(make_network, on_hosts):

@@ -9,7 +9,7 @@ from namespaces import MASTER
 
 from callees import echo
 from gradwire import WorkerLost, autograd, rpc
-from puppets import await_nothing_held, finish_all, join_all, shut_down
+from worker_process import await_nothing_held, finish_all, join_all, shut_down
 
 
 def gradient_through(name):

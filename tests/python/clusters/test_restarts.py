@@ -3,17 +3,17 @@
 import pytest
 
 from callees import echo
-from puppets import finish_all, host_store, shut_down
+from worker_process import finish_all, host_store, shut_down
 
 
 @pytest.fixture(autouse=True)
 def torchruns_store(cluster):
-    cluster.puppet().run(host_store, cluster.port)
+    cluster.process().run(host_store, cluster.port)
 
 
 def start(cluster, rank, size, restarts=0, **options):
-    puppet = cluster.puppet().setenv(TORCHELASTIC_RESTART_COUNT=restarts)
-    return puppet.begin_join("w{rank}", rank, size, **options)
+    process = cluster.process().setenv(TORCHELASTIC_RESTART_COUNT=restarts)
+    return process.begin_join("w{rank}", rank, size, **options)
 
 
 def use_and_leave(*workers):

@@ -11,8 +11,8 @@ import procfs
 from callees import echoes_a_large_tensor, link_kind
 from gradwire import WorkerLost
 from jobs import eventually
-from puppets import finish_all, join_all, shut_down
 from ucx_jobs import await_ucx, use_ucx
+from worker_process import finish_all, join_all, shut_down
 
 LARGE = 1 << 20  # floats
 

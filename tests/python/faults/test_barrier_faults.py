@@ -3,9 +3,9 @@
 import pytest
 
 from gradwire import CallTimeout, WorkerLost, _worker, rpc
-from gradwire._collectives import all_gather
+from gradwire.rpc._collectives import all_gather
 from jobs import eventually
-from puppets import await_nothing_held, finish_all, shut_down
+from worker_process import await_nothing_held, finish_all, shut_down
 
 NAMES = ["w0", "w1", "w2"]
 
@@ -24,8 +24,8 @@ def meet_and_gather(workers):
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_replacement_takes_part_in_later_barriers_and_gathers(cluster, victim):
     # Rank 0 keeps the store, so it is no member.
-    host = cluster.puppet().join("host", 0)
-    workers = [cluster.puppet().join(name, rank) for rank, name in enumerate(NAMES, 1)]
+    host = cluster.process().join("host", 0)
+    workers = [cluster.process().join(name, rank) for rank, name in enumerate(NAMES, 1)]
     meet_and_gather(workers)
     workers[2].begin(rpc.barrier, NAMES)
     await_open_round(workers[0])
@@ -33,7 +33,7 @@ def test_a_replacement_takes_part_in_later_barriers_and_gathers(cluster, victim)
     for each in (workers[2], workers[1 - victim].begin(rpc.barrier, NAMES)):
         with pytest.raises(WorkerLost, match=f"Lost worker 'w{victim}'"):
             each.finish()
-    workers[victim] = cluster.puppet().join(NAMES[victim], victim + 1)
+    workers[victim] = cluster.process().join(NAMES[victim], victim + 1)
     meet_and_gather(workers)
     await_nothing_held(*workers)
     shut_down(host, *workers)

@@ -7,7 +7,7 @@ import pytest
 from callees import echo
 from gradwire import WorkerLost, _worker, rpc
 from jobs import eventually
-from puppets import Kept, await_block, block, finish_all, release, shut_down
+from worker_process import WorkerState, await_block, block, finish_all, release, shut_down
 
 
 def names():
@@ -26,16 +26,16 @@ def test_workers_that_join_at_once_all_reach_each_other(cluster, transport):
 
 def test_a_replacement_takes_the_name_but_not_the_references(cluster, transport):
     w0, old, w2 = cluster.dynamic_job(3, transport=transport)
-    w0.run(lambda: setattr(Kept, "value", rpc.rpc_sync("w1", rpc.RRef, (1,))))
+    w0.run(lambda: setattr(WorkerState, "value", rpc.rpc_sync("w1", rpc.RRef, (1,))))
     old.kill()
-    new = cluster.puppet().join("w1", 1, transport=transport)
+    new = cluster.process().join("w1", 1, transport=transport)
     for each in (w0, w2):
         assert each.call("w1", os.getpid) == each.call(1, os.getpid) == new.pid
     assert new.call("w2", os.getpid) == w2.pid
     for use in (
-        lambda: Kept.value.to_here(),
-        lambda: Kept.value.rpc_sync().bit_length(),
-        lambda: rpc.rpc_sync("w1", lambda value: value.to_here(), (Kept.value,)),
+        lambda: WorkerState.value.to_here(),
+        lambda: WorkerState.value.rpc_sync().bit_length(),
+        lambda: rpc.rpc_sync("w1", lambda value: value.to_here(), (WorkerState.value,)),
     ):
         with pytest.raises(WorkerLost, match="Lost worker 'w1'"):
             w0.run(use)
@@ -45,7 +45,7 @@ def test_a_replacement_takes_the_name_but_not_the_references(cluster, transport)
 def test_a_silent_worker_can_be_replaced(cluster):
     w0, old = cluster.dynamic_job(2, failure_timeout=2)
     old.stop()
-    new = cluster.puppet().join("w1", 1, failure_timeout=2)
+    new = cluster.process().join("w1", 1, failure_timeout=2)
     assert w0.call("w1", os.getpid) == new.pid
 
 
@@ -60,10 +60,10 @@ def test_a_silent_worker_can_be_replaced(cluster):
 )
 def test_a_refused_worker_harms_nobody(cluster, name, rank, world_size, key, message):
     w0, w1 = cluster.dynamic_job(2)
-    refused = cluster.puppet().setenv(GRADWIRE_KEY=key or os.environ["GRADWIRE_KEY"])
+    refused = cluster.process().setenv(GRADWIRE_KEY=key or os.environ["GRADWIRE_KEY"])
     with pytest.raises(RuntimeError, match=message):
         refused.join(name, rank, world_size)
-    w2 = cluster.puppet().join("w2", 2)
+    w2 = cluster.process().join("w2", 2)
     for each in (w0, w2):
         assert each.call("w1", os.getpid) == each.call(1, os.getpid) == w1.pid
         assert each.run(names) == ["w0", "w1", "w2"]
@@ -82,13 +82,13 @@ def test_a_worker_leaves_without_the_others_and_can_come_back(cluster):
 
 def test_a_leaving_worker_finishes_the_calls_that_it_has_begun(cluster):
     w0, w1 = cluster.dynamic_job(2)
-    w0.run(lambda: setattr(Kept, "answer", rpc.rpc_async("w1", lambda: block() or "done")))
+    w0.run(lambda: setattr(WorkerState, "answer", rpc.rpc_async("w1", lambda: block() or "done")))
     w1.run(await_block)
     w1.begin(rpc.shutdown)
     assert w0.call("w1", echo, 1) == 1
     assert w1.is_busy()
     w0.call("w1", release)
-    assert w0.run(lambda: Kept.answer.wait()) == "done"
+    assert w0.run(lambda: WorkerState.answer.wait()) == "done"
     w1.finish()
 
 
@@ -98,7 +98,7 @@ def test_the_members_go_on_without_the_store_but_nobody_can_join(cluster):
     eventually(lambda: w1.run(names) == ["w1", "w2"])
     assert w1.call("w2", echo, 1) == 1
     with pytest.raises(RuntimeError, match="rank 0's store .* cannot be reached"):
-        cluster.puppet().join("w3", 3, join_timeout=0.2)
+        cluster.process().join("w3", 3, join_timeout=0.2)
     shut_down(w1, w2)
 
 
@@ -106,5 +106,5 @@ def test_with_a_file_even_rank_0_can_be_replaced(cluster, tmp_path):
     init_method = f"file://{tmp_path}/store"
     old, w1 = cluster.dynamic_job(2, init_method=init_method)
     old.kill()
-    new = cluster.puppet().join("w0", 0, init_method=init_method)
+    new = cluster.process().join("w0", 0, init_method=init_method)
     assert w1.call("w0", os.getpid) == new.pid

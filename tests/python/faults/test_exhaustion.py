@@ -10,7 +10,7 @@ import torch
 
 from callees import echo, echoes_a_large_tensor, link_kind
 from gradwire import CallTimeout, WorkerLost, rpc
-from puppets import Kept, join_all, shut_down
+from worker_process import WorkerState, join_all, shut_down
 
 LARGE = 1 << 21  # floats
 
@@ -18,17 +18,17 @@ LARGE = 1 << 21  # floats
 def use_up_descriptors(spare=0):
     most = max(map(int, os.listdir("/proc/self/fd"))) + 32
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    Kept.descriptors = []
+    WorkerState.descriptors = []
     with contextlib.suppress(OSError):
         while True:
-            Kept.descriptors.append(os.open(os.devnull, os.O_RDONLY))
+            WorkerState.descriptors.append(os.open(os.devnull, os.O_RDONLY))
     for _ in range(spare):
-        os.close(Kept.descriptors.pop())
+        os.close(WorkerState.descriptors.pop())
 
 
 def free_descriptors():
-    while Kept.descriptors:
-        os.close(Kept.descriptors.pop())
+    while WorkerState.descriptors:
+        os.close(WorkerState.descriptors.pop())
 
 
 def limit_shared_memory(size):
@@ -42,7 +42,7 @@ def leave_address_space(size):
 
 
 def test_joining_without_descriptors_says_so(cluster):
-    w0 = cluster.puppet()
+    w0 = cluster.process()
     w0.run(use_up_descriptors)
     with pytest.raises(RuntimeError, match="Too many open files.*ulimit -n"):
         w0.join("w0", 0, 1)

@@ -10,7 +10,7 @@ import torch
 
 from gradwire import WorkerLost, autograd, rpc
 from jobs import LIMIT
-from puppets import PATIENCE, await_nothing_held, shut_down
+from worker_process import WAIT_LIMIT, await_nothing_held, shut_down
 
 
 def keep_w1_busy():
@@ -29,7 +29,7 @@ def keep_w1_busy():
 
 
 def test_exiting_with_handlers_asleep_computing_and_in_a_backward_pass(cluster, tmp_path):
-    w0 = cluster.puppet().begin_join("w0", 0, 2)
+    w0 = cluster.process().begin_join("w0", 0, 2)
     environment = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(cluster.port)}
     command = [sys.executable, Path(__file__).with_name("exiting_worker.py")]
     with (tmp_path / "errors").open("w") as errors:
@@ -38,7 +38,7 @@ def test_exiting_with_handlers_asleep_computing_and_in_a_backward_pass(cluster, 
         w0.pipe.poll(LIMIT)  # importing torch can take long
         w0.finish()
         w0.run(keep_w1_busy)
-        assert w1.wait(PATIENCE) == 7, (tmp_path / "errors").read_text()
+        assert w1.wait(WAIT_LIMIT) == 7, (tmp_path / "errors").read_text()
     finally:
         w1.kill()
         w1.wait()

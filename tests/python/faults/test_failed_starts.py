@@ -9,11 +9,11 @@ import pytest
 import torch.distributed as dist
 
 from callees import echo
-from puppets import Puppet, join_log
+from worker_process import WorkerProcess, join_log
 
 
-def all_fail(puppets, message):
-    for each in puppets:
+def all_fail(processes, message):
+    for each in processes:
         with pytest.raises(RuntimeError, match=message):
             each.finish()
 
@@ -34,7 +34,7 @@ def all_fail(puppets, message):
     ],
 )
 def test_a_bad_init_method_is_named(cluster, tmp_path, init_method, message):
-    w0 = cluster.puppet()
+    w0 = cluster.process()
     with pytest.raises(RuntimeError, match=message):
         w0.join("w0", 0, 1, init_method=init_method.format(folder=tmp_path))
     assert w0.join("w0", 0, 1).call("w0", echo, 1) == 1
@@ -54,7 +54,7 @@ def test_a_bad_init_method_is_named(cluster, tmp_path, init_method, message):
 )
 def test_a_bad_name_rank_or_size_is_named(cluster, name, rank, world_size, message):
     with pytest.raises(RuntimeError, match=message):
-        cluster.puppet().join(name, rank, world_size)
+        cluster.process().join(name, rank, world_size)
 
 
 def test_everyone_learns_which_ranks_never_came(cluster):
@@ -83,26 +83,26 @@ def test_both_sides_of_a_conflict_are_told(cluster, second, message):
 def test_a_worker_without_a_world_size_cannot_join_a_fixed_group(cluster):
     cluster.job(1)
     with pytest.raises(RuntimeError, match="Give a world size to every worker or to none"):
-        cluster.puppet().join("w1", 1)
+        cluster.process().join("w1", 1)
 
 
 def test_another_protocol_version_is_named(cluster, tmp_path):
     store = dist.FileStore(str(tmp_path / "store"), -1)
     store.set(join_log(), struct.pack("<III", 999, 0, 0))
     with pytest.raises(RuntimeError, match="speaks protocol version 999"):
-        cluster.puppet().join("w0", 0, 2, init_method=f"file://{tmp_path}/store")
+        cluster.process().join("w0", 0, 2, init_method=f"file://{tmp_path}/store")
 
 
 def test_a_store_that_cannot_be_reached_is_named(cluster):
     with pytest.raises(RuntimeError, match=f"127.0.0.1 port {cluster.port} cannot be reached"):
-        cluster.puppet().join("w1", 1, 2, join_timeout=0.2)
+        cluster.process().join("w1", 1, 2, join_timeout=0.2)
 
 
 @pytest.mark.parametrize(
     ("fault", "join_timeout", "message"),
     [
-        (Puppet.kill, 10, "store at 127.0.0.1 port {}"),
-        (Puppet.stop, 5, "port {} has stopped answering"),
+        (WorkerProcess.kill, 10, "store at 127.0.0.1 port {}"),
+        (WorkerProcess.stop, 5, "port {} has stopped answering"),
     ],
     ids=["dies", "falls silent"],
 )
@@ -117,14 +117,14 @@ def test_a_store_whose_host_is_lost_meanwhile_is_named(cluster, fault, join_time
 
 
 def test_a_port_that_another_program_has_taken_is_named(cluster):
-    w0 = cluster.puppet()
+    w0 = cluster.process()
     with socket.create_server(("127.0.0.1", cluster.port)):
         with pytest.raises(RuntimeError, match=f"port {cluster.port} does not answer as a store"):
             w0.join("w0", 0, 1, join_timeout=0.2)
 
 
 def test_an_unknown_interface_is_named(cluster, tmp_path):
-    w0 = cluster.puppet().setenv(GRADWIRE_INTERFACE="nothing0")
+    w0 = cluster.process().setenv(GRADWIRE_INTERFACE="nothing0")
     with pytest.raises(RuntimeError, match="no network interface 'nothing0'"):
         w0.join("w0", 0, 1, init_method=f"file://{tmp_path}/store")
 

@@ -9,7 +9,7 @@ import torch
 
 from callees import echo
 from gradwire import WorkerLost, rpc
-from puppets import PATIENCE, Kept, await_block, block, join_all, release, shut_down
+from worker_process import WAIT_LIMIT, WorkerState, await_block, block, join_all, release, shut_down
 
 FORK = multiprocessing.get_context("fork")
 LARGE = 1 << 18
@@ -42,7 +42,7 @@ def fork_a_sleeper():
     pid = os.fork()
     if pid == 0:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(int(4 * PATIENCE))
+        signal.alarm(int(4 * WAIT_LIMIT))
         signal.pause()
     return pid
 
@@ -50,7 +50,7 @@ def fork_a_sleeper():
 @pytest.fixture
 def leave_a_child():
     pids = []
-    yield lambda puppet: pids.append(puppet.run(fork_a_sleeper))
+    yield lambda process: pids.append(process.run(fork_a_sleeper))
     for pid in pids:
         os.kill(pid, signal.SIGKILL)
 
@@ -149,10 +149,10 @@ def test_a_child_that_drops_things_frees_nothing_of_its_parent(cluster, transpor
     [
         lambda: rpc.rpc_sync("w1", echo, (1,)),
         lambda: rpc.shutdown(),
-        lambda: Kept.future.wait(),
-        lambda: Kept.remote.to_here(),
-        lambda: Kept.remote.rpc_sync().bit_length(),
-        lambda: Kept.unborn.local_value(),
+        lambda: WorkerState.future.wait(),
+        lambda: WorkerState.remote.to_here(),
+        lambda: WorkerState.remote.rpc_sync().bit_length(),
+        lambda: WorkerState.unborn.local_value(),
     ],
     ids=["call", "shutdown", "future", "fetch", "method", "local_value"],
 )
@@ -163,9 +163,9 @@ def test_a_child_cannot_use_the_worker_of_its_parent(cluster, use):
         return str(caught.value)
 
     def scenario():
-        Kept.future = rpc.rpc_async("w1", block)
-        Kept.remote = rpc.remote("w1", echo, (7,))
-        Kept.unborn = rpc.remote("w0", block)
+        WorkerState.future = rpc.rpc_async("w1", block)
+        WorkerState.remote = rpc.remote("w1", echo, (7,))
+        WorkerState.unborn = rpc.remote("w0", block)
         return Child(refusal).finish()
 
     w0, w1 = cluster.job(2)

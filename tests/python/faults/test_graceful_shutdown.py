@@ -10,12 +10,12 @@ import procfs
 from callees import echo
 from gradwire import CallTimeout, WorkerLost, autograd, rpc
 from jobs import eventually
-from puppets import Kept, await_block, block, finish_all, join_all, shut_down
+from worker_process import WorkerState, await_block, block, finish_all, join_all, shut_down
 
 
 def relay(hops, world_size):
     """Passes itself on without waiting, so that no worker is busy for long."""
-    Kept.hops = [*getattr(Kept, "hops", []), hops]
+    WorkerState.hops = [*getattr(WorkerState, "hops", []), hops]
     if hops > 0:
         rpc.rpc_async((rpc.get_worker_info().id + 1) % world_size, relay, (hops - 1, world_size))
 
@@ -26,13 +26,13 @@ def test_it_waits_for_calls_that_nobody_waits_for(cluster, transport):
         each.begin(rpc.shutdown)
     workers[0].run(lambda: (relay(300, 3), rpc.shutdown()))
     finish_all(workers[1:])
-    hops = [hop for each in workers for hop in each.run(lambda: Kept.hops)]
+    hops = [hop for each in workers for hop in each.run(lambda: WorkerState.hops)]
     assert sorted(hops) == list(range(301))
 
 
 def test_it_waits_for_callbacks_and_the_calls_that_they_make(cluster):
     def chain(count):
-        Kept.left = count
+        WorkerState.left = count
         if count > 0:
             rpc.rpc_async("w1", echo, (count - 1,)).then(lambda done: chain(done.value()))
 
@@ -40,7 +40,7 @@ def test_it_waits_for_callbacks_and_the_calls_that_they_make(cluster):
     w1.begin(rpc.shutdown)
     w0.run(lambda: (chain(200), rpc.shutdown()))
     w1.finish()
-    assert w0.run(lambda: Kept.left) == 0
+    assert w0.run(lambda: WorkerState.left) == 0
 
 
 def test_a_worker_serves_until_the_last_one_has_called_it(cluster):

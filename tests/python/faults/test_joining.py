@@ -9,7 +9,7 @@ import torch.distributed as dist
 import procfs
 from callees import echo, link_kind
 from gradwire import rpc
-from puppets import finish_all, host_store, join_all, shut_down
+from worker_process import finish_all, host_store, join_all, shut_down
 
 
 def has_ipv6_loopback():
@@ -110,8 +110,8 @@ def test_a_process_group_shares_the_port_of_the_store(cluster):
 
 
 def test_a_restarted_job_ignores_what_the_last_attempt_left_in_the_launchers_store(cluster):
-    cluster.puppet().run(host_store, cluster.port)
-    first_attempt = cluster.puppet().begin_join("w0", 0, 2)
+    cluster.process().run(host_store, cluster.port)
+    first_attempt = cluster.process().begin_join("w0", 0, 2)
     cluster.await_records(1)
     first_attempt.kill()
     use_and_leave(
@@ -120,7 +120,7 @@ def test_a_restarted_job_ignores_what_the_last_attempt_left_in_the_launchers_sto
 
 
 def test_a_store_that_is_there_already_is_used(cluster):
-    cluster.puppet().run(host_store, cluster.port)
+    cluster.process().run(host_store, cluster.port)
     workers = cluster.spawn(2)
     for _ in range(2):
         use_and_leave(*join_all(workers))

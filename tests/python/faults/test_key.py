@@ -7,18 +7,18 @@ import stat
 import pytest
 
 from callees import echo
-from puppets import join_all
+from worker_process import join_all
 
 SECRET = "a secret that only these tests know"
 
 
 @pytest.fixture
 def keyless(cluster, tmp_path):
-    """Makes puppets whose only key is the one in a config folder of the test's."""
+    """Makes processes whose only key is the one in a config folder of the test's."""
 
     def make(**variables):
         unset = {"GRADWIRE_KEY": None, "GRADWIRE_KEY_FILE": None}
-        return cluster.puppet().setenv(**{**unset, "XDG_CONFIG_HOME": tmp_path, **variables})
+        return cluster.process().setenv(**{**unset, "XDG_CONFIG_HOME": tmp_path, **variables})
 
     return make
 

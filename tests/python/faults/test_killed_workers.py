@@ -7,8 +7,8 @@ from callees import echo
 from gradwire import WorkerLost, autograd, rpc
 from gradwire.optim import DistributedOptimizer
 from jobs import eventually, held
-from puppets import (
-    Kept,
+from worker_process import (
+    WorkerState,
     await_block,
     await_nothing_held,
     block,
@@ -100,12 +100,12 @@ def test_a_backward_pass_fails_when_a_worker_that_its_root_never_called_dies(wor
 
 def test_the_references_and_contexts_of_a_dead_worker_are_released_everywhere(workers):
     def hold_things():
-        Kept.context = autograd.context()
-        Kept.context.__enter__()
-        Kept.created = rpc.remote("w1", parameter)
-        Kept.borrowed = rpc.rpc_sync("w1", rpc.remote, ("w2", parameter))
-        Kept.result = rpc.rpc_sync("w1", rpc.rpc_sync, ("w2", torch.sin, (parameter(),)))
-        Kept.created.to_here()
+        WorkerState.context = autograd.context()
+        WorkerState.context.__enter__()
+        WorkerState.created = rpc.remote("w1", parameter)
+        WorkerState.borrowed = rpc.rpc_sync("w1", rpc.remote, ("w2", parameter))
+        WorkerState.result = rpc.rpc_sync("w1", rpc.rpc_sync, ("w2", torch.sin, (parameter(),)))
+        WorkerState.created.to_here()
 
     w0, w1, w2 = workers
     w0.run(hold_things)
@@ -119,11 +119,11 @@ def test_the_references_and_contexts_of_a_dead_worker_are_released_everywhere(wo
 def test_a_received_tensor_outlives_its_sender(workers):
     w0, w1, _ = workers
     w0.call("w1", echo, 0)
-    w0.run(lambda: setattr(Kept, "tensor", rpc.rpc_sync("w1", torch.ones, (1 << 20,))))
+    w0.run(lambda: setattr(WorkerState, "tensor", rpc.rpc_sync("w1", torch.ones, (1 << 20,))))
     w1.kill()
     with pytest.raises(WorkerLost):
         w0.call("w1", echo, 0)
-    assert w0.run(lambda: Kept.tensor.add_(1).sum().item()) == 2 << 20
+    assert w0.run(lambda: WorkerState.tensor.add_(1).sum().item()) == 2 << 20
 
 
 @pytest.mark.parametrize("victim", [0, 1])

@@ -7,18 +7,18 @@ from torch import nn
 from gradwire import WorkerLost
 from gradwire.nn import RemoteModule, parameter_rrefs
 from gradwire.optim import DistributedOptimizer
-from puppets import Kept, shut_down
+from worker_process import WorkerState, shut_down
 
 pytestmark = pytest.mark.usefixtures("optimizers_imported")
 
 
 def keep_a_model():
     model = nn.Sequential(RemoteModule("w1", nn.Linear, (2, 2)))
-    Kept.value = model, DistributedOptimizer(torch.optim.SGD, parameter_rrefs(model))
+    WorkerState.value = model, DistributedOptimizer(torch.optim.SGD, parameter_rrefs(model))
 
 
 def use_what_was_lost():
-    model, optimizer = Kept.value
+    model, optimizer = WorkerState.value
     for use in (model.state_dict, model.zero_grad, optimizer.step, optimizer.state_dict):
         with pytest.raises(WorkerLost, match="'w1'"):
             use()
@@ -33,7 +33,7 @@ def test_a_lost_owner_is_an_error_and_its_replacement_takes_new_modules(cluster)
     w0, old = cluster.dynamic_job(2)
     w0.run(keep_a_model)
     old.kill()
-    new = cluster.puppet().join("w1", 1)
+    new = cluster.process().join("w1", 1)
     assert w0.run(use_what_was_lost) == "RemoteModule(w1/cpu: <WorkerLost>)"
     assert w0.run(use_a_new_module) == 7
     shut_down(w0, new)

@@ -9,7 +9,7 @@ import torch
 
 from gradwire import WorkerLost, autograd, rpc
 from jobs import eventually
-from puppets import Kept, await_nothing_held, finish_all, shut_down
+from worker_process import WorkerState, await_nothing_held, finish_all, shut_down
 
 WORKERS = 4
 
@@ -30,24 +30,28 @@ def one_round(choices):
 
 def begin_traffic(seed):
     def run(choices):
-        while not Kept.enough:
+        while not WorkerState.enough:
             with contextlib.suppress(WorkerLost):
                 one_round(choices)
-                Kept.rounds += 1
+                WorkerState.rounds += 1
 
-    Kept.enough, Kept.rounds = False, 0
+    WorkerState.enough, WorkerState.rounds = False, 0
     pool = concurrent.futures.ThreadPoolExecutor()
-    Kept.traffic = [pool.submit(run, random.Random(f"{seed} {number}")) for number in range(2)]
+    WorkerState.traffic = [
+        pool.submit(run, random.Random(f"{seed} {number}")) for number in range(2)
+    ]
 
 
 def await_rounds(count):
-    goal = Kept.rounds + count
-    eventually(lambda: Kept.rounds >= goal or any(each.done() for each in Kept.traffic))
+    goal = WorkerState.rounds + count
+    eventually(
+        lambda: WorkerState.rounds >= goal or any(each.done() for each in WorkerState.traffic)
+    )
 
 
 def end_traffic():
-    Kept.enough = True
-    for each in Kept.traffic:
+    WorkerState.enough = True
+    for each in WorkerState.traffic:
         each.result()
 
 

@@ -8,7 +8,7 @@ import torch
 
 from callees import echo
 from gradwire import CallTimeout, WorkerLost, autograd, rpc
-from puppets import Kept, await_nothing_held, block_in_backward, release, shut_down
+from worker_process import WorkerState, await_nothing_held, block_in_backward, release, shut_down
 
 FAILURE_TIMEOUT = 2
 
@@ -21,7 +21,7 @@ def hold_the_gil(seconds):
 def test_a_stopped_worker_is_lost_for_good(cluster, transport, linked):
     w0, w1 = cluster.job(2, transport=transport, failure_timeout=FAILURE_TIMEOUT)
     if linked:
-        w1.run(lambda: setattr(Kept, "value", rpc.rpc_sync("w0", rpc.RRef, (1,))))
+        w1.run(lambda: setattr(WorkerState, "value", rpc.rpc_sync("w0", rpc.RRef, (1,))))
     w1.stop()
     with pytest.raises(WorkerLost, match="'w1'.*silent for the failure timeout of 2000 ms"):
         w0.call("w1", echo, 1)

@@ -6,19 +6,19 @@ import torch
 from callees import echo
 from gradwire import _worker, rpc
 from jobs import MIB
-from puppets import Kept, await_block, block, release, shut_down
+from worker_process import WorkerState, await_block, block, release, shut_down
 
 
 def test_100_000_calls_can_be_in_flight(cluster):
     def begin_calls():
-        Kept.futures = [rpc.rpc_async("w1", abs, (-number,)) for number in range(100_000)]
+        WorkerState.futures = [rpc.rpc_async("w1", abs, (-number,)) for number in range(100_000)]
         return _worker.worker().counts()["calls"]
 
     w0, w1 = cluster.job(2, rpc_timeout=0, failure_timeout=0)
     w1.stop()
     assert w0.run(begin_calls) == 100_000
     w1.resume()
-    assert w0.run(lambda: [each.wait() for each in Kept.futures]) == list(range(100_000))
+    assert w0.run(lambda: [each.wait() for each in WorkerState.futures]) == list(range(100_000))
 
 
 @pytest.mark.parametrize(
@@ -49,13 +49,13 @@ def test_python_values_nest_deeper_than_language_neutral_ones(cluster):
 def test_a_fast_sender_is_held_back_instead_of_filling_a_slow_receiver(cluster, transport):
     def flood():
         tensor = torch.ones(4 * MIB, dtype=torch.uint8)
-        Kept.futures = [rpc.rpc_async("w1", len, (tensor,)) for _ in range(48)]
+        WorkerState.futures = [rpc.rpc_async("w1", len, (tensor,)) for _ in range(48)]
         return _worker.worker().counts()["held_back"]
 
     w0, w1 = cluster.job(2, transport=transport, num_worker_threads=1)
-    w0.run(lambda: setattr(Kept, "blocker", rpc.rpc_async("w1", block)))
+    w0.run(lambda: setattr(WorkerState, "blocker", rpc.rpc_async("w1", block)))
     w1.run(await_block)
     assert w0.run(flood) == 48 - 128 // 4
     w1.run(release)
-    assert w0.run(lambda: [each.wait() for each in Kept.futures]) == [4 * MIB] * 48
+    assert w0.run(lambda: [each.wait() for each in WorkerState.futures]) == [4 * MIB] * 48
     shut_down(w0, w1)

@@ -16,13 +16,13 @@ import procfs
 from callees import echo
 from gradwire import WorkerLost
 from jobs import eventually
-from puppets import PATIENCE, Kept, join_all, shut_down
+from worker_process import WAIT_LIMIT, WorkerState, join_all, shut_down
 
 PENDING_HANDSHAKES = 128
 
 
-def connect(puppet):
-    return socket.create_connection(procfs.worker_address(puppet.pid), PATIENCE)
+def connect(process):
+    return socket.create_connection(procfs.worker_address(process.pid), WAIT_LIMIT)
 
 
 def read_to_end(connection):
@@ -34,19 +34,19 @@ def read_to_end(connection):
 
 
 def send_socket(number):
-    multiprocessing.reduction.sendfds(Kept.channel, [number])
+    multiprocessing.reduction.sendfds(WorkerState.channel, [number])
 
 
 @pytest.fixture
 def borrow_socket():
-    """Gives the test a copy of a socket of one of its puppets, which inherit the channel."""
-    ours, Kept.channel = socket.socketpair()
+    """Gives the test a copy of a socket of one of its processes, which inherit the channel."""
+    ours, WorkerState.channel = socket.socketpair()
 
-    def borrow(puppet, found):
-        puppet.run(send_socket, found.number)
+    def borrow(process, found):
+        process.run(send_socket, found.number)
         return socket.socket(fileno=multiprocessing.reduction.recvfds(ours, 1)[0])
 
-    with ours, Kept.channel:
+    with ours, WorkerState.channel:
         yield borrow
 
 
@@ -71,10 +71,10 @@ def test_a_server_with_a_certificate_but_no_key_is_refused(cluster, borrow_socke
     w0, w1 = cluster.job(2, transport="tcp")
     with borrow_socket(w1, *procfs.listeners(w1.pid)) as listener:
         w1.kill()
-        listener.settimeout(PATIENCE)
+        listener.settimeout(WAIT_LIMIT)
         w0.begin_call("w1", echo, 1)
         with listener.accept()[0] as connection, pytest.raises((ssl.SSLError, ConnectionError)):
-            connection.settimeout(PATIENCE)
+            connection.settimeout(WAIT_LIMIT)
             server.wrap_socket(connection, server_side=True)
     with pytest.raises(WorkerLost, match="did not prove the key"):
         w0.finish()
@@ -104,7 +104,9 @@ def test_idle_connections_take_few_descriptors_and_keep_no_peer_out(cluster, ope
     before = len(procfs.descriptors(w1.pid))
     with contextlib.ExitStack() as connections:
         for _ in range(2 * PENDING_HANDSHAKES):
-            connections.enter_context(socket.create_connection(address, PATIENCE)).sendall(opening)
+            connections.enter_context(socket.create_connection(address, WAIT_LIMIT)).sendall(
+                opening
+            )
         assert w0.call("w1", echo, 1) == 1
         assert len(procfs.descriptors(w1.pid)) <= before + PENDING_HANDSHAKES + 1
     eventually(lambda: len(procfs.descriptors(w1.pid)) == before + 1)
@@ -123,7 +125,7 @@ def test_a_payload_is_readable_on_the_link_only_without_encryption(cluster, borr
     tensor = torch.tensor(list(marker), dtype=torch.uint8)
     w0.begin_call("w1", len, (marker, tensor))
     with tap:
-        assert select.select([tap], [], [], PATIENCE)[0]
+        assert select.select([tap], [], [], WAIT_LIMIT)[0]
         seen = tap.recv(1 << 16, socket.MSG_PEEK)
     w1.resume()
     assert w0.finish() == 2

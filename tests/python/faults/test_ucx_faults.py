@@ -14,8 +14,8 @@ import procfs
 from callees import die, echo, echoes_a_large_tensor, link_kind
 from gradwire import WorkerLost, rpc
 from jobs import eventually, free_url, run_processes
-from puppets import Kept, await_block, block, finish_all, join_all, shut_down
 from ucx_jobs import OPTIONS, await_ucx, collect_warnings, collected_warnings, use_ucx
+from worker_process import WorkerState, await_block, block, finish_all, join_all, shut_down
 
 LARGE = 1 << 18
 HUGE = 1 << 23  # floats: more than the sockets hold
@@ -48,7 +48,7 @@ def note(tensor):
 
 
 def start_huge_call(name):
-    Kept.call = rpc.rpc_async(name, note, (torch.arange(HUGE, dtype=torch.float32),))
+    WorkerState.call = rpc.rpc_async(name, note, (torch.arange(HUGE, dtype=torch.float32),))
 
 
 def notes():
@@ -56,7 +56,7 @@ def notes():
 
 
 def await_call():
-    Kept.call.wait()
+    WorkerState.call.wait()
 
 
 def test_the_death_of_a_receiver_in_mid_transfer_fails_the_call(cluster, ucx):
@@ -73,7 +73,7 @@ def test_the_death_of_a_receiver_in_mid_transfer_fails_the_call(cluster, ucx):
 
 def test_the_death_of_a_sender_in_mid_transfer_delivers_nothing(cluster, ucx):
     w0, w1, w2 = connected_job(cluster, 3)
-    w0.run(lambda: setattr(Kept, "call", rpc.rpc_async("w1", block)))
+    w0.run(lambda: setattr(WorkerState, "call", rpc.rpc_async("w1", block)))
     w1.run(await_block)
     w0.stop()
     w1.run(start_huge_call, "w0")
@@ -164,10 +164,10 @@ def resident_bytes(worker):
 def test_a_receiver_that_dies_with_a_full_queue_costs_no_memory_and_no_cpu(cluster, ucx):
     def flood():
         tensor = torch.ones(1 << 17)
-        Kept.calls = [rpc.rpc_async("w1", echo, (tensor,)) for _ in range(200)]
+        WorkerState.calls = [rpc.rpc_async("w1", echo, (tensor,)) for _ in range(200)]
 
     def all_are_lost():
-        for call in Kept.calls:
+        for call in WorkerState.calls:
             with pytest.raises(WorkerLost):
                 call.wait()
 
@@ -226,7 +226,7 @@ def test_jobs_that_end_while_ucx_is_still_connecting_end_cleanly(ucx, tmp_path):
 
 def test_a_forked_child_does_without_ucx_and_leaves_its_parents_alone(cluster, ucx):
     def child(rank):
-        assert torch.equal(Kept.tensor, torch.ones(LARGE))
+        assert torch.equal(WorkerState.tensor, torch.ones(LARGE))
         options = rpc.Options(init_method=free_url(), **OPTIONS)
         rpc.init_rpc("child", rank=rank, world_size=1, rpc_backend_options=options)
         rpc.shutdown()
@@ -234,7 +234,7 @@ def test_a_forked_child_does_without_ucx_and_leaves_its_parents_alone(cluster, u
         assert "forked from one that was using UCX" in warning
 
     w0, w1 = connected_job(cluster, 2)
-    w0.run(lambda: setattr(Kept, "tensor", rpc.rpc_sync("w1", torch.ones, (LARGE,))))
+    w0.run(lambda: setattr(WorkerState, "tensor", rpc.rpc_sync("w1", torch.ones, (LARGE,))))
     w0.run(run_processes, 1, child)
     assert w0.run(echoes_a_large_tensor, "w1")
     shut_down(w0, w1)
@@ -242,7 +242,7 @@ def test_a_forked_child_does_without_ucx_and_leaves_its_parents_alone(cluster, u
 
 def test_ucx_is_refused_with_encryption(cluster):
     with pytest.raises(RuntimeError, match="ucx needs encrypt=False"):
-        cluster.puppet().join("w0", 0, 1, ucx=True)
+        cluster.process().join("w0", 0, 1, ucx=True)
     with pytest.raises(TypeError, match="ucx must be True or False"):
         rpc.Options(ucx="yes")
 
@@ -291,7 +291,7 @@ def test_loading_ucx_leaves_signal_handlers_mmap_and_the_environment_alone(clust
         for number in (signal.SIGHUP, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL):
             signal.signal(number, signal.SIG_DFL)
 
-    worker = cluster.puppet().join("w0", 0, 1)  # the C library takes a signal with its first thread
+    worker = cluster.process().join("w0", 0, 1)  # libc takes a signal with its first thread
     shut_down(worker)
     worker.run(reset_handlers)
     before = worker.run(state)

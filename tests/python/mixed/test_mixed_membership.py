@@ -9,8 +9,8 @@ from mixed_jobs import PEER, cpp, mixed_job, run_mixed_job, running
 import gradwire
 from callees import link_kind
 from gradwire import _worker, autograd, rpc
-from gradwire._collectives import all_gather
 from gradwire.optim import DistributedOptimizer
+from gradwire.rpc._collectives import all_gather
 from jobs import eventually, free_url, run_processes
 
 NO_ERROR = ("", "", "")

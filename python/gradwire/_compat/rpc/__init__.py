@@ -1,6 +1,5 @@
 """Stands for `torch.distributed.rpc`."""
 
-from gradwire._backend_options import RpcBackendOptions
 from gradwire._compat.rpc import (
     api,
     backend_registry,
@@ -41,6 +40,7 @@ from gradwire._compat.rpc.backend_registry import (
     register_backend,
 )
 from gradwire._compat.rpc.options import TensorPipeRpcBackendOptions
+from gradwire.rpc._backend_options import RpcBackendOptions
 
 __all__ = [
     "AllGatherStates",

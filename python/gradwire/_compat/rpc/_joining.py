@@ -2,9 +2,13 @@
 
 import torch
 
-from gradwire import _membership
-from gradwire._backend_options import BackendType, RpcBackendOptions, TensorPipeRpcBackendOptions
-from gradwire._options import Options
+from gradwire.rpc import _membership
+from gradwire.rpc._backend_options import (
+    BackendType,
+    RpcBackendOptions,
+    TensorPipeRpcBackendOptions,
+)
+from gradwire.rpc._options import Options
 
 # The options of the latest init_rpc, for the agent to show.
 options_in_use = TensorPipeRpcBackendOptions()

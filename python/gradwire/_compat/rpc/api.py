@@ -7,16 +7,17 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 
-from gradwire import _membership, _worker
-from gradwire._calls import remote, rpc_async, rpc_sync
-from gradwire._collectives import all_gather, barrier
+from gradwire import _worker
 from gradwire._compat.rpc import _joining
 from gradwire._compat.rpc.constants import DEFAULT_SHUTDOWN_TIMEOUT, UNSET_RPC_TIMEOUT
 from gradwire._exceptions import CallTimeout
 from gradwire._extension import native
-from gradwire._membership import shutdown
-from gradwire._rref import RRef
 from gradwire._worker import WorkerInfo, worker
+from gradwire.rpc import _membership
+from gradwire.rpc._calls import remote, rpc_async, rpc_sync
+from gradwire.rpc._collectives import all_gather, barrier
+from gradwire.rpc._membership import shutdown
+from gradwire.rpc._rref import RRef
 
 __all__ = [
     "AllGatherStates",

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-from gradwire._backend_options import BackendType, TensorPipeRpcBackendOptions
 from gradwire._compat.rpc.constants import DEFAULT_INIT_METHOD, DEFAULT_RPC_TIMEOUT_SEC
+from gradwire.rpc._backend_options import BackendType, TensorPipeRpcBackendOptions
 
 __all__ = [
     "BackendType",

@@ -2,8 +2,8 @@
 
 from datetime import timedelta
 
-from gradwire._options import Options
-from gradwire._rref import DEFAULT_TIMEOUT
+from gradwire.rpc._options import Options
+from gradwire.rpc._rref import DEFAULT_TIMEOUT
 
 DEFAULT_INIT_METHOD = Options.init_method
 DEFAULT_NUM_WORKER_THREADS = Options.num_worker_threads

@@ -1,5 +1,5 @@
 """Stands for `torch.distributed.rpc.functions`."""
 
-from gradwire._calls import async_execution
+from gradwire.rpc._calls import async_execution
 
 __all__ = ["async_execution"]

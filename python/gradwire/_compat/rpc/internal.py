@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gradwire import _pickling
+from gradwire._serialization import pickling
 
 __all__ = ["PythonUDF", "RPCExecMode", "RemoteException", "deserialize", "serialize"]
 
@@ -37,11 +37,11 @@ class RemoteException(NamedTuple):
 
 def serialize(obj: object) -> tuple[bytes, list[torch.Tensor]]:
     """Pickles `obj` as a call would, with its tensors outside the bytes."""
-    data, tensors, rrefs = _pickling.dumps(obj)
+    data, tensors, rrefs = pickling.dumps(obj)
     if rrefs:
         raise RuntimeError("cannot serialize an RRef: a reference can only be sent in a call")
     return data, tensors
 
 
 def deserialize(binary_data: bytes, tensor_table: list[torch.Tensor]) -> Any:
-    return _pickling.loads(binary_data, tensor_table, [])
+    return pickling.loads(binary_data, tensor_table, [])

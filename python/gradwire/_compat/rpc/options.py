@@ -1,6 +1,6 @@
 """Stands for `torch.distributed.rpc.options`."""
 
-from gradwire._backend_options import TensorPipeRpcBackendOptions
-from gradwire._device_maps import DeviceType
+from gradwire.rpc._backend_options import TensorPipeRpcBackendOptions
+from gradwire.rpc._device_maps import DeviceType
 
 __all__ = ["DeviceType", "TensorPipeRpcBackendOptions"]

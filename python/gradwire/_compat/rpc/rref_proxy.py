@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from gradwire._rref import DEFAULT_TIMEOUT, RRef
+from gradwire.rpc._rref import DEFAULT_TIMEOUT, RRef
 
 __all__ = ["RRefProxy"]
 

@@ -1,0 +1,1 @@
+"""`gradwire run`: starts a script on gradwire, and supervises its processes."""

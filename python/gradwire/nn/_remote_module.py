@@ -1,0 +1,270 @@
+"""A module that lives on another worker."""
+
+import copy
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from types import FrameType
+from typing import Any, NoReturn, TypeVar
+
+import torch
+
+from gradwire import _worker
+from gradwire._worker import worker
+from gradwire.nn import _checkpoints, _placement
+from gradwire.nn._building import build_ordered
+from gradwire.nn._modes import current_modes
+from gradwire.nn._tree import ModuleHandle, find_parameters, loading_metadata, patch_module_methods
+from gradwire.nn._untrained import watch_optimizers
+from gradwire.rpc._future import Future
+from gradwire.rpc._rref import DEFAULT_TIMEOUT, RRef
+
+M = TypeVar("M", bound="RemoteModule")
+
+_HANDLE_FIELDS = {"on", "device", "module_rref", *vars(torch.nn.Module())} - {"training"}
+_REPR_TIMEOUT = 5
+_NOT_PICKLABLE = (
+    "Cannot pickle RemoteModule in python pickler. RemoteModule can only be pickled when using RPC"
+)
+
+
+def parameter_rrefs(module: torch.nn.Module) -> list[RRef[torch.nn.Parameter]]:
+    """References to what `parameters()` would give if the whole tree were local, in that order."""
+    return [rref for _, rref in named_parameter_rrefs(module)]
+
+
+def named_parameter_rrefs(module: torch.nn.Module) -> list[tuple[str, RRef[torch.nn.Parameter]]]:
+    """The same for `named_parameters()`."""
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"expected an nn.Module, not a {type(module).__name__}")
+    return list(find_parameters(module).values())
+
+
+class RemoteModule(ModuleHandle):
+    """Builds `module_cls(*args, **kwargs)` on a worker, and stands for it in a module tree here.
+
+    `remote_device` is "NAME", "NAME/DEVICE" or "rank:N/DEVICE"; the device defaults to the CPU.
+    The constructor does not wait, so an error in building the module is raised by its first use.
+    Sent in a call, it arrives as another handle on the same module.
+
+    `parameters()`, `buffers()` and `modules()` give only what is local; see `parameter_rrefs`.
+    """
+
+    __module__ = "gradwire.nn"
+
+    on: str | int
+    device: str
+
+    def __init__(
+        self,
+        remote_device: str,
+        module_cls: Callable[..., torch.nn.Module],
+        args: Iterable[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        patch_module_methods()
+        watch_optimizers()
+        self.on, self.device = _parse(remote_device)
+        recipe = (module_cls, tuple(args or ()), dict(kwargs or {}), self.device)
+        self.module_rref = build_ordered(worker().find(self.on)[0], *recipe)
+
+    @staticmethod
+    def init_from_module_rref(
+        remote_device: str, module_rref: RRef[torch.nn.Module]
+    ) -> "RemoteModule":
+        """A handle on a module that exists already. It runs on the reference's owner."""
+        if not isinstance(module_rref, RRef):
+            raise TypeError(f"expected an RRef to a module, not a {type(module_rref).__name__}")
+        return _assemble(RemoteModule, *_parse(remote_device), module_rref, True)
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls the module on its owner, in this thread's grad, inference and autocast modes."""
+        rref = self.module_rref
+        call = (rref, self.device, self._mapped_devices(), current_modes(), args, kwargs)
+        return worker().call(rref, _placement.forward, call, None, DEFAULT_TIMEOUT)
+
+    def forward_async(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Like `forward`, and like it without the hooks of this handle, but returns at once."""
+        rref = self.module_rref
+        call = (rref, self.device, self._mapped_devices(), current_modes(), args, kwargs)
+        return rref._call_async(rref, _placement.forward, call, None, DEFAULT_TIMEOUT)
+
+    def get_module_rref(self) -> RRef[torch.nn.Module]:
+        return self.module_rref
+
+    def remote_parameters(self, recurse: bool = True) -> list[RRef[torch.nn.Parameter]]:
+        """References to the module's parameters, as `DistributedOptimizer` takes them."""
+        return [rref for _, rref in find_parameters(self, recurse=recurse).values()]
+
+    def train(self: M, mode: bool = True) -> M:
+        self._on_owner(_train, mode)
+        return super().train(mode)
+
+    def apply(self: M, fn: Callable[[torch.nn.Module], None]) -> M:
+        """Runs a copy of `fn` over the module on its owner, and then `fn` on this handle."""
+        self._on_owner(_apply, fn)
+        return super().apply(fn)
+
+    def extra_repr(self) -> str:
+        try:
+            place, module = (
+                self.module_rref.owner_name(),
+                self._on_owner(_repr, timeout=_REPR_TIMEOUT),
+            )
+        except Exception as error:  # a debugger or a log must be able to show a broken model
+            return f"{self.on}/{self.device}: <{type(error).__name__}>"
+        return f"{place}/{self.device}: {module}"
+
+    def _mapped_devices(self) -> list[str] | None:
+        maps = _worker.mapped_devices
+        return maps.get(self.module_rref.owner_name()) if maps else None
+
+    def _apply(self: M, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> M:
+        self.device = self._on_owner(_placement.convert, self.device, fn, recurse)
+        torch.nn.Module._apply(self, fn, recurse)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        state, metadata = self._on_owner(_checkpoints.save, prefix)
+        destination.update(state)
+        if hasattr(destination, "_metadata"):
+            destination._metadata.update(metadata)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        # This runs the handle's hooks, and loads what a subclass keeps here. The rest is remote.
+        rest: list[str] = []
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, True, missing_keys, rest, error_msgs
+        )
+        state = _checkpoints.to_cpu_state(
+            {key: state_dict[key] for key in rest if key in state_dict}
+        )
+        metadata = loading_metadata.get()
+        if metadata is not None:
+            metadata = {k: v for k, v in metadata.items() if f"{k}.".startswith(prefix)}
+        assign = local_metadata.get("assign_to_params_buffers", False)
+
+        def load() -> _checkpoints.Problems:
+            (missing, unexpected, errors), self.device = self._on_owner(
+                _checkpoints.load, self.device, prefix, state, metadata, assign
+            )
+            return missing, [key for key in rest if key not in state] + unexpected, errors
+
+        if (postponed := _checkpoints.postponed_loads.get()) is not None:
+            postponed.append(load)
+            return
+        missing, unexpected, errors = load()
+        error_msgs += errors
+        if strict:
+            missing_keys += missing
+            unexpected_keys += unexpected
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Sets the attribute on the module too, unless it is the handle's or a subclass's own."""
+        if self._is_of_the_module(name, sys._getframe(1)):
+            if not isinstance(value, torch.nn.Module | torch.nn.Parameter):
+                # Libraries tag modules with private names, and with values that cannot travel.
+                if not name.startswith("_") or self._on_owner(_has_attribute, name):
+                    self._on_owner(_set_attribute, name, value)
+            elif self._on_owner(_has_attribute, name):
+                raise AttributeError(
+                    f"cannot assign a {type(value).__name__} to '{name}' of a RemoteModule: the "
+                    "module on the owner would get a copy, which no longer shares its weights. "
+                    "Assign it on the owner, through get_module_rref(), or use load_state_dict"
+                )
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        if self._is_of_the_module(name, sys._getframe(1)):
+            self._on_owner(_delete_attribute, name)
+
+    def _is_of_the_module(self, name: str, setter: FrameType) -> bool:
+        is_built = "module_rref" in vars(self)
+        is_own = name in _HANDLE_FIELDS or hasattr(type(self), name)
+        return is_built and not is_own and setter.f_locals.get("self") is not self
+
+    def __deepcopy__(self: M, memo: dict[Any, Any]) -> M:
+        """Copying the reference copies the module on its owner, and keeps tied weights tied."""
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        self._on_owner(_placement.note_copy, twin.module_rref)
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        rref = _ModuleRRef.like(self.module_rref)
+        return _assemble, (type(self), self.on, self.device, rref, self.training)
+
+
+class _ModuleRRef(RRef[torch.nn.Module]):
+    """Travels in a call as any reference does, and tells other picklers whose it is."""
+
+    @staticmethod
+    def like(rref: RRef[torch.nn.Module]) -> "_ModuleRRef":
+        twin = object.__new__(_ModuleRRef)
+        twin._handle = rref._handle
+        return twin
+
+    def __reduce__(self) -> NoReturn:
+        raise RuntimeError(_NOT_PICKLABLE)
+
+
+def _assemble(
+    kind: type[M], on: str | int, device: str, rref: RRef[torch.nn.Module], training: bool
+) -> M:
+    patch_module_methods()
+    watch_optimizers()
+    module = kind.__new__(kind)
+    torch.nn.Module.__init__(module)
+    vars(module).update(on=on, device=device, module_rref=rref, training=training)
+    return module
+
+
+def _parse(remote_device: str) -> tuple[str | int, str]:
+    if not isinstance(remote_device, str):
+        raise TypeError(f"remote_device must be a string, not {remote_device!r}")
+    place, slash, device = remote_device.partition("/")
+    if not place or "/" in device or (slash and not device):
+        raise ValueError(
+            f"Could not parse remote_device: {remote_device}. "
+            "Write it as NAME, NAME/DEVICE or rank:N/DEVICE"
+        )
+    prefix, _, rank = place.partition(":")
+    on = int(rank) if prefix == "rank" and rank.isdecimal() else place
+    worker().find(on)
+    return on, str(torch.device(device or "cpu"))
+
+
+def _train(rref: RRef[torch.nn.Module], mode: bool) -> None:
+    rref.local_value().train(mode)
+
+
+def _apply(rref: RRef[torch.nn.Module], fn: Callable[[torch.nn.Module], None]) -> None:
+    rref.local_value().apply(fn)
+
+
+def _repr(rref: RRef[torch.nn.Module]) -> str:
+    return repr(rref.local_value())
+
+
+def _has_attribute(rref: RRef[torch.nn.Module], name: str) -> bool:
+    return hasattr(rref.local_value(), name)
+
+
+def _set_attribute(rref: RRef[torch.nn.Module], name: str, value: object) -> None:
+    setattr(rref.local_value(), name, value)
+
+
+def _delete_attribute(rref: RRef[torch.nn.Module], name: str) -> None:
+    if _has_attribute(rref, name):
+        delattr(rref.local_value(), name)

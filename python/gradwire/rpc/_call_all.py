@@ -1,0 +1,49 @@
+"""Calls that manage modules on their owners, and moving their values to the CPU."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from gradwire.rpc._future import Future
+from gradwire.rpc._rref import DEFAULT_TIMEOUT, RRef
+
+T = TypeVar("T")
+
+# A reference that stands for its owner, a function, and its arguments.
+CallSpec = tuple[RRef[Any], Callable[..., Any], tuple[Any, ...]]
+
+
+def call_all(calls: Sequence[CallSpec]) -> list[Any]:
+    """Runs them all at once, this worker's on this thread, and returns their results.
+
+    Waits for all before it raises, so that no owner is still at work when the caller goes on.
+    """
+    results: list[Any] = [None] * len(calls)
+    futures: dict[int, Future[Any]] = {}
+    try:
+        for i, (rref, function, args) in enumerate(calls):
+            if not rref._handle.is_owner():
+                futures[i] = rref._call_async(rref, function, args, None, DEFAULT_TIMEOUT)
+        for i, (_, function, args) in enumerate(calls):
+            if i not in futures:
+                results[i] = function(*args)
+    finally:
+        for future in futures.values():
+            future._completion.wait()
+            with contextlib.suppress(Exception):  # one error is raised, and none logged as unread
+                future.value()
+    for i, future in futures.items():
+        results[i] = future.value()
+    return results
+
+
+def on_cpu(value: T, copy: bool = False) -> T:
+    """With every tensor in it detached and on the CPU, where it needs no device map to travel."""
+
+    def moved(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach().to("meta" if tensor.is_meta else "cpu", copy=copy)
+
+    return cast(T, tree_map_only(torch.Tensor, moved, value))
