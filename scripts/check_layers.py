@@ -1,16 +1,16 @@
 """Checks that the layers depend one way: `check_layers.py [ROOT]`.
 
-A C++ folder may include only what LAYERS and LIBRARIES allow it. Python's modules may not import
-each other in a circle.
+A C++ folder may include only what LAYERS and LIBRARIES allow it. python_layers.py has the rules
+for the Python package.
 """
 
-import ast
-import graphlib
 import os
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+
+from python_layers import python_faults
 
 # Lowest first. A folder may include itself and the rows before its own. A subfolder that is not
 # listed counts as its parent.
@@ -100,42 +100,9 @@ def include_faults() -> Iterator[str]:
                 yield f"{file}:{number}: {folder} may not include {found[1]}"
 
 
-def imports_in(node: ast.AST, package: list[str]) -> Iterator[tuple[str, str]]:
-    """Each module that is imported at run time, with the name taken from it."""
-    if isinstance(node, ast.Import):
-        yield from ((alias.name, "") for alias in node.names)
-    elif isinstance(node, ast.ImportFrom):
-        parents = package[: len(package) + 1 - node.level] if node.level else []
-        module = ".".join([*parents, *filter(None, [node.module])])
-        yield from ((module, alias.name) for alias in node.names)
-    only_for_hints = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
-    for child in getattr(node, "orelse", []) if only_for_hints else ast.iter_child_nodes(node):
-        yield from imports_in(child, package)
-
-
-def import_faults() -> Iterator[str]:
-    files = {
-        ".".join(file.with_suffix("").parts[1:]).removesuffix(".__init__"): file
-        for file in Path("python").rglob("*.py*")
-        if file.suffix in (".py", ".pyi")
-    }
-    graph = {
-        importer: {
-            f"{module}.{name}" if f"{module}.{name}" in files else module
-            for module, name in imports_in(ast.parse(file.read_text()), list(file.parts[1:-1]))
-        }
-        for importer, file in files.items()
-        if file.suffix == ".py"
-    }
-    try:
-        graphlib.TopologicalSorter(graph).prepare()
-    except graphlib.CycleError as error:
-        yield "these modules import in a circle: " + " -> ".join(reversed(error.args[1]))
-
-
 def main(root: str = ".") -> None:
     os.chdir(root)
-    if faults := [*include_faults(), *import_faults()]:
+    if faults := [*include_faults(), *python_faults()]:
         sys.exit("\n".join(faults))
 
 

@@ -47,19 +47,72 @@ def test_a_new_folder_needs_a_place(tmp_path):
     assert "src/new is not in LAYERS" in check(tmp_path, {"src/new/a.h": ""}, status=1)
 
 
+def check_python(folder, files, status):
+    return check(folder, {f"python/gradwire/{name}": text for name, text in files.items()}, status)
+
+
 @pytest.mark.parametrize(
-    "statement", ["import p.a", "from p import a", "from .a import x", "def f():\n from . import a"]
+    "statement",
+    [
+        "import gradwire.rpc.a",
+        "from gradwire.rpc import a",
+        "from .a import x",
+        "def f():\n from . import a",
+    ],
 )
 def test_a_circle_of_imports_is_named(tmp_path, statement):
-    files = {"python/p/a.py": "from p.b import y", "python/p/b.py": statement}
-    output = check(tmp_path, files, status=1)
-    assert "p.a -> p.b -> p.a" in output or "p.b -> p.a -> p.b" in output
+    files = {"rpc/a.py": "from gradwire.rpc.b import y", "rpc/b.py": statement}
+    output = check_python(tmp_path, files, status=1).replace("gradwire.rpc.", "")
+    assert "a -> b -> a" in output or "b -> a -> b" in output
+
+
+@pytest.mark.parametrize(
+    ("layer", "statement", "imported"),
+    [
+        ("_serialization", "from gradwire.rpc import RRef", "gradwire.rpc"),
+        ("_torch", "from ..rpc import RRef", "gradwire.rpc"),
+        ("rpc", "from gradwire import nn", "gradwire.nn"),
+        ("optim", "import gradwire.nn", "gradwire.nn"),
+        ("rpc", "from gradwire import status", "gradwire"),
+        ("_cli", "from gradwire._compat import install", "gradwire._compat"),
+    ],
+)
+def test_an_import_against_the_layers_is_named(tmp_path, layer, statement, imported):
+    files = {f"{layer}/a.py": f"def f():\n {statement}", "nn/__init__.py": ""}
+    output = check_python(tmp_path, files, status=1)
+    assert output == f"python/gradwire/{layer}/a.py:2: {layer} may not import {imported}\n"
+
+
+def test_a_new_python_module_needs_a_place(tmp_path):
+    assert "_new is not in LAYERS" in check_python(tmp_path, {"_new.py": ""}, status=1)
+
+
+@pytest.mark.parametrize(
+    ("source", "action"),
+    [
+        ("import torch; torch._C.Future", "use torch._C"),
+        ("import torch._dynamo", "use torch._dynamo"),
+        ("from torch.utils._pytree import tree_iter", "use torch.utils._pytree.tree_iter"),
+        ("from torch import _utils", "use torch._utils"),
+        ("sys.modules.get('torch._dynamo.eval_frame')", "use torch._dynamo.eval_frame"),
+        ("module._modules", "use module._modules"),
+        ("state._metadata = {}", "use state._metadata"),
+        ("getattr(state, '_metadata', None)", "use state._metadata"),
+        ("def _apply(self, fn): pass", "override _apply"),
+        ("import torch; torch.nn.Module.zero_grad = f", "patch torch.nn.Module"),
+        ("from torch.nn import Module as M; setattr(M, name, f)", "patch M"),
+    ],
+)
+def test_torchs_internals_are_confined(tmp_path, source, action):
+    files = dict.fromkeys(["nn/a.py", "_torch/a.py", "_compat/_redirect.py"], source)
+    output = check_python(tmp_path, files, status=1)
+    assert output == f"python/gradwire/nn/a.py:1: only _torch may {action}\n"
 
 
 def test_what_goes_one_way_passes(tmp_path):
     files = {
         "src/api/b.cpp": '#include "base/a.h"\n#include "gradwire/worker.h"\n#include <c10/x.h>',
-        "python/p/a.py": "from p.b import y",
-        "python/p/b.py": "if TYPE_CHECKING:\n from p import a",
+        "python/gradwire/nn/a.py": "from gradwire.rpc.b import y\ny._handle, torch.__version__",
+        "python/gradwire/rpc/b.py": "if TYPE_CHECKING:\n from gradwire.nn import a\n_handle: int",
     }
     assert check(tmp_path, files, status=0) == ""
