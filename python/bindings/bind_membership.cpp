@@ -10,6 +10,21 @@
 namespace gradwire::python {
 namespace {
 
+py::dict default_options() {
+  const Options options;
+  const auto seconds = [](Timeout value) { return std::chrono::duration<double>(value).count(); };
+  py::dict fields;
+  fields["init_method"] = options.init_method;
+  fields["rpc_timeout"] = seconds(options.rpc_timeout);
+  fields["join_timeout"] = seconds(options.join_timeout);
+  fields["failure_timeout"] = seconds(options.failure_timeout);
+  fields["num_worker_threads"] = options.num_worker_threads;
+  fields["transport"] = options.transport == Transport::kTcp ? "tcp" : "auto";
+  fields["encrypt"] = options.encrypt;
+  fields["ucx"] = options.ucx;
+  return fields;
+}
+
 Options to_options(const py::object& source, std::optional<int> rank,
                    std::optional<int> world_size) {
   Options options{.init_method = source.attr("init_method").cast<std::string>(),
@@ -101,6 +116,7 @@ const Member& find_member(Runtime& runtime, py::handle worker) {
 
 void bind_membership(py::module_& module, WorkerClass& worker) {
   const py::call_guard<WithoutGil> without_gil;
+  module.def("default_options", default_options);
   module.def("check_worker_name", check_worker_name);
   module.def("join", join);
   worker.def("start", &Runtime::start, without_gil)

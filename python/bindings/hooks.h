@@ -4,8 +4,8 @@
 
 namespace gradwire::python {
 
-/// The Python half of the package, as far as C++ calls it. `gradwire/_hooks.py` lists these
-/// objects. They are never released.
+/// The Python half of the package, as far as C++ calls it. `rpc/_native_callbacks.py` lists
+/// these objects. They are never released.
 struct Hooks {
   py::handle dumps;
   py::handle loads;

@@ -3,6 +3,7 @@ from typing import Any, ClassVar, Final, TypeVar, overload
 
 import torch
 
+from gradwire._torch.futures import NativeFuture
 from gradwire._worker import WorkerInfo
 from gradwire.rpc._options import Options
 from gradwire.rpc._rref import RRef
@@ -11,7 +12,7 @@ _T = TypeVar("_T")
 _Member = str | int | WorkerInfo
 # An RRef stands for its owner.
 _Callee = _Member | RRef[Any]
-_Future = torch._C.Future[Any]
+_Future = NativeFuture[Any]
 # A callable, the name of a defined function, or an RRef with the name of a method of its value.
 _Function = Callable[..., Any] | str | tuple[RRef[Any], str]
 _Args = Iterable[Any] | None
@@ -203,6 +204,7 @@ def shares_types_with_torch() -> bool: ...
 def install_hooks(source: object, /) -> None: ...
 def prepare_for_interpreter_exit() -> None: ...
 def check_device_map(pairs: list[tuple[str, str]], /) -> None: ...
+def default_options() -> dict[str, Any]: ...
 def check_worker_name(name: str, /) -> None: ...
 def check_function_name(name: str, /) -> None: ...
 def join(

@@ -7,8 +7,6 @@ import pickle
 import traceback
 import types
 
-import torch
-
 from gradwire._exceptions import CallTimeout, RemoteTraceback, WorkerLost
 from gradwire._extension import native
 from gradwire._serialization.exception_state import (
@@ -21,10 +19,9 @@ from gradwire._serialization.exception_state import (
 )
 from gradwire._serialization.fingerprints import MAIN_NAMES
 from gradwire._serialization.pickling import dumps_by_value
-from gradwire._torch.reducers import LoadedFunction
+from gradwire._torch.reducers import SCRIPT_TYPES
 
 _TRACEBACK_FOLLOWS = "\n\n"
-_SCRIPTS = (torch.jit.ScriptFunction, LoadedFunction, torch.jit.ScriptModule, torch._C.ScriptMethod)
 
 
 def describe_error(error: BaseException, function: object) -> tuple[bytes, bytes]:
@@ -95,7 +92,7 @@ def missing_function(name: str, error: BaseException) -> None:
 
 def _torch_raises_runtime_error(kind: type[BaseException], function: object) -> bool:
     """PyTorch keeps the type only of Python's exceptions that it can make from one string."""
-    if isinstance(function, _SCRIPTS):
+    if isinstance(function, SCRIPT_TYPES):
         return True
     is_builtin = isinstance(function, types.BuiltinFunctionType)
     if is_builtin and (function.__module__ or "").partition(".")[0] == "torch":

@@ -25,6 +25,7 @@ from gradwire._serialization.fingerprints import MAIN_NAMES, is_main_definition
 from gradwire._serialization.main_definitions import fingerprints_of, is_defined_on, own_definition
 from gradwire._torch.compiled import reduce_compiled
 from gradwire._torch.reducers import reduce_torch_object
+from gradwire._torch.tensors import is_async_collective, is_dtensor, set_state, state_of, with_class
 
 _NEEDS_CLOUDPICKLE = (pickle.PicklingError, AttributeError, TypeError)
 _CACHED_FUNCTION = type(functools.cache(len))
@@ -228,17 +229,16 @@ def _reduce_tensor(tensor: torch.Tensor, tensors: list[torch.Tensor]) -> Any:
         tensors.append(tensor)
         return _take_linked, (len(tensors) - 1, _Reduced(own), kind.__name__)
     tensors.append(tensor)
-    state = torch._utils._get_obj_state(tensor) or None
-    return _take_subclass, (len(tensors) - 1, kind), state, None, None, _set_state
+    return _take_subclass, (len(tensors) - 1, kind), state_of(tensor), None, None, set_state
 
 
 def _reduce_wrapper(tensor: torch.Tensor, tensors: list[torch.Tensor]) -> Any:
     """For a subclass with `__torch_dispatch__`, whose elements are in other tensors."""
-    if _is_a(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
+    if is_async_collective(tensor):
         # Its copy waits for the collective, and is a plain tensor in the same graph.
         with torch.enable_grad():
             return _reduce_tensor(tensor.clone(), tensors)
-    if _is_a(tensor, "torch.distributed.tensor", "DTensor"):
+    if is_dtensor(tensor):
         raise RuntimeError(
             "cannot send a DTensor, which holds only this rank's part and this process's groups; "
             "send its to_local() or its full_tensor()"
@@ -249,11 +249,6 @@ def _reduce_wrapper(tensor: torch.Tensor, tensors: list[torch.Tensor]) -> Any:
             "__torch_dispatch__; send the plain tensors inside it, or detach it"
         )
     return _own_reduction(tensor) or NotImplemented
-
-
-def _is_a(tensor: torch.Tensor, module: str, name: str) -> bool:
-    """Does not import the module, which is slow."""
-    return isinstance(tensor, getattr(sys.modules.get(module), name, ()))
 
 
 def _is_recorded(tensor: torch.Tensor) -> bool:
@@ -292,8 +287,8 @@ def _take_linked(index: int, rebuilt: object, sent_as: str) -> torch.Tensor:
         )
     linked.data = rebuilt
     result = _take_subclass(index, type(rebuilt))
-    if state := torch._utils._get_obj_state(rebuilt):
-        _set_state(result, state)
+    if state := state_of(rebuilt):
+        set_state(result, state)
     return result
 
 
@@ -306,22 +301,7 @@ def _take_tensor(index: int) -> torch.Tensor:
 
 
 def _take_subclass(index: int, kind: type[torch.Tensor]) -> torch.Tensor:
-    tensor = _loading.tensors[index]
-    try:
-        tensor.__class__ = kind  # keeps the tensor's place in the graph, leaf or not
-    except TypeError:  # the subclass has slots
-        if tensor.is_leaf:
-            return torch.Tensor._make_subclass(kind, tensor, tensor.requires_grad)
-        with torch.enable_grad():
-            return tensor.as_subclass(kind)
-    return tensor
-
-
-def _set_state(tensor: torch.Tensor, state: object) -> None:
-    if type(tensor).__setstate__ is torch.Tensor.__setstate__:
-        torch._utils._set_obj_state(tensor, state)
-    else:
-        tensor.__setstate__(state)
+    return with_class(_loading.tensors[index], kind)
 
 
 def _take_rref(index: int) -> Reference:

@@ -1,1 +1,5 @@
-"""Every use of the private API of torch, and every patch of torch."""
+"""Every use of torch's private API, and every patch of torch.
+
+scripts/check_layers.py refuses them in other modules, apart from the redirection that `install()`
+does. tests/python/torch_internals has a test for each assumption that these modules make.
+"""

@@ -1,8 +1,4 @@
-"""Keeps the autograd context in the callbacks of futures that users make by hand.
-
-Such a callback runs on whichever thread completes the future, which is in no context or, on a
-batching server, in another trainer's. Its calls would silently lose their gradients.
-"""
+"""The native base class of torch's futures, and the patch of its callbacks."""
 
 import functools
 from collections.abc import Callable
@@ -12,13 +8,24 @@ import torch
 
 from gradwire._extension import native
 
+# What `then` and `collect_all` return, and the base of `torch.futures.Future`.
+NativeFuture = torch._C.Future
+
+
+def mark_async_execution(wrapper: Callable[..., Any], function: Callable[..., Any]) -> None:
+    """Sets the attribute that torch's `async_execution` sets, which the native module reads."""
+    wrapper._wrapped_async_rpc_function = function  # type: ignore[attr-defined]
+
 
 @functools.cache
 def keep_contexts_in_callbacks() -> None:
-    """Changes nothing for a callback that is added outside a context."""
-    base = torch._C.Future  # what `then` and `collect_all` return, and the public class calls
+    """Patches torch's futures so that a callback added in an autograd context runs in it.
+
+    A callback runs on whichever thread completes the future, which is in no context or, on a
+    batching server, in another trainer's. Its calls would silently lose their gradients.
+    """
     for name in ("then", "add_done_callback"):
-        setattr(base, name, _keeping_context(getattr(base, name)))
+        setattr(NativeFuture, name, _keeping_context(getattr(NativeFuture, name)))
 
 
 def _keeping_context(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:

@@ -23,6 +23,14 @@ class LoadedFunction:
         return self._module(*args, **(left | kwargs))
 
 
+SCRIPT_TYPES = (
+    torch.jit.ScriptFunction,
+    LoadedFunction,
+    torch.jit.ScriptModule,
+    torch._C.ScriptMethod,
+)
+
+
 def reduce_torch_object(obj: object) -> Any:
     """As `Pickler.reducer_override`."""
     if isinstance(obj, torch.jit.ScriptFunction):

@@ -1,7 +1,6 @@
 """Saves and loads a module on its owner, under the keys that it has in the caller's tree."""
 
 import contextvars
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -10,21 +9,15 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from gradwire._extension import native
+from gradwire._torch.modules import Problems, State, load_under_prefix, metadata_of
+from gradwire._torch.trees import on_cpu
 from gradwire._worker import worker
 from gradwire.nn._placement import restore_device
-from gradwire.rpc._call_all import on_cpu
 from gradwire.rpc._rref import RRef
-
-State = dict[str, Any]
-
-# The missing keys, the unexpected ones, and other errors.
-Problems = tuple[list[str], list[str], list[str]]
 
 # While an owner loads a module: the loads of the RemoteModules inside it. They wait until the owner
 # has unlocked its parameters, since they may lead back to it.
 postponed_loads = contextvars.ContextVar[list[Callable[[], Problems]] | None]("loads", default=None)
-
-_ERRORS = "Error(s) in loading state_dict for "
 
 
 def save(rref: RRef[Module], prefix: str) -> tuple[State, State]:
@@ -32,7 +25,7 @@ def save(rref: RRef[Module], prefix: str) -> tuple[State, State]:
     module = rref.local_value()
     native.hold_parameters()  # no other trainer steps until the reply has copied them
     state = module.state_dict(prefix=prefix)
-    return to_cpu_state(state), dict(getattr(state, "_metadata", {}))
+    return to_cpu_state(state), metadata_of(state)
 
 
 def to_cpu_state(state: State) -> State:
@@ -51,26 +44,15 @@ def load(
     rref: RRef[Module], device: str, prefix: str, state: State, metadata: State | None, assign: bool
 ) -> tuple[Problems, str]:
     """Also returns the module's device afterwards."""
-    module = top = rref.local_value()
-    for name in reversed(prefix.split(".")[:-1]):
-        child, top = top, Module()
-        top._modules[name] = child
-    whole = OrderedDict(state)
-    if metadata is not None:
-        whole._metadata = metadata  # type: ignore[attr-defined]
+    module = rref.local_value()
     nested: list[Callable[[], Problems]] = []
 
     def load_here() -> Problems:
         before = postponed_loads.set(nested)
         try:
-            missing, unexpected = top.load_state_dict(whole, strict=False, assign=assign)
-        except RuntimeError as error:
-            if not str(error).startswith(_ERRORS):
-                raise
-            return [], [], [str(error).partition("\n\t")[2]]
+            return load_under_prefix(module, prefix, state, metadata, assign)
         finally:
             postponed_loads.reset(before)
-        return missing, unexpected, []
 
     problems = worker().step(0, module.parameters(), load_here, native.Access.LOAD)
     for load_there in nested:

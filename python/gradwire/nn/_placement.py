@@ -2,18 +2,16 @@
 
 import itertools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn import Module
-from torch.utils._pytree import tree_iter, tree_map_only
 
+from gradwire._torch.modules import Convert, convert_own_tensors, convert_tensors
+from gradwire._torch.trees import map_tensors, tensors_in
 from gradwire.nn._modes import Modes, entered
 from gradwire.nn._tree import ModuleHandle
 from gradwire.rpc._rref import RRef
-
-_Convert = Callable[[torch.Tensor], torch.Tensor]
 
 # Every function here takes the device that the caller's handle knows of. That is out of date if
 # another handle has moved the module since.
@@ -36,19 +34,15 @@ def forward(
     device = _moved.get(module, device)
     if device == "cpu" or device == "meta":
         return module(*args, **kwargs)
-    inputs = (each for each in tree_iter((args, kwargs)) if isinstance(each, torch.Tensor))
-    home = next((tensor.device for tensor in inputs), torch.device("cpu"))
+    home = next((tensor.device for tensor in tensors_in((args, kwargs))), torch.device("cpu"))
     args, kwargs = _sent_to(device, (args, kwargs), staying=())
     return _sent_to(home, module(*args, **kwargs), staying=("cpu", "meta", *(mapped or ())))
 
 
-def convert(rref: RRef[Module], device: str, function: _Convert, recurse: bool) -> str:
-    """What `to` and its kin come down to. Returns the module's device afterwards."""
+def convert(rref: RRef[Module], device: str, function: Convert, recurse: bool) -> str:
+    """Returns the module's device afterwards."""
     module = rref.local_value()
-    if recurse:
-        module._apply(function)  # an override may lack the argument
-    else:
-        module._apply(function, recurse=False)
+    convert_tensors(module, function, recurse)
     _moved[module] = str(function(torch.empty(0, device=_moved.get(module, device))).device)
     return _moved[module]
 
@@ -77,7 +71,7 @@ def place(module: Module, device: str) -> None:
     if not any(isinstance(each, ModuleHandle) for each in module.modules()):
         module.to(device)
         return
-    Module._apply(module, lambda tensor: tensor.to(device), recurse=False)
+    convert_own_tensors(module, lambda tensor: tensor.to(device))
     for child in module.children():
         place(child, device)
 
@@ -95,4 +89,4 @@ def _sent_to(device: str | torch.device, value: object, staying: tuple[str, ...]
             moved[id(tensor)] = tensor if str(tensor.device) in staying else tensor.to(device)
         return moved[id(tensor)]
 
-    return tree_map_only(torch.Tensor, once, value)
+    return map_tensors(once, value)

@@ -9,11 +9,12 @@ from typing import Any, NoReturn, TypeVar
 import torch
 
 from gradwire import _worker
+from gradwire._torch.modules import Convert, Problems, State
 from gradwire._worker import worker
 from gradwire.nn import _checkpoints, _placement
 from gradwire.nn._building import build_ordered
 from gradwire.nn._modes import current_modes
-from gradwire.nn._tree import ModuleHandle, find_parameters, loading_metadata, patch_module_methods
+from gradwire.nn._tree import ModuleHandle, extend_module_methods, find_parameters
 from gradwire.nn._untrained import watch_optimizers
 from gradwire.rpc._future import Future
 from gradwire.rpc._rref import DEFAULT_TIMEOUT, RRef
@@ -62,7 +63,7 @@ class RemoteModule(ModuleHandle):
         kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        patch_module_methods()
+        extend_module_methods()
         watch_optimizers()
         self.on, self.device = _parse(remote_device)
         recipe = (module_cls, tuple(args or ()), dict(kwargs or {}), self.device)
@@ -102,7 +103,7 @@ class RemoteModule(ModuleHandle):
 
     def apply(self: M, fn: Callable[[torch.nn.Module], None]) -> M:
         """Runs a copy of `fn` over the module on its owner, and then `fn` on this handle."""
-        self._on_owner(_apply, fn)
+        self._on_owner(_apply_function, fn)
         return super().apply(fn)
 
     def extra_repr(self) -> str:
@@ -119,55 +120,29 @@ class RemoteModule(ModuleHandle):
         maps = _worker.mapped_devices
         return maps.get(self.module_rref.owner_name()) if maps else None
 
-    def _apply(self: M, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> M:
-        self.device = self._on_owner(_placement.convert, self.device, fn, recurse)
-        torch.nn.Module._apply(self, fn, recurse)
-        return self
+    def _convert_remote(self, function: Convert, recurse: bool) -> None:
+        self.device = self._on_owner(_placement.convert, self.device, function, recurse)
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+    def _save_remote(self, prefix: str) -> tuple[State, State]:
         state, metadata = self._on_owner(_checkpoints.save, prefix)
-        destination.update(state)
-        if hasattr(destination, "_metadata"):
-            destination._metadata.update(metadata)
+        return state, metadata
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        # This runs the handle's hooks, and loads what a subclass keeps here. The rest is remote.
-        rest: list[str] = []
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, True, missing_keys, rest, error_msgs
-        )
-        state = _checkpoints.to_cpu_state(
-            {key: state_dict[key] for key in rest if key in state_dict}
-        )
-        metadata = loading_metadata.get()
-        if metadata is not None:
-            metadata = {k: v for k, v in metadata.items() if f"{k}.".startswith(prefix)}
-        assign = local_metadata.get("assign_to_params_buffers", False)
+    def _load_remote(
+        self, prefix: str, state: State, metadata: State | None, assign: bool
+    ) -> Problems:
+        cpu_state = _checkpoints.to_cpu_state(state)
 
-        def load() -> _checkpoints.Problems:
-            (missing, unexpected, errors), self.device = self._on_owner(
-                _checkpoints.load, self.device, prefix, state, metadata, assign
+        def load() -> Problems:
+            problems: Problems
+            problems, self.device = self._on_owner(
+                _checkpoints.load, self.device, prefix, cpu_state, metadata, assign
             )
-            return missing, [key for key in rest if key not in state] + unexpected, errors
+            return problems
 
-        if (postponed := _checkpoints.postponed_loads.get()) is not None:
-            postponed.append(load)
-            return
-        missing, unexpected, errors = load()
-        error_msgs += errors
-        if strict:
-            missing_keys += missing
-            unexpected_keys += unexpected
+        if (postponed := _checkpoints.postponed_loads.get()) is None:
+            return load()
+        postponed.append(load)
+        return [], [], []
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Sets the attribute on the module too, unless it is the handle's or a subclass's own."""
@@ -222,7 +197,7 @@ class _ModuleRRef(RRef[torch.nn.Module]):
 def _assemble(
     kind: type[M], on: str | int, device: str, rref: RRef[torch.nn.Module], training: bool
 ) -> M:
-    patch_module_methods()
+    extend_module_methods()
     watch_optimizers()
     module = kind.__new__(kind)
     torch.nn.Module.__init__(module)
@@ -249,7 +224,7 @@ def _train(rref: RRef[torch.nn.Module], mode: bool) -> None:
     rref.local_value().train(mode)
 
 
-def _apply(rref: RRef[torch.nn.Module], fn: Callable[[torch.nn.Module], None]) -> None:
+def _apply_function(rref: RRef[torch.nn.Module], fn: Callable[[torch.nn.Module], None]) -> None:
     rref.local_value().apply(fn)
 
 

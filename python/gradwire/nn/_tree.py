@@ -1,15 +1,20 @@
 """Module trees that reach over several workers."""
 
-import contextvars
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.nn import Module, Parameter
 
 from gradwire._extension import native
+from gradwire._torch.modules import (
+    ProxyModule,
+    patch_module_methods,
+    submodule_at,
+    zero_local_grads,
+)
 from gradwire._worker import worker
 from gradwire.rpc._call_all import call_all
 from gradwire.rpc._contexts import outside_context
@@ -18,17 +23,12 @@ from gradwire.rpc._rref import DEFAULT_TIMEOUT, RRef
 # A parameter's name and a reference to it, under a key that is the same for a tied one.
 Found = dict[tuple[str, int], tuple[str, RRef[Parameter]]]
 
-# The versions in the state dict that this thread is loading, by the prefix of each module.
-loading_metadata = contextvars.ContextVar[Mapping[str, Any] | None]("metadata", default=None)
-
 # The modules that hold a handle, and whose parameters or modules have been listed.
 listed_parents = weakref.WeakSet[Module]()
 
-_zero_local_grads = Module.zero_grad
 
-
-class ModuleHandle(Module):
-    """Where a tree goes on at another worker."""
+class ModuleHandle(ProxyModule):
+    """A proxy for a submodule on another worker."""
 
     module_rref: RRef[Module]
 
@@ -42,10 +42,10 @@ class ModuleHandle(Module):
     def _note_parent(self, visited: set[Module], prefix: str) -> None:
         """Finds the module whose listing has reached this handle, among those that it visited."""
         if any(
-            each in visited and _child_at(each, prefix) is self for each in list(listed_parents)
+            each in visited and submodule_at(each, prefix) is self for each in list(listed_parents)
         ):
             return
-        listed_parents.update(each for each in visited if _child_at(each, prefix) is self)
+        listed_parents.update(each for each in visited if submodule_at(each, prefix) is self)
 
     def _on_owner(
         self, function: Callable[..., Any], *args: object, timeout: float = DEFAULT_TIMEOUT
@@ -53,12 +53,6 @@ class ModuleHandle(Module):
         rref = self.module_rref
         with outside_context():
             return worker().call(rref, function, (rref, *args), None, timeout)
-
-
-def _child_at(module: Module | None, path: str) -> Module | None:
-    for name in path.split("."):
-        module = None if module is None else module._modules.get(name)
-    return module
 
 
 def find_parameters(module: Module, prefix: str = "", recurse: bool = True) -> Found:
@@ -73,40 +67,20 @@ def find_parameters(module: Module, prefix: str = "", recurse: bool = True) -> F
     return found
 
 
-@functools.cache
-def patch_module_methods() -> None:
-    """Wraps the methods of `Module` that tell a child nothing. They do as before on a local tree.
-
-    `zero_grad` and `requires_grad_` only go through `parameters()`, which DDP needs to be local.
-    `load_state_dict` gives each child its own version, but not those of the child's children.
-    """
-    zero_grad, requires_grad_ = Module.zero_grad, Module.requires_grad_
-    load_state_dict = Module.load_state_dict
-
-    @functools.wraps(zero_grad)
-    def zero_all(self: Module, set_to_none: bool = True) -> None:
-        zero_grad(self, set_to_none)
-        _tell_handles(self, _zero_grad, set_to_none)
-
-    @functools.wraps(requires_grad_)
-    def require_all(self: Module, requires_grad: bool = True) -> Module:
-        requires_grad_(self, requires_grad)
-        _tell_handles(self, _requires_grad, requires_grad)
-        return self
-
-    @functools.wraps(load_state_dict)
-    def load_all(self: Module, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        before = loading_metadata.set(getattr(state_dict, "_metadata", None))
-        try:
-            return load_state_dict(self, state_dict, *args, **kwargs)
-        finally:
-            loading_metadata.reset(before)
-
-    for wrapper in (zero_all, require_all, load_all):
-        setattr(Module, wrapper.__name__, wrapper)
+def extend_module_methods() -> None:
+    """Makes `zero_grad`, `requires_grad_` and `load_state_dict` of any parent reach its handles."""
+    patch_module_methods(_zero_remote_grads, _set_remote_requires_grad)
 
 
-def _tell_handles(module: Module, function: Callable[..., None], flag: bool) -> None:
+def _zero_remote_grads(module: Module, set_to_none: bool) -> None:
+    _call_owners(module, _zero_grad, set_to_none)
+
+
+def _set_remote_requires_grad(module: Module, requires_grad: bool) -> None:
+    _call_owners(module, _requires_grad, requires_grad)
+
+
+def _call_owners(module: Module, function: Callable[..., None], flag: bool) -> None:
     if rrefs := [each.module_rref for each in module.modules() if isinstance(each, ModuleHandle)]:
         with outside_context():
             call_all([(rref, function, (rref, flag)) for rref in rrefs])
@@ -118,9 +92,9 @@ def _find_parameters(rref: RRef[Module], prefix: str, recurse: bool) -> Found:
 
 def _zero_grad(rref: RRef[Module], set_to_none: bool) -> None:
     module = rref.local_value()
-    clear = functools.partial(_zero_local_grads, module, set_to_none)
+    clear = functools.partial(zero_local_grads, module, set_to_none)
     worker().step(0, module.parameters(), clear, native.Access.CLEAR)
-    _tell_handles(module, _zero_grad, set_to_none)
+    _zero_remote_grads(module, set_to_none)
 
 
 def _requires_grad(rref: RRef[Module], requires_grad: bool) -> None:

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 
+from gradwire._torch.optimizers import GradScalerBase
 from gradwire.optim._optimizer import DistributedOptimizer
 
 
-class GradScaler(torch.amp.GradScaler):
+class GradScaler(GradScalerBase):
     """A `torch.amp.GradScaler` that takes a DistributedOptimizer too.
 
     The gradients are unscaled on their owners, and if one owner finds one that is not finite, none
@@ -39,14 +40,5 @@ class GradScaler(torch.amp.GradScaler):
             self._context_id = None
             optimizer._in_own_scaler = False
 
-    def _unscale_grads_(
-        self,
-        optimizer: torch.optim.Optimizer,
-        inv_scale: torch.Tensor,
-        found_inf: torch.Tensor,
-        allow_fp16: bool,
-    ) -> dict[torch.device, torch.Tensor]:
-        if not isinstance(optimizer, DistributedOptimizer):
-            return super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
-        finite = optimizer._unscale(self._context_id, inv_scale.item())
-        return {} if finite is None else {found_inf.device: found_inf.fill_(not finite)}
+    def _unscale_remote(self, optimizer: DistributedOptimizer, factor: float) -> bool | None:
+        return optimizer._unscale(self._context_id, factor)

@@ -7,11 +7,12 @@ from typing import Any, NoReturn
 import torch
 
 from gradwire._extension import native
+from gradwire._torch.optimizers import OptimizerBase
+from gradwire._torch.trees import on_cpu
 from gradwire._worker import worker
 from gradwire.optim._groups import Group, checked, complete, listed, select
 from gradwire.optim._shard import StateDict, join_state, split_state
 from gradwire.optim._spec import LibtorchTwin, OptimizerSpec
-from gradwire.rpc._call_all import on_cpu
 from gradwire.rpc._contexts import checked_id
 from gradwire.rpc._rref import RRef
 
@@ -32,7 +33,7 @@ class _StateOnOwners:
         return "<on the owners: see state_dict()>"
 
 
-class DistributedOptimizer(torch.optim.Optimizer):
+class DistributedOptimizer(OptimizerBase):
     """Steps each parameter on its owner, with one `optimizer_class(parameters, *args, **kwargs)`
     per owner.
 
@@ -135,24 +136,18 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> StateDict:
         """A copy on the CPU, laid out as by a plain optimizer over the same parameters."""
-        for pre_hook in self._optimizer_state_dict_pre_hooks.values():
-            pre_hook(self)
+        self._run_pre_save_hooks()
         # The CPU, whatever a device map says.
         parameters, reported, rest = on_cpu(self._coordinator.state(self._checked_groups()))
         groups = [
             copy.deepcopy(group | {"params": None}) | options
             for group, options in zip(self.param_groups, reported, strict=True)
         ]
-        whole = join_state((parameters, groups, rest), self._sizes)
-        for post_hook in self._optimizer_state_dict_post_hooks.values():
-            whole = _or_else(post_hook(self, whole), whole)
-        return whole
+        return self._run_post_save_hooks(join_state((parameters, groups, rest), self._sizes))
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Takes the state of a plain optimizer, or of a distributed one in any placement."""
-        whole = dict(state_dict)
-        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
-            whole = _or_else(pre_hook(self, whole), whole)
+        whole = self._run_pre_load_hooks(dict(state_dict))
         if missing := [key for key in ("state", "param_groups") if key not in whole]:
             raise ValueError(f"this is not the state dict of an optimizer: it lacks {missing}")
         saved = copy.deepcopy(whole["param_groups"])
@@ -171,8 +166,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             complete(group, options)
         self.param_groups = saved
         self._coordinator.set_sent_options(0, saved)
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
-            post_hook(self)
+        self._run_post_load_hooks()
 
     def __getstate__(self) -> dict[str, Any]:
         """Sent in a call, it arrives as another handle on the owners' optimizers."""
@@ -192,16 +186,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def __deepcopy__(self, memo: object) -> NoReturn:
         raise RuntimeError("cannot copy a DistributedOptimizer: use state_dict()")
 
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """The first thing that `torch.amp.GradScaler.step` asks of an optimizer."""
+    def _before_scaler_step(self) -> None:
         parameters = (each for group in self.param_groups for each in group["params"])
         if not self._in_own_scaler and any(isinstance(each, RRef) for each in parameters):
             raise TypeError(
                 "torch.amp.GradScaler cannot reach the gradients behind references: "
                 "use gradwire.optim.GradScaler in its place"
             )
-        return False
 
     def _unscale(self, context_id: int | None, factor: float) -> bool | None:
         return self._coordinator.unscale(_checked_context(context_id), factor)
@@ -242,7 +233,3 @@ def _reference_to(parameter: torch.Tensor | RRef[Any]) -> RRef[Any]:
 
 def _sizes_of(groups: list[Group]) -> list[int]:
     return [len(group["params"]) for group in groups]
-
-
-def _or_else(result: StateDict | None, given: StateDict) -> StateDict:
-    return given if result is None else result

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from gradwire._torch.trees import on_cpu
 from gradwire.optim import _separability
 from gradwire.optim._groups import Group, options_of
 from gradwire.optim._spec import OptimizerSpec
-from gradwire.rpc._call_all import on_cpu
 from gradwire.rpc._rref import RRef
 
 StateDict = dict[str, Any]

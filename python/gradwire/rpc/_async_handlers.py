@@ -12,6 +12,7 @@ import torch
 from gradwire import _worker
 from gradwire._extension import native
 from gradwire._serialization.exceptions import as_runtime_error
+from gradwire._torch.futures import NativeFuture
 
 
 def finish_later(pending: object, invocation: native.Invocation) -> None:
@@ -19,7 +20,7 @@ def finish_later(pending: object, invocation: native.Invocation) -> None:
     scope = native.Scope.current()
     if isinstance(pending, Coroutine):
         _loop.start(_InScope(_await(pending, invocation), scope))
-    elif isinstance(pending, torch._C.Future):
+    elif isinstance(pending, NativeFuture):
 
         def finish(done: Any) -> None:
             try:

@@ -1,23 +1,18 @@
-"""Calls that manage modules on their owners, and moving their values to the CPU."""
+"""Runs calls on several owners at once."""
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
-
-import torch
-from torch.utils._pytree import tree_map_only
+from typing import Any
 
 from gradwire.rpc._future import Future
 from gradwire.rpc._rref import DEFAULT_TIMEOUT, RRef
 
-T = TypeVar("T")
-
-# A reference that stands for its owner, a function, and its arguments.
+# A reference whose owner is the callee, a function, and its arguments.
 CallSpec = tuple[RRef[Any], Callable[..., Any], tuple[Any, ...]]
 
 
 def call_all(calls: Sequence[CallSpec]) -> list[Any]:
-    """Runs them all at once, this worker's on this thread, and returns their results.
+    """Runs the calls at once, this worker's on this thread, and returns their results.
 
     Waits for all before it raises, so that no owner is still at work when the caller goes on.
     """
@@ -38,12 +33,3 @@ def call_all(calls: Sequence[CallSpec]) -> list[Any]:
     for i, future in futures.items():
         results[i] = future.value()
     return results
-
-
-def on_cpu(value: T, copy: bool = False) -> T:
-    """With every tensor in it detached and on the CPU, where it needs no device map to travel."""
-
-    def moved(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.detach().to("meta" if tensor.is_meta else "cpu", copy=copy)
-
-    return cast(T, tree_map_only(torch.Tensor, moved, value))

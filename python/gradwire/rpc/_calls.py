@@ -6,6 +6,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
+from gradwire._torch.futures import mark_async_execution
 from gradwire._worker import WorkerInfo, worker
 from gradwire.rpc._future import Future
 from gradwire.rpc._rref import DEFAULT_TIMEOUT, RRef, wrap_handle
@@ -105,5 +106,5 @@ def async_execution(fn: F) -> F:
     def marked(*args: Any, **kwargs: Any) -> Any:
         return fn(*args, **kwargs)
 
-    marked._wrapped_async_rpc_function = fn  # type: ignore[attr-defined]
+    mark_async_execution(marked, fn)
     return marked  # type: ignore[return-value]

@@ -8,11 +8,10 @@ from typing import Any, TypeVar
 import torch
 
 from gradwire._extension import native
+from gradwire._torch.futures import NativeFuture
 
 T = TypeVar("T")
 S = TypeVar("S")
-
-_Base = torch._C.Future
 
 
 class Future(torch.futures.Future[T]):
@@ -24,7 +23,7 @@ class Future(torch.futures.Future[T]):
 
     def __init__(self) -> None:
         """Whoever makes one sets `_completion`."""
-        _Base.__init__(self, [])
+        NativeFuture.__init__(self, [])
 
     def wait(self) -> T:
         self._completion.wait()

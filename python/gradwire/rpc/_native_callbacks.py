@@ -14,6 +14,7 @@ from gradwire._serialization.exceptions import (
 )
 from gradwire._serialization.main_definitions import is_defined_on
 from gradwire._serialization.pickling import Reference
+from gradwire._torch.ddp import replicated_parameters
 from gradwire.rpc._async_handlers import finish_later
 from gradwire.rpc._registry import defined_function
 from gradwire.rpc._rref import RRef, wrap_handle
@@ -53,12 +54,6 @@ def loads(data: bytes, tensors: list[torch.Tensor], rrefs: list[Reference]) -> A
         raise
     except Exception as error:
         raise as_runtime_error(error) from error.__cause__
-
-
-def replicated_parameters(sink: Any) -> list[torch.Tensor]:
-    """The parameters that DDP may write, given the node that it puts behind its outputs."""
-    module = sink.ddp_weakref()
-    return [] if module is None else [p for p in module._module_parameters if p.requires_grad]
 
 
 def warn(message: str) -> None:

@@ -5,7 +5,10 @@ import numbers
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from gradwire._extension import native
 from gradwire.rpc._device_maps import DeviceMap, DeviceType, merged
+
+_DEFAULTS = native.default_options()
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -14,21 +17,21 @@ class Options:
 
     __module__ = "gradwire.rpc"
 
-    init_method: str = "env://"
+    init_method: str = _DEFAULTS["init_method"]
     """`env://` (MASTER_ADDR and MASTER_PORT), `tcp://HOST:PORT` or `file://PATH`."""
-    rpc_timeout: float = 60.0
+    rpc_timeout: float = _DEFAULTS["rpc_timeout"]
     """For each call that has none of its own, and for each wait of a backward pass."""
-    join_timeout: float = 600.0
+    join_timeout: float = _DEFAULTS["join_timeout"]
     """How long to wait for the other workers to start."""
-    failure_timeout: float = 30.0
+    failure_timeout: float = _DEFAULTS["failure_timeout"]
     """How long a worker may stay silent before it counts as lost."""
-    num_worker_threads: int = 16
+    num_worker_threads: int = _DEFAULTS["num_worker_threads"]
     """How many functions may run at once. One that waits for gradwire does not count."""
-    transport: Literal["auto", "tcp"] = "auto"
+    transport: Literal["auto", "tcp"] = _DEFAULTS["transport"]
     """"auto" takes shared memory to workers on this host, and TCP to the others."""
-    encrypt: bool = True
+    encrypt: bool = _DEFAULTS["encrypt"]
     """A TCP link is always authenticated, and is encrypted unless both its ends turn this off."""
-    ucx: bool = False
+    ucx: bool = _DEFAULTS["ucx"]
     """Moves large tensors by UCX, to workers that set this too. Needs `encrypt=False`."""
     device_maps: dict[str, DeviceMap] = dataclasses.field(default_factory=dict)
     """What `set_device_map` has been given, by the name of the callee."""

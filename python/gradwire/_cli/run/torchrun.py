@@ -7,8 +7,7 @@ import socket
 import sys
 from collections.abc import Sequence
 
-from torch._C._distributed_c10d import TCPStore
-from torch.distributed import run
+from torch.distributed import TCPStore, run
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
