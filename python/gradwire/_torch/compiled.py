@@ -3,8 +3,8 @@
 import functools
 import pickle
 import sys
-import threading
 import types
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +13,9 @@ import torch
 
 _MOST_KEPT = 128
 
-# Compiled functions by what was sent, oldest first. `_lock` guards it.
-_kept: dict[object, Callable[..., Any]] = {}
-_lock = threading.Lock()
+# Compiled functions by what was sent, oldest first. A lock might be held at a fork, so each
+# change is one operation, which the GIL makes atomic.
+_kept = OrderedDict[object, Callable[..., Any]]()
 
 
 def is_compiler(obj: object) -> bool:
@@ -74,9 +74,7 @@ def _compile(compiler: Any, function: Callable[..., Any], digest: bytes | None) 
         return compiler(function)
     key = digest, getattr(function, "__code__", None)
     if (compiled := _kept.get(key)) is None:
-        compiled = compiler(function)
-        with _lock:
-            compiled = _kept.setdefault(key, compiled)
-            if len(_kept) > _MOST_KEPT:
-                del _kept[next(iter(_kept))]
+        compiled = _kept.setdefault(key, compiler(function))
+        if len(_kept) > _MOST_KEPT:
+            _kept.popitem(last=False)
     return compiled

@@ -1,11 +1,19 @@
-"""The private hooks of `torch.optim.Optimizer` and `torch.amp.GradScaler`."""
+"""The private hooks of `torch.optim.Optimizer` and `GradScaler`, and the global step hook."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 _StateDict = dict[str, Any]
+
+
+@functools.cache
+def hook_all_steps(hook: Callable[[torch.optim.Optimizer, Any, Any], None]) -> None:
+    """Runs `hook` after each step of every optimizer in this process, from now on."""
+    register_optimizer_step_post_hook(hook)
 
 
 class OptimizerBase(torch.optim.Optimizer):

@@ -9,7 +9,9 @@ from typing import Any, NoReturn, TypeVar
 import torch
 
 from gradwire import _worker
+from gradwire._extension import native
 from gradwire._torch.modules import Convert, Problems, State
+from gradwire._torch.trees import tensors_in
 from gradwire._worker import worker
 from gradwire.nn import _checkpoints, _placement
 from gradwire.nn._building import build_ordered
@@ -22,6 +24,7 @@ from gradwire.rpc._rref import DEFAULT_TIMEOUT, RRef
 M = TypeVar("M", bound="RemoteModule")
 
 _HANDLE_FIELDS = {"on", "device", "module_rref", *vars(torch.nn.Module())} - {"training"}
+_CONTAINERS = (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict)
 _REPR_TIMEOUT = 5
 _NOT_PICKLABLE = (
     "Cannot pickle RemoteModule in python pickler. RemoteModule can only be pickled when using RPC"
@@ -146,28 +149,62 @@ class RemoteModule(ModuleHandle):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Sets the attribute on the module too, unless it is the handle's or a subclass's own."""
-        if self._is_of_the_module(name, sys._getframe(1)):
-            if not isinstance(value, torch.nn.Module | torch.nn.Parameter):
-                # Libraries tag modules with private names, and with values that cannot travel.
-                if not name.startswith("_") or self._on_owner(_has_attribute, name):
-                    self._on_owner(_set_attribute, name, value)
-            elif self._on_owner(_has_attribute, name):
-                raise AttributeError(
-                    f"cannot assign a {type(value).__name__} to '{name}' of a RemoteModule: the "
-                    "module on the owner would get a copy, which no longer shares its weights. "
-                    "Assign it on the owner, through get_module_rref(), or use load_state_dict"
-                )
+        setter = _caller_of("__setattr__")
+        if isinstance(value, (torch.nn.Module, torch.nn.Parameter, torch.nn.Buffer)):
+            self._check_local_member(name, value, setter)
+        elif self._is_module_attribute(name, setter):
+            self._set_on_owner(name, value)
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
-        super().__delattr__(name)
-        if self._is_of_the_module(name, sys._getframe(1)):
-            self._on_owner(_delete_attribute, name)
+        is_remote = self._is_module_attribute(name, _caller_of("__delattr__"))
+        deleted = is_remote and self._on_owner(_delete_attribute, name)
+        if not deleted or hasattr(self, name):
+            super().__delattr__(name)
 
-    def _is_of_the_module(self, name: str, setter: FrameType) -> bool:
+    def add_module(self, name: str, module: torch.nn.Module | None) -> None:
+        self._check_local_member(name, module, _caller_of("add_module", "register_module"))
+        super().add_module(name, module)
+
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        self._check_local_member(name, param, _caller_of("register_parameter"))
+        super().register_parameter(name, param)
+
+    def register_buffer(
+        self, name: str, tensor: torch.Tensor | None, persistent: bool = True
+    ) -> None:
+        self._check_local_member(name, tensor, _caller_of("register_buffer"))
+        super().register_buffer(name, tensor, persistent)
+
+    def _is_module_attribute(self, name: str, setter: FrameType) -> bool:
         is_built = "module_rref" in vars(self)
         is_own = name in _HANDLE_FIELDS or hasattr(type(self), name)
         return is_built and not is_own and setter.f_locals.get("self") is not self
+
+    def _check_local_member(self, name: str, member: object, setter: FrameType) -> None:
+        """A new submodule, parameter or buffer stays on the handle, where `forward` ignores it."""
+        if not self._is_module_attribute(name, setter):
+            return
+        if self._on_owner(_would_use, name, isinstance(member, torch.nn.Module)):
+            raise AttributeError(
+                f"cannot assign a {type(member).__name__} to '{name}' of a RemoteModule: the "
+                "module on the owner would get a copy, no longer tied to the original. "
+                "Assign it on the owner, through get_module_rref(), or use load_state_dict"
+            )
+
+    def _set_on_owner(self, name: str, value: object) -> None:
+        # Libraries tag modules with private names, and with values that cannot be sent.
+        if name.startswith("_") and not self._on_owner(_would_use, name, False):
+            return
+        is_recording = native.current_context() and torch.is_grad_enabled()
+        if not is_recording and any(tensor.requires_grad for tensor in tensors_in(value)):
+            raise AttributeError(
+                f"cannot assign a tensor that requires grad to '{name}' of a RemoteModule while no "
+                "autograd context records: no gradient would come back from the owner's copy. "
+                "Assign it inside the context, or detach it"
+            )
+        rref = self.module_rref
+        worker().call(rref, _set_attribute, (rref, name, value), None, DEFAULT_TIMEOUT)
 
     def __deepcopy__(self: M, memo: dict[Any, Any]) -> M:
         """Copying the reference copies the module on its owner, and keeps tied weights tied."""
@@ -205,6 +242,14 @@ def _assemble(
     return module
 
 
+def _caller_of(*methods: str) -> FrameType:
+    """The frame that called the running method, past the overrides and aliases with these names."""
+    frame = sys._getframe(1)
+    while frame.f_code.co_name in methods and frame.f_back is not None:
+        frame = frame.f_back
+    return frame
+
+
 def _parse(remote_device: str) -> tuple[str | int, str]:
     if not isinstance(remote_device, str):
         raise TypeError(f"remote_device must be a string, not {remote_device!r}")
@@ -232,14 +277,17 @@ def _repr(rref: RRef[torch.nn.Module]) -> str:
     return repr(rref.local_value())
 
 
-def _has_attribute(rref: RRef[torch.nn.Module], name: str) -> bool:
-    return hasattr(rref.local_value(), name)
+def _would_use(rref: RRef[torch.nn.Module], name: str, is_submodule: bool) -> bool:
+    module = rref.local_value()
+    return hasattr(module, name) or (is_submodule and isinstance(module, _CONTAINERS))
 
 
 def _set_attribute(rref: RRef[torch.nn.Module], name: str, value: object) -> None:
     setattr(rref.local_value(), name, value)
 
 
-def _delete_attribute(rref: RRef[torch.nn.Module], name: str) -> None:
-    if _has_attribute(rref, name):
-        delattr(rref.local_value(), name)
+def _delete_attribute(rref: RRef[torch.nn.Module], name: str) -> bool:
+    module = rref.local_value()
+    if exists := hasattr(module, name):
+        delattr(module, name)
+    return exists

@@ -23,8 +23,13 @@ from gradwire.rpc._rref import DEFAULT_TIMEOUT, RRef
 # A parameter's name and a reference to it, under a key that is the same for a tied one.
 Found = dict[tuple[str, int], tuple[str, RRef[Parameter]]]
 
-# The modules that hold a handle, and whose parameters or modules have been listed.
-listed_parents = weakref.WeakSet[Module]()
+_parents = weakref.WeakValueDictionary[int, Module]()
+
+
+def listed_parents() -> list[Module]:
+    """The modules that hold a handle, and whose parameters or modules have been listed."""
+    # `valuerefs` copies in one step. Iterating would fail when another thread adds a parent.
+    return [parent for ref in _parents.valuerefs() if (parent := ref()) is not None]
 
 
 class ModuleHandle(ProxyModule):
@@ -41,11 +46,10 @@ class ModuleHandle(ProxyModule):
 
     def _note_parent(self, visited: set[Module], prefix: str) -> None:
         """Finds the module whose listing has reached this handle, among those that it visited."""
-        if any(
-            each in visited and submodule_at(each, prefix) is self for each in list(listed_parents)
-        ):
-            return
-        listed_parents.update(each for each in visited if submodule_at(each, prefix) is self)
+        for candidates in ([each for each in listed_parents() if each in visited], visited):
+            if found := {id(e): e for e in candidates if submodule_at(e, prefix) is self}:
+                _parents.update(found)
+                return
 
     def _on_owner(
         self, function: Callable[..., Any], *args: object, timeout: float = DEFAULT_TIMEOUT

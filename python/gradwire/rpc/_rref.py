@@ -197,6 +197,7 @@ def _copy_of_value(rref: RRef[T], memo: dict[Any, Any]) -> T:
 
 def _copy_on_owner(rref: RRef[T], memos: _Memos) -> tuple[RRef[T], _Memos]:
     """Takes and returns the memos of all workers, so that ties and cycles among them are kept."""
+    native.hold_parameters()  # so that another trainer's step does not land in half of the copy
     name = rref.owner_name()
     own = memos.pop(name, None) or RRef({})
     memo = own.local_value()

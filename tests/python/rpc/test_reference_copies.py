@@ -12,7 +12,7 @@ from callees import parameters_of
 from gradwire import rpc
 from gradwire.nn import RemoteModule
 from gradwire.optim import DistributedOptimizer
-from jobs import job
+from jobs import eventually, job
 
 
 def values_of(rrefs):
@@ -37,6 +37,44 @@ def test_a_deep_copy_has_its_own_values_on_the_same_owners():
     for original, twin in zip(originals, copy.deepcopy(originals), strict=True):
         original.rpc_sync().append(2)
         assert (twin.to_here(), twin.owner()) == ([1], original.owner())
+
+
+def wide_model():
+    return nn.ParameterList(torch.zeros(1) for _ in range(200))
+
+
+_stop_stepping = threading.Event()
+
+
+def step_until_stopped(model):
+    parameters = model.remote_parameters()
+    optimizer = DistributedOptimizer(CountingSteps, parameters)
+    while not _stop_stepping.is_set():
+        optimizer.step()
+
+
+def stop_stepping():
+    _stop_stepping.set()
+
+
+class CountingSteps(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.detach().add_(1)
+
+
+@job(workers=3)
+def test_a_copy_has_the_weights_of_one_step_while_another_trainer_steps(optimizers_imported):
+    model = RemoteModule("w1", wide_model)
+    stepping = rpc.rpc_async("w2", step_until_stopped, (model,))
+    eventually(lambda: stepping.done() or model.state_dict()["0"].item() > 0)
+    for _ in range(5):
+        assert len({weight.item() for weight in copy.deepcopy(model).state_dict().values()}) == 1
+    rpc.rpc_sync("w2", stop_stepping)
+    stepping.wait()
 
 
 @job(workers=3)
