@@ -1,7 +1,8 @@
 """Keeps the identity of classes, and of functions from `__main__`, that travel by value.
 
 cloudpickle writes each arriving copy of a class over the class that the process has, even over the
-original. Here an original that comes back is left as it is, and a copy only moves to a newer state.
+original. Here an original that comes back is left as it is, and a copy is overwritten only after
+its original has changed, so that the copy keeps what its methods store in the class or in globals.
 """
 
 import dataclasses
@@ -26,6 +27,7 @@ class _Label(NamedTuple):
 
     token: bytes  # the same for an original and all its copies
     version: int  # when the original was pickled, by the count of its process
+    digest: bytes | None  # of the original's pickle, if it is a class without tensors
     name: str
     fingerprints: tuple[bytes, ...]
 
@@ -39,6 +41,10 @@ class _Registry:
         default_factory=weakref.WeakKeyDictionary
     )
     copies: weakref.WeakKeyDictionary[Any, _Label] = dataclasses.field(
+        default_factory=weakref.WeakKeyDictionary
+    )
+    # For each copy of a class: the attributes that it last received.
+    attributes: weakref.WeakKeyDictionary[type, set[str]] = dataclasses.field(
         default_factory=weakref.WeakKeyDictionary
     )
     # Originals, and copies of classes. Each message has its own copy of a function.
@@ -59,7 +65,9 @@ def is_copy(definition: object) -> bool:
     return definition in _registry.copies
 
 
-def with_identity(definition: Any, reduction: tuple[Any, ...], version: int, in_main: bool) -> Any:
+def with_identity(
+    definition: Any, reduction: tuple[Any, ...], version: int, digest: bytes | None, in_main: bool
+) -> Any:
     """Wraps the reduction that sends `definition` by value."""
     make, args = reduction[:2]
     state, _, _, set_state = reduction[2:] or (None,) * 4
@@ -71,7 +79,7 @@ def with_identity(definition: Any, reduction: tuple[Any, ...], version: int, in_
         if (label := _registry.copies.get(definition)) is None:
             token = _registry.originals.setdefault(definition, uuid.uuid4().bytes)
             _registry.by_token[token] = definition
-            label = _Label(token, version, name, fingerprints)
+            label = _Label(token, version, digest, name, fingerprints)
     plain = tuple(label)
     return _find_or_make, (plain, make, args), (plain, set_state, state), None, None, _update
 
@@ -101,19 +109,27 @@ def _find_or_make(fields: tuple[Any, ...], make: Callable[..., Any], args: tuple
     with _registry.lock:
         if isinstance(made, type):
             made = _registry.by_token.setdefault(label.token, made)
-        _registry.copies.setdefault(made, label._replace(version=_NO_STATE_YET))
+        _registry.copies.setdefault(made, label._replace(version=_NO_STATE_YET, digest=None))
     return made
 
 
-def _update(definition: object, contents: tuple[tuple[Any, ...], _SetState, object]) -> None:
+def _update(definition: object, contents: tuple[tuple[Any, ...], _SetState, Any]) -> None:
     fields, set_state, state = contents
     label = _Label(*fields)
     with _registry.lock:
         held = _registry.copies.get(definition)
         if held is not None and held.version < label.version:
-            if set_state is not None:
+            if set_state is not None and (label.digest is None or label.digest != held.digest):
                 set_state(definition, state)
+                if isinstance(definition, type):
+                    _delete_stale_attributes(definition, set(state[0]))
             _registry.copies[definition] = label
+
+
+def _delete_stale_attributes(kind: type, received: set[str]) -> None:
+    for name in (_registry.attributes.get(kind, set()) - received) & vars(kind).keys():
+        delattr(kind, name)
+    _registry.attributes[kind] = received
 
 
 def _forget_in_child() -> None:

@@ -99,6 +99,9 @@ class _CloudPickler(cloudpickle.Pickler, _Pickler):  # type: ignore[misc]
         if in_main and self.obstacle is not None:
             return _reduce_to_name(definition.__qualname__, self.obstacle)
         self.sent_main |= in_main
+        if isinstance(definition, type):
+            # Pickling a first instance would add this cache to the class, and change its digest.
+            copyreg._slotnames(definition)  # type: ignore[attr-defined]
         if isinstance(definition, _CACHED_FUNCTION):
             reduced = reduce_cached_function(definition)
         elif (reduced := reduce_compiled(definition, self.digest_of)) is NotImplemented:
@@ -107,7 +110,8 @@ class _CloudPickler(cloudpickle.Pickler, _Pickler):  # type: ignore[misc]
             return reduced
         is_class = isinstance(definition, type) and len(reduced) > 2  # not a built-in one
         if is_class or in_main or is_copy(definition):
-            return with_identity(definition, reduced, self.version, in_main)
+            digest = self.digest_of(definition) if is_class and not is_copy(definition) else None
+            return with_identity(definition, reduced, self.version, digest, in_main)
         return reduced
 
     def reduce_by_value(self, definition: Any) -> Any:
@@ -126,7 +130,10 @@ class _CloudPickler(cloudpickle.Pickler, _Pickler):  # type: ignore[misc]
         trial = _CloudPickler(file, pickle.HIGHEST_PROTOCOL)
         trial.tensors, trial.rrefs = [], []
         trial.reader, trial.obstacle = self.reader, self.obstacle
-        trial.dump(value)
+        try:
+            trial.dump(value)
+        except Exception:  # the real pickler raises it again, and knows the way out
+            return None
         return None if trial.tensors or trial.rrefs else hashlib.blake2b(file.getvalue()).digest()
 
 
@@ -278,8 +285,7 @@ class _Reduced:
 def _take_linked(index: int, rebuilt: object, sent_as: str) -> torch.Tensor:
     """`rebuilt`, with the place in the graph of the tensor that travelled beside it."""
     linked = _loading.tensors[index]
-    if isinstance(rebuilt, torch.Tensor) and rebuilt.grad_fn is not None:
-        return rebuilt  # it is made from tensors that are linked themselves
+    # A `grad_fn` of `rebuilt` proves nothing: torch's own reduction gives an alias of a new leaf.
     if not isinstance(rebuilt, torch.Tensor) or _form_of(rebuilt) != _form_of(linked):
         raise RuntimeError(
             f"cannot record the gradient of a {sent_as}, whose own way of pickling changes its "

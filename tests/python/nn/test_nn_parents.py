@@ -104,10 +104,10 @@ def test_local_layers_train_on_after_their_job_has_ended():
 @job()
 def test_threads_may_list_new_parents_at_once():
     def count_parameters(handle):
-        parents = [nn.Sequential(handle) for _ in range(150)]
+        parents = [nn.Sequential(handle) for _ in range(400)]
         return sum(len(list(each.parameters())) for each in parents)
 
-    sys.setswitchinterval(1e-5)
+    sys.setswitchinterval(1e-6)
     with ThreadPoolExecutor(3) as threads:
         handles = [RemoteModule("w1", nn.Linear, (1, 1))] * 3
         assert list(threads.map(count_parameters, handles)) == [0] * 3

@@ -74,6 +74,31 @@ def test_a_copy_of_a_class_follows_the_original_and_never_goes_back():
     assert rpc.rpc_sync("w1", rpc.rpc_sync, ("w2", getattr, (Config(), "rate"))) == 3
 
 
+@job()
+def test_a_copy_of_a_class_keeps_its_own_state_until_the_original_changes():
+    log = []
+
+    class Base:
+        step = 1
+
+    class Counter(Base):
+        count, step = 0, 10
+
+        def bump(self):
+            Counter.count += self.step
+            log.append(None)
+            return Counter.count, len(log)
+
+    counters, counts = [], []
+    for _ in range(3):
+        counters.append(rpc.remote("w1", Counter))
+        counts.append(counters[-1].rpc_sync().bump())
+    assert counts == [(10, 1), (20, 2), (30, 3)]
+    assert rpc.rpc_sync("w1", Counter().bump) == (40, 4)
+    del Counter.step
+    assert rpc.remote("w1", Counter).rpc_sync().bump() == (1, 1)
+
+
 _graphs = []
 
 

@@ -77,6 +77,25 @@ def test_gradients_reach_a_subclass_with_its_own_reduction(tmp_path):
     assert plain.grad.tolist() == [1, 1]
 
 
+class Delegating(torch.Tensor):
+    def __reduce_ex__(self, protocol):
+        return super().__reduce_ex__(protocol)
+
+
+def new_delegating_leaf():
+    return torch.ones(2).as_subclass(Delegating).requires_grad_()
+
+
+@job()
+def test_gradients_reach_a_subclass_whose_reduction_is_torchs():
+    here, there = new_delegating_leaf(), rpc.remote("w1", new_delegating_leaf)
+    with autograd.context():
+        rpc.rpc_sync("w1", torch.dot, (here, here)).backward()
+        there.to_here().square().sum().backward()
+    assert here.grad.tolist() == [2, 2]
+    assert rpc.rpc_sync("w1", lambda: there.local_value().grad.tolist()) == [2, 2]
+
+
 def seeded_layers():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
