@@ -50,7 +50,7 @@ def run(folder: Path, steps: int, kills: set[int]) -> None:
     url = f"file://{folder}/store"
     server = Server(url)
 
-    def play_fate(step: int) -> None:
+    def inject_fault(step: int) -> None:
         nonlocal server
         if step in kills:
             kills.remove(step)
@@ -59,7 +59,7 @@ def run(folder: Path, steps: int, kills: set[int]) -> None:
             server = Server(url)
 
     join("trainer", 0, url)
-    train(folder / "checkpoint.pt", steps, before_step=play_fate)
+    train(folder / "checkpoint.pt", steps, before_step=inject_fault)
     server.dismiss()
     rpc.shutdown()
 

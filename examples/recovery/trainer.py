@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from gradwire import WorkerLost, autograd, rpc
 
 CHECKPOINT_INTERVAL = 20
-PATIENCE = 60  # Seconds to wait for a server.
+SERVER_TIMEOUT = 60  # Seconds to wait for a server.
 
 
 class Half:
@@ -44,7 +44,7 @@ def server_half() -> Half:
 
 def reach_server() -> rpc.RRef[Half]:
     """Makes the server's half on whichever worker has that name next."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + SERVER_TIMEOUT
     while True:
         try:
             rpc.rpc_sync("server", os.getpid)

@@ -11,7 +11,7 @@ _Run = Callable[[], None]
 
 
 class _Loader:
-    """Loads a module by calling `around(module, run)`, where `run` executes its usual code."""
+    """A loader that calls `around(module, run)`, where `run` executes the module's usual code."""
 
     def __init__(self, spec: ModuleSpec, around: Callable[[ModuleType, _Run], None]) -> None:
         self._spec = spec
@@ -43,6 +43,8 @@ def _find_after(finder: Any, name: str, path: _Path) -> ModuleSpec | None:
 
 
 class _TorchWatcher:
+    """A finder that runs an action once torch has been imported."""
+
     def __init__(self, action: _Run) -> None:
         self._action = action
         self._depth = 0

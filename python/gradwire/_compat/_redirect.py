@@ -52,7 +52,7 @@ def redirect() -> None:
     extension = sys.modules.get(_EXTENSION) or ModuleType(_EXTENSION)
     if getattr(extension, "_is_current_rpc_agent_set", lambda: False)():
         raise RuntimeError("call gradwire.install() before init_rpc: PyTorch's RPC is running")
-    successors = {id(old): (old, new) for old, new in _replacements()}
+    replacements = {id(old): (old, new) for old, new in _replacements()}
 
     for name in [name for name in sys.modules if name.startswith(f"{_RPC}.")]:
         del sys.modules[name]
@@ -69,7 +69,7 @@ def redirect() -> None:
     vars(extension).update({name: getattr(rpc, name) for name in _IN_EXTENSION})
     sys.modules[_EXTENSION] = vars(torch._C)["_distributed_rpc"] = extension
 
-    _replace_globals(successors)
+    _replace_globals(replacements)
     # On a torch without RPC, DDP has concluded that no output can be a reference.
     ddp = importlib.import_module("torch.nn.parallel.distributed")
     vars(ddp).update(RPC_AVAILABLE=True, RRef=rpc.RRef)
@@ -83,16 +83,16 @@ def _replacements() -> Iterator[tuple[object, object]]:
             continue
         yield old, new
         for attribute, value in vars(old).items():
-            successor = getattr(new, attribute, None)
-            if _is_ours(successor):
-                yield value, successor
+            replacement = getattr(new, attribute, None)
+            if _is_ours(replacement):
+                yield value, replacement
 
 
 def _is_ours(value: object) -> bool:
     return callable(value) and str(getattr(value, "__module__", "")).startswith("gradwire")
 
 
-def _replace_globals(successors: dict[int, tuple[object, object]]) -> None:
+def _replace_globals(replacements: dict[int, tuple[object, object]]) -> None:
     """Repairs what `from torch.distributed.rpc import ...` has already copied into any module."""
     # TorchScript casts to the C++ class whatever it finds to be a PyRRef.
     spared = sys.modules.get("torch._jit_internal"), "PyRRef"
@@ -101,5 +101,5 @@ def _replace_globals(successors: dict[int, tuple[object, object]]) -> None:
             continue
         namespace = object.__getattribute__(module, "__dict__")  # does not wake a lazy module
         for name, value in list(namespace.items()):
-            if id(value) in successors and (module, name) != spared:
-                namespace[name] = successors[id(value)][1]
+            if id(value) in replacements and (module, name) != spared:
+                namespace[name] = replacements[id(value)][1]

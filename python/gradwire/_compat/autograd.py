@@ -1,4 +1,4 @@
-"""Stands for `torch.distributed.autograd`."""
+"""Replaces `torch.distributed.autograd`."""
 
 from gradwire.autograd import attach, backward, context, get_gradients
 

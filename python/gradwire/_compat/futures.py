@@ -1,4 +1,4 @@
-"""Stands for `torch.futures.wait_all`, with which programs wait for their calls."""
+"""Replaces `torch.futures.wait_all`, with which programs wait for their calls."""
 
 from typing import Any
 

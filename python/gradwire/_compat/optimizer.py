@@ -1,4 +1,4 @@
-"""Stands for `torch.distributed.optim.optimizer`."""
+"""Replaces `torch.distributed.optim.optimizer`."""
 
 from gradwire.optim import DistributedOptimizer
 

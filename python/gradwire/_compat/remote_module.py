@@ -1,4 +1,4 @@
-"""Stands for `torch.distributed.nn.api.remote_module`."""
+"""Replaces `torch.distributed.nn.api.remote_module`."""
 
 from gradwire.nn import RemoteModule
 

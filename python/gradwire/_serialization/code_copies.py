@@ -22,8 +22,8 @@ _SetState = Callable[[Any, Any], object] | None
 _NO_STATE_YET = -1
 
 
-class _Label(NamedTuple):
-    """What travels beside the value of a definition."""
+class _Identity(NamedTuple):
+    """The header that is sent with the value of a definition."""
 
     token: bytes  # the same for an original and all its copies
     version: int  # when the original was pickled, by the count of its process
@@ -34,13 +34,13 @@ class _Label(NamedTuple):
 
 @dataclasses.dataclass
 class _Registry:
-    """The definitions that have left or reached this process. `lock` guards all of it."""
+    """A table of the definitions that this process has sent or received. `lock` guards it."""
 
     lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
     originals: weakref.WeakKeyDictionary[Any, bytes] = dataclasses.field(
         default_factory=weakref.WeakKeyDictionary
     )
-    copies: weakref.WeakKeyDictionary[Any, _Label] = dataclasses.field(
+    copies: weakref.WeakKeyDictionary[Any, _Identity] = dataclasses.field(
         default_factory=weakref.WeakKeyDictionary
     )
     # For each copy of a class: the attributes that it last received.
@@ -76,11 +76,11 @@ def with_identity(
     name = definition.__qualname__
     fingerprints = fingerprints_of(name) if in_main else ()
     with _registry.lock:
-        if (label := _registry.copies.get(definition)) is None:
+        if (identity := _registry.copies.get(definition)) is None:
             token = _registry.originals.setdefault(definition, uuid.uuid4().bytes)
             _registry.by_token[token] = definition
-            label = _Label(token, version, digest, name, fingerprints)
-    plain = tuple(label)
+            identity = _Identity(token, version, digest, name, fingerprints)
+    plain = tuple(identity)
     return _find_or_make, (plain, make, args), (plain, set_state, state), None, None, _update
 
 
@@ -99,31 +99,32 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
 
 
 def _find_or_make(fields: tuple[Any, ...], make: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    label = _Label(*fields)
-    if (own := own_definition(label.name, label.fingerprints)) is not None:
+    identity = _Identity(*fields)
+    if (own := own_definition(identity.name, identity.fingerprints)) is not None:
         return own
     with _registry.lock:
-        if (known := _registry.by_token.get(label.token)) is not None:
+        if (known := _registry.by_token.get(identity.token)) is not None:
             return known
     made = make(*args)  # which may run the user's code
     with _registry.lock:
         if isinstance(made, type):
-            made = _registry.by_token.setdefault(label.token, made)
-        _registry.copies.setdefault(made, label._replace(version=_NO_STATE_YET, digest=None))
+            made = _registry.by_token.setdefault(identity.token, made)
+        _registry.copies.setdefault(made, identity._replace(version=_NO_STATE_YET, digest=None))
     return made
 
 
 def _update(definition: object, contents: tuple[tuple[Any, ...], _SetState, Any]) -> None:
     fields, set_state, state = contents
-    label = _Label(*fields)
+    identity = _Identity(*fields)
     with _registry.lock:
         held = _registry.copies.get(definition)
-        if held is not None and held.version < label.version:
-            if set_state is not None and (label.digest is None or label.digest != held.digest):
+        if held is not None and held.version < identity.version:
+            has_changed = identity.digest is None or identity.digest != held.digest
+            if set_state is not None and has_changed:
                 set_state(definition, state)
                 if isinstance(definition, type):
                     _delete_stale_attributes(definition, set(state[0]))
-            _registry.copies[definition] = label
+            _registry.copies[definition] = identity
 
 
 def _delete_stale_attributes(kind: type, received: set[str]) -> None:

@@ -34,7 +34,7 @@ def _cached_subclass(kind: Any) -> type[BaseException]:
     namespace = {
         "__module__": kind.__module__,
         "__qualname__": kind.__qualname__,
-        "__reduce__": lambda error: _Portable(error, ()).__reduce__(),
+        "__reduce__": lambda error: _PicklableError(error, ()).__reduce__(),
         "_gradwire_original": kind,
     }
     bases = (RuntimeError,) if kind is Exception else (kind, RuntimeError)
@@ -56,23 +56,23 @@ def parts_of(error: BaseException) -> Parts:
     return tuple(arguments), attributes
 
 
-def portable_parts_of(error: BaseException, outer: tuple[BaseException, ...] = ()) -> Parts:
+def picklable_parts_of(error: BaseException, outer: tuple[BaseException, ...] = ()) -> Parts:
     """Parts that are sure to survive pickling. `outer` are the exceptions that hold this one."""
     inside = (*outer, error)
     arguments, attributes = parts_of(error)
     args = attributes.pop("args")
     # A part that appears twice, as most do, is converted once.
     parts = {id(part): part for part in (*arguments, *args, *attributes.values())}
-    portable = {key: _portable(part, inside) for key, part in parts.items()}
-    attributes = {name: portable[id(part)] for name, part in attributes.items()}
-    attributes["args"] = tuple(portable[id(part)] for part in args)
-    return tuple(portable[id(part)] for part in arguments), attributes
+    picklable = {key: _picklable(part, inside) for key, part in parts.items()}
+    attributes = {name: picklable[id(part)] for name, part in attributes.items()}
+    attributes["args"] = tuple(picklable[id(part)] for part in args)
+    return tuple(picklable[id(part)] for part in arguments), attributes
 
 
-def assemble(kind: type[BaseException], widen: bool, parts: Parts) -> BaseException:
+def assemble(kind: type[BaseException], add_runtime_base: bool, parts: Parts) -> BaseException:
     arguments, attributes = parts
     base = _builtin_base(kind)
-    error = base.__new__(with_runtime_error_base(kind) if widen else kind, *arguments)
+    error = base.__new__(with_runtime_error_base(kind) if add_runtime_base else kind, *arguments)
     base.__init__(error, *arguments)
     for name, item in attributes.items():
         object.__setattr__(error, name, item)
@@ -86,25 +86,25 @@ def text_of(value: object) -> str:
         return ""
 
 
-class _Portable:
-    """Is unpickled as a copy of an exception."""
+class _PicklableError:
+    """A wrapper that is unpickled as a copy of an exception."""
 
     def __init__(self, error: BaseException, outer: tuple[BaseException, ...]) -> None:
         kind = original_type(error)
-        self._recipe = kind, kind is not type(error), portable_parts_of(error, outer)
+        self._arguments = kind, kind is not type(error), picklable_parts_of(error, outer)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return assemble, self._recipe
+        return assemble, self._arguments
 
 
-class _StandIn(str):
-    """Takes the place of a part that cannot be pickled, and prints as it did."""
+class _Placeholder(str):
+    """A string that replaces a part that cannot be pickled, with that part's repr."""
 
     _repr: str
 
     @staticmethod
-    def of(value: object) -> "_StandIn":
-        text = _StandIn(text_of(value))
+    def of(value: object) -> "_Placeholder":
+        text = _Placeholder(text_of(value))
         try:
             text._repr = repr(value)
         except Exception:
@@ -115,14 +115,14 @@ class _StandIn(str):
         return self._repr
 
 
-def _portable(part: Any, inside: tuple[BaseException, ...]) -> Any:
+def _picklable(part: Any, inside: tuple[BaseException, ...]) -> Any:
     if any(part is each for each in inside):
-        return _StandIn.of(part)
+        return _Placeholder.of(part)
     if isinstance(part, BaseException):
-        return _Portable(part, inside)
+        return _PicklableError(part, inside)
     if type(part) in (list, tuple) and any(isinstance(each, BaseException) for each in part):
-        return type(part)(_portable(each, inside) for each in part)
-    return part if _survives(part) else _StandIn.of(part)
+        return type(part)(_picklable(each, inside) for each in part)
+    return part if _round_trips(part) else _Placeholder.of(part)
 
 
 def _builtin_base(kind: type[BaseException]) -> type[BaseException]:
@@ -134,7 +134,7 @@ def _builtin_base(kind: type[BaseException]) -> type[BaseException]:
     return next(bases)
 
 
-def _survives(value: object) -> bool:
+def _round_trips(value: object) -> bool:
     try:
         pickle.loads(dumps_by_value(value))
     except Exception:

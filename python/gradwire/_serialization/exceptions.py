@@ -1,4 +1,4 @@
-"""Exceptions on their way between workers."""
+"""Encodes an exception for another worker, and rebuilds it there."""
 
 import builtins
 import inspect
@@ -13,7 +13,7 @@ from gradwire._serialization.exception_state import (
     assemble,
     original_type,
     parts_of,
-    portable_parts_of,
+    picklable_parts_of,
     text_of,
     with_runtime_error_base,
 )
@@ -29,24 +29,26 @@ def describe_error(error: BaseException, function: object) -> tuple[bytes, bytes
     text = text_of(error) or type(error).__name__
     message = text + _TRACEBACK_FOLLOWS + "".join(traceback.format_exception(error)).rstrip()
     kind = original_type(error)
-    widen = kind is not type(error) or _torch_raises_runtime_error(kind, function)
+    add_runtime_base = kind is not type(error) or _torch_raises_runtime_error(kind, function)
     try:
-        recipe = dumps_by_value((os.getpid(), text, kind, widen, portable_parts_of(error)))
+        pickled = dumps_by_value(
+            (os.getpid(), text, kind, add_runtime_base, picklable_parts_of(error))
+        )
     except Exception:
-        recipe = b""
-    return message.encode(errors="backslashreplace"), recipe
+        pickled = b""
+    return message.encode(errors="backslashreplace"), pickled
 
 
 def rebuild_error(
-    kind: native.FailureKind, message: str, worker: str, recipe: bytes
+    kind: native.FailureKind, message: str, worker: str, pickled: bytes
 ) -> BaseException:
     if kind == native.FailureKind.TIMEOUT:
         return CallTimeout(message, worker)
     if kind == native.FailureKind.LOST:
         return WorkerLost(message, worker)
     try:
-        process, text, cls, widen, parts = pickle.loads(recipe)
-        original = assemble(cls, widen and kind != native.FailureKind.BACKWARD, parts)
+        process, text, cls, add_runtime_base, parts = pickle.loads(pickled)
+        original = assemble(cls, add_runtime_base and kind != native.FailureKind.BACKWARD, parts)
         if text != type(original).__name__:
             str(original)  # raises if it needs a part that could not come
     except Exception:

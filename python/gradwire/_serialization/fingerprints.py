@@ -18,7 +18,7 @@ _CONSTANTS = (type(None), bool, int, float, complex, str, bytes)
 
 
 class _CodeSummary(NamedTuple):
-    """What a code object, and the code nested in it, is and does with globals."""
+    """The digest of a code object with its nested code, and the globals that they use."""
 
     digest: bytes
     read: frozenset[str]

@@ -26,7 +26,7 @@ from gradwire._serialization.fingerprints import (
     script_fingerprint,
     script_name,
 )
-from gradwire._serialization.script_source import names_to_come
+from gradwire._serialization.script_source import later_definitions
 
 _BYTECODE = digest(sys.implementation.cache_tag)
 
@@ -40,8 +40,8 @@ class _Entry:
     fingerprints: tuple[bytes, ...]
 
 
-class _Catalogue:
-    """This worker's `__main__` in one job. The GIL guards its dicts, which only cache."""
+class _MainIndex:
+    """An index of `__main__` for one job. The GIL guards its dicts, which only cache."""
 
     def __init__(self, definitions: list[Any]) -> None:
         # The globals that functions assign. They are each worker's own state.
@@ -82,22 +82,22 @@ class _Catalogue:
         )
 
 
-_catalogue = _Catalogue([])
+_index = _MainIndex([])
 
 
 def summarize_program() -> bytes:
     """Begins a job. Gives the digests to publish, most useful first, since there is a limit."""
-    global _catalogue
+    global _index
     namespace = dict(vars(sys.modules["__main__"]))
-    _catalogue = _Catalogue(
+    _index = _MainIndex(
         [v for name, v in namespace.items() if is_main_definition(v) and v.__qualname__ == name]
     )
-    fingerprints = [entry.fingerprints for entry in _catalogue.entries.values()]
+    fingerprints = [entry.fingerprints for entry in _index.entries.values()]
     return b"".join(
         [
             _BYTECODE,
             *(each[0] for each in fingerprints),
-            *(_announcement(name) for name in names_to_come()),
+            *(_forward_declaration(name) for name in later_definitions()),
             *(other for each in fingerprints for other in each[1:]),
         ]
     )
@@ -106,35 +106,35 @@ def summarize_program() -> bytes:
 def is_defined_on(definition: Any, reader: int | None) -> bool:
     """Whether the name is enough for the member with that id, or with None for every member."""
     key = id(definition), reader
-    if key in _catalogue.confirmed or (here := _worker.current) is None:
+    if key in _index.confirmed or (here := _worker.current) is None:
         return True
     name = definition.__qualname__.partition(".")[0]
-    entry = _catalogue.lookup(name)
+    entry = _index.lookup(name)
     from_script = entry is not None and entry.from_script
-    wanted = {*fingerprints_of(name), *([_announcement(name)] if from_script else [])}
+    wanted = {*fingerprints_of(name), *([_forward_declaration(name)] if from_script else [])}
     for program in map(_digests_in, here.programs(reader)):
         # Another version of Python could not run the bytecode.
         if _BYTECODE in program and wanted.isdisjoint(program):
             return False
     if from_script and (reader is not None or not here.is_dynamic()):
-        _catalogue.confirmed[key] = definition
+        _index.confirmed[key] = definition
     return True
 
 
 def fingerprints_of(name: str) -> tuple[bytes, ...]:
-    """A definition with one of these may stand for this worker's. Empty if none may."""
-    if (entry := _catalogue.lookup(name)) is None:
+    """A definition with one of these may replace this worker's. Empty if none may."""
+    if (entry := _index.lookup(name)) is None:
         return ()
     if entry.from_script:
         return entry.fingerprints
-    if not _catalogue.is_unchanged(entry.definition):
+    if not _index.is_unchanged(entry.definition):
         return ()
-    return (content_fingerprint(entry.definition, _catalogue.variables),)
+    return (content_fingerprint(entry.definition, _index.variables),)
 
 
 def own_definition(name: str, fingerprints: tuple[bytes, ...]) -> Any:
     """What this worker has under that name if it has one of the fingerprints, or else None."""
-    entry = _catalogue.lookup(name) if fingerprints else None
+    entry = _index.lookup(name) if fingerprints else None
     if entry is None or set(entry.fingerprints).isdisjoint(fingerprints):
         return None
     try:
@@ -143,7 +143,7 @@ def own_definition(name: str, fingerprints: tuple[bytes, ...]) -> Any:
         return None
 
 
-def _announcement(name: str) -> bytes:
+def _forward_declaration(name: str) -> bytes:
     """Says that the script is sure to define `name`, further down than `init_rpc`."""
     return digest("to come", script_name(), name)
 

@@ -42,6 +42,8 @@ class Reference:
 
 
 class _Loading(threading.local):
+    """The tensors and references of the message that this thread is unpickling."""
+
     tensors: list[torch.Tensor]
     rrefs: list[Reference]
 
@@ -50,7 +52,7 @@ _loading = _Loading()
 
 
 class _Pickler(pickle.Pickler):
-    """Sends functions and classes by name, and fails at one for which that is not enough."""
+    """A pickler that sends functions and classes by name, and fails where a name is not enough."""
 
     # Without lists to put them in, tensors are pickled by value and references refuse.
     tensors: list[torch.Tensor] | None = None
@@ -78,7 +80,7 @@ class _Pickler(pickle.Pickler):
 
 
 class _CloudPickler(cloudpickle.Pickler, _Pickler):  # type: ignore[misc]
-    """Sends by value the functions and classes that the reader cannot find under a name."""
+    """A pickler that sends by value the definitions that the reader cannot find by name."""
 
     reducer_override = _Pickler.reducer_override
     dispatch_table = cloudpickle.Pickler.dispatch_table.new_child(
@@ -90,14 +92,14 @@ class _CloudPickler(cloudpickle.Pickler, _Pickler):  # type: ignore[misc]
     # Whether a definition with a name in `__main__` has gone by value.
     sent_main = False
     # Why such definitions could not go by value, if that has been tried.
-    obstacle: Exception | None = None
+    by_value_error: Exception | None = None
 
     def reduce_definition(self, definition: Any) -> Any:
         in_main = self.reader_lacks(definition)
         if not in_main and _has_name(definition):
             return NotImplemented
-        if in_main and self.obstacle is not None:
-            return _reduce_to_name(definition.__qualname__, self.obstacle)
+        if in_main and self.by_value_error is not None:
+            return _reduce_to_name(definition.__qualname__, self.by_value_error)
         self.sent_main |= in_main
         if isinstance(definition, type):
             # Pickling a first instance would add this cache to the class, and change its digest.
@@ -129,7 +131,7 @@ class _CloudPickler(cloudpickle.Pickler, _Pickler):  # type: ignore[misc]
         file = io.BytesIO()
         trial = _CloudPickler(file, pickle.HIGHEST_PROTOCOL)
         trial.tensors, trial.rrefs = [], []
-        trial.reader, trial.obstacle = self.reader, self.obstacle
+        trial.reader, trial.by_value_error = self.reader, self.by_value_error
         try:
             trial.dump(value)
         except Exception:  # the real pickler raises it again, and knows the way out
@@ -174,14 +176,14 @@ def _dump(
         pickler.dump(value)
         return file.getvalue()
 
-    def start_over(obstacle: Exception | None) -> _CloudPickler:
+    def start_over(by_value_error: Exception | None) -> _CloudPickler:
         for taken in (tensors, rrefs):
             if taken:
                 taken.clear()
         file.seek(0)
         file.truncate()
         pickler = _CloudPickler(file, pickle.HIGHEST_PROTOCOL)
-        pickler.version, pickler.obstacle = next_version(), obstacle
+        pickler.version, pickler.by_value_error = next_version(), by_value_error
         return pickler
 
     try:
@@ -204,15 +206,15 @@ def _has_name(definition: Any) -> bool:
         return False
 
 
-def _reduce_to_name(name: str, obstacle: Exception) -> Any:
+def _reduce_to_name(name: str, cause: Exception) -> Any:
     """The reader may have defined it since it joined, and then needs no value."""
     message = (
-        f"{obstacle}. The receiver does not have {name} as this worker's __main__ defines it, so "
+        f"{cause}. The receiver does not have {name} as this worker's __main__ defines it, so "
         "it is sent by value with the globals that it uses. If one of those is the cause, make it "
         f"inside the function, or define {name} in a module that both workers can import"
     )
     if not (fingerprints := fingerprints_of(name)):
-        raise pickle.PicklingError(message) from obstacle
+        raise pickle.PicklingError(message) from cause
     return _find_or_fail, (name, fingerprints, message)
 
 
@@ -234,7 +236,7 @@ def _reduce_tensor(tensor: torch.Tensor, tensors: list[torch.Tensor]) -> Any:
             return own
         # Its own way may cut the graph, so it travels a second time, as itself.
         tensors.append(tensor)
-        return _take_linked, (len(tensors) - 1, _Reduced(own), kind.__name__)
+        return _take_recorded, (len(tensors) - 1, _Reduced(own), kind.__name__)
     tensors.append(tensor)
     return _take_subclass, (len(tensors) - 1, kind), state_of(tensor), None, None, set_state
 
@@ -282,16 +284,16 @@ class _Reduced:
         return self._reduction
 
 
-def _take_linked(index: int, rebuilt: object, sent_as: str) -> torch.Tensor:
+def _take_recorded(index: int, rebuilt: object, sent_as: str) -> torch.Tensor:
     """`rebuilt`, with the place in the graph of the tensor that travelled beside it."""
-    linked = _loading.tensors[index]
+    recorded = _loading.tensors[index]
     # A `grad_fn` of `rebuilt` proves nothing: torch's own reduction gives an alias of a new leaf.
-    if not isinstance(rebuilt, torch.Tensor) or _form_of(rebuilt) != _form_of(linked):
+    if not isinstance(rebuilt, torch.Tensor) or _form_of(rebuilt) != _form_of(recorded):
         raise RuntimeError(
             f"cannot record the gradient of a {sent_as}, whose own way of pickling changes its "
             "shape, dtype or device; send it as_subclass(torch.Tensor), or detach it"
         )
-    linked.data = rebuilt
+    recorded.data = rebuilt
     result = _take_subclass(index, type(rebuilt))
     if state := state_of(rebuilt):
         set_state(result, state)

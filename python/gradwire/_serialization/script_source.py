@@ -14,7 +14,7 @@ _WAYS_OUT = {"exit", "_exit", "quit", "shutdown", "SystemExit"}
 _forked = False
 
 
-def names_to_come() -> Iterator[str]:
+def later_definitions() -> Iterator[str]:
     """The functions and classes that every worker that runs this script goes on to define."""
     if _forked or multiprocessing.parent_process() is not None:
         return  # it ends with its target

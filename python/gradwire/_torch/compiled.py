@@ -63,8 +63,8 @@ def reduce_compiled(function: object, digest_of: Callable[[object], bytes | None
 
 
 @functools.lru_cache(maxsize=_MOST_KEPT)
-def _load_compiler(recipe: bytes) -> Any:
-    backend, options = pickle.loads(recipe)
+def _load_compiler(pickled: bytes) -> Any:
+    backend, options = pickle.loads(pickled)
     return torch._dynamo.optimize(backend, **options)
 
 

@@ -44,7 +44,7 @@ class ProxyModule(Module):
 
     def _apply(self: M, fn: Convert, recurse: bool = True) -> M:
         self._convert_remote(fn, recurse)
-        super()._apply(fn, recurse)
+        Module._apply(self, fn, recurse)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

@@ -1,4 +1,4 @@
-"""Teaches pickle the objects of torch that it cannot send by itself."""
+"""Pickle reducers for the objects of torch that pickle cannot send by itself."""
 
 import functools
 import importlib
@@ -94,7 +94,7 @@ def _load_function(data: bytes, defaults: dict[str, tuple[int, object]]) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _compiled(function: bytes) -> Any:
-    """A function has no state, so its calls can share one compilation."""
+    """A function has no state, so its calls can use one compilation."""
     return _load_script(function, {})
 
 

@@ -1,6 +1,6 @@
 """Builds modules on a worker in the order in which a thread asks for them.
 
-Calls may start in any order, and a seeded worker would then deal out other weights in each run.
+Calls may start in any order, and a seeded worker would then draw other weights in each run.
 """
 
 import contextlib
@@ -18,21 +18,25 @@ from gradwire.rpc._contexts import outside_context
 from gradwire.rpc._rref import RRef
 
 
-class _Latest(threading.local):
+class _LastBuilt(threading.local):
+    """The module that this thread last asked each worker to build."""
+
     def __init__(self) -> None:
         self.by_owner = weakref.WeakValueDictionary[str, RRef[Module]]()
 
 
-_latest = _Latest()
+_last_built = _LastBuilt()
 
 
-def build_ordered(owner: str, *recipe: object) -> RRef[Module]:
-    previous = _latest.by_owner.get(owner)
+def build_ordered(owner: str, *arguments: object) -> RRef[Module]:
+    previous = _last_built.by_owner.get(owner)
     if previous is not None and previous._handle.worker() is not worker():
         previous = None  # of a job that has ended
     with outside_context():
         # No timeout, which would count the wait for the others. Each use has its own.
-        built = _latest.by_owner[owner] = remote(owner, _build, (previous, *recipe), timeout=0)
+        built = _last_built.by_owner[owner] = remote(
+            owner, _build, (previous, *arguments), timeout=0
+        )
     return built
 
 

@@ -20,7 +20,7 @@ def current_modes() -> Modes | None:
 
 
 @contextlib.contextmanager
-def entered(modes: Modes) -> Iterator[None]:
+def in_modes(modes: Modes) -> Iterator[None]:
     grad, inference = modes
     inferring = torch.inference_mode() if inference else contextlib.nullcontext()
     with inferring, torch.set_grad_enabled(grad):

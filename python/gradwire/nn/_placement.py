@@ -9,7 +9,7 @@ from torch.nn import Module
 
 from gradwire._torch.modules import Convert, convert_own_tensors, convert_tensors
 from gradwire._torch.trees import map_tensors, tensors_in
-from gradwire.nn._modes import Modes, entered
+from gradwire.nn._modes import Modes, in_modes
 from gradwire.nn._tree import ModuleHandle
 from gradwire.rpc._rref import RRef
 
@@ -28,7 +28,7 @@ def forward(
 ) -> Any:
     """`mapped` holds the devices from which the caller's device map takes a result back."""
     if modes is not None:
-        with entered(modes):
+        with in_modes(modes):
             return forward(rref, device, mapped, None, args, kwargs)
     module = rref._handle.local_value()
     device = _moved.get(module, device)
@@ -48,7 +48,7 @@ def convert(rref: RRef[Module], device: str, function: Convert, recurse: bool) -
 
 
 def restore_device(module: Module, device: str) -> str:
-    """After a state dict's tensors, which travel on the CPU, have taken the place of its own."""
+    """Moves a module back to its device after a load has assigned CPU tensors to it."""
     device = _moved.get(module, device)
     if device != "meta":
         place(module, device)
@@ -57,10 +57,10 @@ def restore_device(module: Module, device: str) -> str:
     return device
 
 
-def note_copy(rref: RRef[Module], twin: RRef[Module]) -> None:
+def copy_device(rref: RRef[Module], duplicate: RRef[Module]) -> None:
     """A deep copy is on the device of its original."""
     if (module := rref.local_value()) in _moved:
-        _moved[twin.local_value()] = _moved[module]
+        _moved[duplicate.local_value()] = _moved[module]
 
 
 def place(module: Module, device: str) -> None:

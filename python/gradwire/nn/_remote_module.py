@@ -44,7 +44,7 @@ def named_parameter_rrefs(module: torch.nn.Module) -> list[tuple[str, RRef[torch
 
 
 class RemoteModule(ModuleHandle):
-    """Builds `module_cls(*args, **kwargs)` on a worker, and stands for it in a module tree here.
+    """A handle on `module_cls(*args, **kwargs)`, built on a worker, for use in a module tree here.
 
     `remote_device` is "NAME", "NAME/DEVICE" or "rank:N/DEVICE"; the device defaults to the CPU.
     The constructor does not wait, so an error in building the module is raised by its first use.
@@ -69,8 +69,8 @@ class RemoteModule(ModuleHandle):
         extend_module_methods()
         watch_optimizers()
         self.on, self.device = _parse(remote_device)
-        recipe = (module_cls, tuple(args or ()), dict(kwargs or {}), self.device)
-        self.module_rref = build_ordered(worker().find(self.on)[0], *recipe)
+        arguments = (module_cls, tuple(args or ()), dict(kwargs or {}), self.device)
+        self.module_rref = build_ordered(worker().find(self.on)[0], *arguments)
 
     @staticmethod
     def init_from_module_rref(
@@ -136,11 +136,10 @@ class RemoteModule(ModuleHandle):
         cpu_state = _checkpoints.to_cpu_state(state)
 
         def load() -> Problems:
-            problems: Problems
-            problems, self.device = self._on_owner(
+            (missing, unexpected, errors), self.device = self._on_owner(
                 _checkpoints.load, self.device, prefix, cpu_state, metadata, assign
             )
-            return problems
+            return missing, unexpected, errors
 
         if (postponed := _checkpoints.postponed_loads.get()) is None:
             return load()
@@ -208,10 +207,10 @@ class RemoteModule(ModuleHandle):
 
     def __deepcopy__(self: M, memo: dict[Any, Any]) -> M:
         """Copying the reference copies the module on its owner, and keeps tied weights tied."""
-        twin = memo[id(self)] = type(self).__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        self._on_owner(_placement.note_copy, twin.module_rref)
-        return twin
+        duplicate = memo[id(self)] = type(self).__new__(type(self))
+        vars(duplicate).update(copy.deepcopy(vars(self), memo))
+        self._on_owner(_placement.copy_device, duplicate.module_rref)
+        return duplicate
 
     def __reduce__(self) -> tuple[Any, ...]:
         rref = _ModuleRRef.like(self.module_rref)
@@ -219,13 +218,13 @@ class RemoteModule(ModuleHandle):
 
 
 class _ModuleRRef(RRef[torch.nn.Module]):
-    """Travels in a call as any reference does, and tells other picklers whose it is."""
+    """An RRef whose pickling error names the RemoteModule that holds it."""
 
     @staticmethod
     def like(rref: RRef[torch.nn.Module]) -> "_ModuleRRef":
-        twin = object.__new__(_ModuleRRef)
-        twin._handle = rref._handle
-        return twin
+        duplicate = object.__new__(_ModuleRRef)
+        duplicate._handle = rref._handle
+        return duplicate
 
     def __reduce__(self) -> NoReturn:
         raise RuntimeError(_NOT_PICKLABLE)

@@ -21,7 +21,7 @@ from gradwire.rpc._contexts import outside_context
 from gradwire.rpc._rref import DEFAULT_TIMEOUT, RRef
 
 # A parameter's name and a reference to it, under a key that is the same for a tied one.
-Found = dict[tuple[str, int], tuple[str, RRef[Parameter]]]
+ParameterTable = dict[tuple[str, int], tuple[str, RRef[Parameter]]]
 
 _parents = weakref.WeakValueDictionary[int, Module]()
 
@@ -41,10 +41,12 @@ class ModuleHandle(ProxyModule):
         self, memo: set[Module] | None = None, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Module]]:
         if memo and not torch.compiler.is_compiling():
-            self._note_parent(memo, prefix)
-        return super().named_modules(memo, prefix, remove_duplicate)
+            self._record_parent(memo, prefix)
+        modules: Iterator[tuple[str, Module]]
+        modules = super().named_modules(memo, prefix, remove_duplicate)
+        return modules
 
-    def _note_parent(self, visited: set[Module], prefix: str) -> None:
+    def _record_parent(self, visited: set[Module], prefix: str) -> None:
         """Finds the module whose listing has reached this handle, among those that it visited."""
         for candidates in ([each for each in listed_parents() if each in visited], visited):
             if found := {id(e): e for e in candidates if submodule_at(e, prefix) is self}:
@@ -59,9 +61,9 @@ class ModuleHandle(ProxyModule):
             return worker().call(rref, function, (rref, *args), None, timeout)
 
 
-def find_parameters(module: Module, prefix: str = "", recurse: bool = True) -> Found:
+def find_parameters(module: Module, prefix: str = "", recurse: bool = True) -> ParameterTable:
     here = worker().identity()[0]
-    found: Found = {}
+    found: ParameterTable = {}
     for path, each in module.named_modules(prefix=prefix) if recurse else [(prefix, module)]:
         for name, parameter in each.named_parameters(path, recurse=False):
             found.setdefault((here, id(parameter)), (name, RRef(parameter)))
@@ -90,7 +92,7 @@ def _call_owners(module: Module, function: Callable[..., None], flag: bool) -> N
             call_all([(rref, function, (rref, flag)) for rref in rrefs])
 
 
-def _find_parameters(rref: RRef[Module], prefix: str, recurse: bool) -> Found:
+def _find_parameters(rref: RRef[Module], prefix: str, recurse: bool) -> ParameterTable:
     return find_parameters(rref.local_value(), prefix, recurse)
 
 

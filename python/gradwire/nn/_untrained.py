@@ -112,7 +112,7 @@ def _has_optimizer(module: Module) -> bool:
     return any(id(each) in wanted for group in groups for each in group["params"])
 
 
-def _class_tree(base: type) -> Iterator[type]:
+def _class_tree(base: type[Optimizer]) -> Iterator[type]:
     yield base
     for subclass in base.__subclasses__():
         yield from _class_tree(subclass)

@@ -12,13 +12,13 @@ from gradwire._torch.trees import on_cpu
 from gradwire._worker import worker
 from gradwire.optim._groups import Group, checked, complete, listed, select
 from gradwire.optim._shard import StateDict, join_state, split_state
-from gradwire.optim._spec import LibtorchTwin, OptimizerSpec
+from gradwire.optim._spec import LibtorchTranslator, OptimizerSpec
 from gradwire.rpc._contexts import checked_id
 from gradwire.rpc._rref import RRef
 
 
 class _StateOnOwners:
-    """Stands for `DistributedOptimizer.state`, where an empty dict would mislead."""
+    """The value of `DistributedOptimizer.state`. It refuses use: an empty dict would mislead."""
 
     def _refuse(self, *args: object) -> NoReturn:
         raise RuntimeError(
@@ -198,8 +198,8 @@ class DistributedOptimizer(OptimizerBase):
         return self._coordinator.unscale(_checked_context(context_id), factor)
 
     def _make_coordinator(self, layout: object) -> native.OptimizerCoordinator:
-        self._twin = LibtorchTwin(self._spec)  # which the coordinator holds weakly
-        return native.OptimizerCoordinator(worker(), self._twin, layout)
+        self._translator = LibtorchTranslator(self._spec)  # which the coordinator holds weakly
+        return native.OptimizerCoordinator(worker(), self._translator, layout)
 
     def _checked_groups(self) -> list[Group]:
         if _sizes_of(self.param_groups) != self._sizes:

@@ -1,7 +1,7 @@
 """Tells by experiment whether an optimizer couples its parameters.
 
 Each owner runs an instance of its own, which is right only if the instances together step as one
-instance over all parameters does. That is tried here on small stand-ins.
+instance over all parameters does. That is tried here on small sample parameters.
 """
 
 import contextlib
@@ -41,8 +41,8 @@ def check_separable(
 ) -> None:
     """`groups` has this owner's parameters, of which only the shapes and devices are used.
 
-    `splits_group` says that owners share a group, and `starts_late` that one gets its first
-    parameters from `add_param_group`. An optimizer that cannot step stand-ins passes.
+    `splits_group` says that a group spans owners, and `starts_late` that one gets its first
+    parameters from `add_param_group`. An optimizer that cannot step the samples passes.
     """
     if isinstance(spec.factory, type) and spec.factory.__module__.startswith("torch.optim."):
         return
@@ -86,7 +86,7 @@ def _differ(whole: torch.Tensor, again: torch.Tensor, apart: torch.Tensor) -> bo
 
 
 def _trajectory(experiment: _Experiment, apart: bool) -> list[torch.Tensor]:
-    """The stand-ins at the start and after each step, as far as the optimizer gets."""
+    """The samples at the start and after each step, as far as the optimizer gets."""
     points: list[torch.Tensor] = []
     with contextlib.suppress(Exception):  # a fault that matters shows with the real parameters
         points.extend(_train(experiment, apart))
@@ -96,7 +96,7 @@ def _trajectory(experiment: _Experiment, apart: bool) -> list[torch.Tensor]:
 def _train(experiment: _Experiment, apart: bool) -> Iterator[torch.Tensor]:
     generator = torch.Generator().manual_seed(0)
     halves = [
-        [_stand_in(group["params"][0], size, generator) for group in experiment.groups]
+        [_sample_parameter(group["params"][0], size, generator) for group in experiment.groups]
         for size in (0.01, 0.1)
     ]
     directions = [_like(each, 1, generator) for each in halves[0]]
@@ -133,7 +133,9 @@ def _like(tensor: torch.Tensor, size: float, generator: torch.Generator) -> torc
     return (torch.randn(tensor.shape, generator=generator, device="cpu") * size).to(tensor)
 
 
-def _stand_in(parameter: torch.Tensor, size: float, generator: torch.Generator) -> torch.Tensor:
+def _sample_parameter(
+    parameter: torch.Tensor, size: float, generator: torch.Generator
+) -> torch.Tensor:
     shape = [max(2, min(side, _LONGEST_SIDE)) for side in parameter.shape]
     dtype = torch.promote_types(parameter.dtype, torch.float32)
     device = "cpu" if parameter.is_meta else parameter.device

@@ -1,4 +1,4 @@
-"""Which optimizer the owners run: the user's class, or on a C++ worker its twin in libtorch."""
+"""Which optimizer the owners run: the user's class, or on a C++ worker its libtorch equivalent."""
 
 import functools
 from collections.abc import Callable
@@ -26,7 +26,7 @@ class OptimizerSpec(NamedTuple):
         )
 
 
-class LibtorchTwin:
+class LibtorchTranslator:
     """Translates an OptimizerSpec for C++ owners. `owner` is a worker's name, for errors."""
 
     def __init__(self, spec: OptimizerSpec) -> None:

@@ -46,7 +46,7 @@ async def _await(coroutine: Coroutine[Any, Any, Any], invocation: native.Invocat
 
 
 class _InScope(Coroutine[Any, Any, Any]):
-    """Gives a coroutine its own context and grad mode, which are per thread, on a shared thread."""
+    """A coroutine wrapper that restores its own context and grad mode each time it resumes."""
 
     def __init__(self, coroutine: Coroutine[Any, Any, Any], scope: native.Scope) -> None:
         self._coroutine = coroutine
@@ -76,7 +76,7 @@ class _InScope(Coroutine[Any, Any, Any]):
 
 
 class _Loop:
-    """The one event loop of all `async def` functions, so that they can share locks and queues.
+    """The one event loop of all `async def` functions, so that they can use the same locks.
 
     Its thread starts with the first of them.
     """

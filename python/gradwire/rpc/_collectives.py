@@ -32,7 +32,7 @@ def barrier(workers: Iterable[To] | None = None, timeout: float = 0) -> None:
 
 
 def all_gather(value: T, workers: Iterable[To] | None, timeout: float) -> dict[str, T]:
-    """A barrier that returns each member's value under its name. C++ workers can meet only Nones.
+    """A barrier that returns each member's value under its name. With C++ members, only Nones.
 
     With DEFAULT_TIMEOUT, members may take any time to arrive, and then have the worker's
     `rpc_timeout` to exchange their values.
@@ -58,6 +58,8 @@ def all_gather(value: T, workers: Iterable[To] | None, timeout: float) -> dict[s
 
 
 class _Deadline:
+    """One time limit for several waits. 0 seconds means none."""
+
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._end = time.monotonic() + seconds
@@ -88,23 +90,23 @@ def _exchange(key: _Key, deadline: _Deadline) -> None:
     """Collects the values and hands them out, while the other members wait in the next barrier."""
     leader, *others = key[0]
     values = _gathers[key]
-    culprit = leader
+    failed_worker = leader
     try:
         for known in ({}, values):
             calls = [rpc_async(name, _swap, (key, known), None, deadline.left()) for name in others]
             for name, call in zip(others, calls, strict=True):
-                culprit = name
+                failed_worker = name
                 values.update(call.wait())
-            culprit = leader
+            failed_worker = leader
     except (CallTimeout, WorkerLost) as error:
         kinds = native.FailureKind
         kind = kinds.TIMEOUT if isinstance(error, CallTimeout) else kinds.LOST
         worker().abandon_barrier(*key, kind, str(error), error.worker)
         raise
     except BaseException as error:
-        reason = f"worker '{culprit}' gave up a gather: {type(error).__name__}: {error}"
-        worker().abandon_barrier(*key, native.FailureKind.REMOTE, reason, culprit)
-        if culprit != leader and isinstance(error, Exception):
+        reason = f"worker '{failed_worker}' gave up a gather: {type(error).__name__}: {error}"
+        worker().abandon_barrier(*key, native.FailureKind.REMOTE, reason, failed_worker)
+        if failed_worker != leader and isinstance(error, Exception):
             raise RuntimeError(reason) from error
         raise
 

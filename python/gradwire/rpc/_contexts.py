@@ -6,7 +6,7 @@ from gradwire._extension import native
 
 
 def outside_context() -> native.ContextSwitch:
-    """What travels meanwhile arrives as it would before training, with no link to the original."""
+    """Leaves the context for a block, so that tensors sent in the block are not recorded."""
     return native.ContextSwitch()
 
 

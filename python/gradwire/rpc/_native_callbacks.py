@@ -1,4 +1,4 @@
-"""What the native module calls in Python. It reads these names once, from this module."""
+"""The Python functions that the native module calls. It reads these names once."""
 
 import logging
 from typing import Any

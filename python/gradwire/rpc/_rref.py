@@ -148,10 +148,10 @@ class RRef(Reference, Generic[T]):
         name = here.identity()[0]
         memos: _Memos = memo.get(_OTHER_MEMOS, {}) | {name: RRef(memo)}
         with outside_context():
-            twin, memos = here.call(self, _copy_on_owner, (self, memos), None, None)
+            duplicate, memos = here.call(self, _copy_on_owner, (self, memos), None, None)
         del memos[name]  # a memo that held a reference to itself would never be freed
         memo[_OTHER_MEMOS] = memos
-        return cast("RRef[T]", twin)
+        return cast("RRef[T]", duplicate)
 
     def __reduce__(self) -> NoReturn:
         raise RuntimeError(
@@ -166,7 +166,7 @@ def wrap_handle(handle: native.Handle) -> RRef[Any]:
 
 
 class _Proxy:
-    """Stands for the value of a reference. The owner looks the method up, so this never waits."""
+    """A proxy for the value of a reference. The owner looks methods up, so this never waits."""
 
     __slots__ = ("__rref", "__send", "__timeout")
 
@@ -191,7 +191,7 @@ def _copy_of_value(rref: RRef[T], memo: dict[Any, Any]) -> T:
     except TypeError as error:
         raise RuntimeError(
             f"cannot deep-copy the {type(value).__name__} that an RRef refers to: {error}. To "
-            "share it instead, put the reference in the memo: deepcopy(x, {id(rref): rref})"
+            "skip the copy, put the reference in the memo: deepcopy(x, {id(rref): rref})"
         ) from error
 
 

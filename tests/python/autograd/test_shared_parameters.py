@@ -73,10 +73,10 @@ def train_on(worker, model, **options):
     call_outside_context(worker, train, model, **options)
 
 
-def twin_of(model):
-    twin = Net()
-    twin.load_state_dict(model.state_dict())
-    return twin
+def local_copy_of(model):
+    duplicate = Net()
+    duplicate.load_state_dict(model.state_dict())
+    return duplicate
 
 
 def input_gradient(kind, context, loss, x):
@@ -117,18 +117,18 @@ def count_stashed():
 def test_each_call_of_a_pass_uses_the_weights_that_it_saw(kind, forward):
     model = RemoteModule("w1", Net)
     x = X.clone().requires_grad_()
-    twins, results = [], []
+    duplicates, results = [], []
     with autograd.context() as context:
         for _ in range(3):
-            twins.append(twin_of(model))
+            duplicates.append(local_copy_of(model))
             results.append(forward(model, x))
             train_on("w2", model)
         assert stashed_on("w1") > 0
         loss = sum(fetched(each).sin().sum() for each in results)
         got = input_gradient(kind, context, loss, x)
-    assert not twins[0].scale.equal(twins[2].scale)
+    assert not duplicates[0].scale.equal(duplicates[2].scale)
     same = X.clone().requires_grad_()
-    sum(twin(same).sin().sum() for twin in twins).backward()
+    sum(duplicate(same).sin().sum() for duplicate in duplicates).backward()
     assert_close(got, same.grad, rtol=1e-12, atol=1e-12)
     del loss, results
     eventually(lambda: stashed_on("w1") == 0)
@@ -138,15 +138,15 @@ def test_each_call_of_a_pass_uses_the_weights_that_it_saw(kind, forward):
 @job()
 def test_an_owner_that_trains_too_uses_the_weights_that_it_saw(kind):
     local = Net()
-    twin = copy.deepcopy(local)
+    duplicate = copy.deepcopy(local)
     handle = RemoteModule.init_from_module_rref("w0", rpc.RRef(local))
     x, same = X.clone().requires_grad_(), X.clone().requires_grad_()
     with autograd.context() as context:
         loss = local(x).sin().sum()
         train_on("w1", handle, steps=2)
         got = input_gradient(kind, context, loss, x)
-    assert not local.scale.equal(twin.scale)
-    twin(same).sin().sum().backward()
+    assert not local.scale.equal(duplicate.scale)
+    duplicate(same).sin().sum().backward()
     assert_close(got, same.grad, rtol=1e-12, atol=1e-12)
 
 
@@ -220,7 +220,7 @@ def test_a_step_does_not_wait_for_a_function_that_waits_for_it():
         train_on("w2", model)
         stepped.open()
         waiting.wait()
-    assert not twin_of(model).scale.equal(Net().scale)
+    assert not local_copy_of(model).scale.equal(Net().scale)
 
 
 def open_then_wait(opened, awaited):
@@ -241,7 +241,7 @@ def test_asynchronous_trainers_all_finish(kind):
     work = [rpc.rpc_async(rank, train, (model, kind, 60)) for rank in (1, 2, 3)]
     torch.futures.wait_all([*work, rpc.rpc_async(4, save_and_load, (model, 40))])
     assert all(value.isfinite().all() for value in model.state_dict().values())
-    assert not twin_of(model).scale.equal(Net().scale)
+    assert not local_copy_of(model).scale.equal(Net().scale)
 
 
 class Pair(nn.Module):

@@ -10,7 +10,7 @@ from gradwire._compat import rpc
 from jobs import free_port, run_processes
 
 
-def meet_at(port):
+def set_master_port(port):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
 
 
@@ -39,7 +39,7 @@ def test_one_port_serves_rpc_and_a_process_group(first):
     port = free_port()
 
     def body(rank):
-        meet_at(port)
+        set_master_port(port)
         if first == "rpc":
             rpc.init_rpc(f"w{rank}", rank=rank, world_size=2)
         dist.init_process_group("gloo", rank=rank, world_size=2)

@@ -35,10 +35,14 @@ def test_every_field_survives_pickling_and_copying():
         _transports=["uv"],
         _channels=["basic"],
     )
-    for twin in (pickle.loads(pickle.dumps(options)), copy.deepcopy(options)):
-        assert (twin.rpc_timeout, twin.failure_timeout, twin.transport) == (5, 7, "tcp")
-        assert (twin.device_maps, twin.devices) == ({"w1": {cuda(0): cuda(1)}}, [cuda(0)])
-        assert (twin._transports, twin._channels) == (["uv"], ["basic"])
+    for duplicate in (pickle.loads(pickle.dumps(options)), copy.deepcopy(options)):
+        assert (duplicate.rpc_timeout, duplicate.failure_timeout, duplicate.transport) == (
+            5,
+            7,
+            "tcp",
+        )
+        assert (duplicate.device_maps, duplicate.devices) == ({"w1": {cuda(0): cuda(1)}}, [cuda(0)])
+        assert (duplicate._transports, duplicate._channels) == (["uv"], ["basic"])
 
 
 def test_a_device_map_grows_but_stays_one_to_one():

@@ -15,7 +15,7 @@ def await_open_round(leader):
     eventually(lambda: leader.run(lambda: _worker.worker().counts()["barriers"]))
 
 
-def meet_and_gather(workers):
+def barrier_and_gather(workers):
     finish_all([each.begin(rpc.barrier, NAMES) for each in workers])
     gathered = finish_all([each.begin(all_gather, each.pid, NAMES, 0) for each in workers])
     assert gathered == [dict(zip(NAMES, (each.pid for each in workers), strict=True))] * 3
@@ -26,7 +26,7 @@ def test_a_replacement_takes_part_in_later_barriers_and_gathers(cluster, victim)
     # Rank 0 keeps the store, so it is no member.
     host = cluster.process().join("host", 0)
     workers = [cluster.process().join(name, rank) for rank, name in enumerate(NAMES, 1)]
-    meet_and_gather(workers)
+    barrier_and_gather(workers)
     workers[2].begin(rpc.barrier, NAMES)
     await_open_round(workers[0])
     workers[victim].kill()
@@ -34,7 +34,7 @@ def test_a_replacement_takes_part_in_later_barriers_and_gathers(cluster, victim)
         with pytest.raises(WorkerLost, match=f"Lost worker 'w{victim}'"):
             each.finish()
     workers[victim] = cluster.process().join(NAMES[victim], victim + 1)
-    meet_and_gather(workers)
+    barrier_and_gather(workers)
     await_nothing_held(*workers)
     shut_down(host, *workers)
 

@@ -72,7 +72,7 @@ def test_workers_join_again_at_once_after_a_shutdown(cluster, init_method):
 def test_workers_join_again_at_once_after_a_failed_start(cluster, init_method):
     workers = cluster.spawn(2)
     for rank, each in enumerate(workers):
-        each.begin_join("twin", rank, 2, init_method=init_method)
+        each.begin_join("duplicate", rank, 2, init_method=init_method)
         each.begin_join(f"w{rank}", rank, 2, init_method=init_method)
     for each in workers:
         with pytest.raises(RuntimeError, match="not unique"):

@@ -92,8 +92,8 @@ def test_train_and_eval_reach_the_owner_through_a_parent():
 def test_a_handle_sent_in_a_call_uses_the_same_module():
     module = RemoteModule("w1", Whereabouts)
     assert rpc.rpc_sync("w2", lambda handle: handle.eval()()[0], (module,)) == "w1"
-    twin = RemoteModule.init_from_module_rref("w1", module.get_module_rref())
-    assert module()[1] is twin()[1] is False
+    duplicate = RemoteModule.init_from_module_rref("w1", module.get_module_rref())
+    assert module()[1] is duplicate()[1] is False
 
 
 @pytest.mark.parametrize("recorded", [False, True])

@@ -63,7 +63,7 @@ def tree(make):
     return nn.Sequential(first, nn.Linear(3, 3), nn.Sequential(make("w1", middle, (make,))), last)
 
 
-def twins():
+def whole_and_split():
     whole, split = tree(here), tree(RemoteModule)
     assert not any(split.load_state_dict(whole.state_dict()))
     return whole, split
@@ -83,7 +83,7 @@ def ask(model, question):
 
 @job(workers=3)
 def test_references_come_in_the_order_and_with_the_names_of_the_local_tree():
-    whole, split = twins()
+    whole, split = whole_and_split()
     named = named_parameter_rrefs(split)
     assert [name for name, _ in named] == [name for name, _ in whole.named_parameters()]
     exactly([rref.to_here() for rref in parameter_rrefs(split)], list(whole.parameters()))
@@ -97,7 +97,7 @@ def test_references_come_in_the_order_and_with_the_names_of_the_local_tree():
 
 @job(workers=3)
 def test_a_checkpoint_has_the_keys_order_versions_and_values_of_the_local_tree():
-    whole, split = twins()
+    whole, split = whole_and_split()
     batch = torch.randn(4, 3)
     exactly(split(batch), whole(batch))  # moves the running statistics
     with autograd.context():
@@ -143,7 +143,7 @@ def test_keys_that_do_not_fit_are_reported_as_by_the_local_tree():
             model.load_state_dict(state)
         return str(caught.value)
 
-    whole, split = twins()
+    whole, split = whole_and_split()
     state = whole.state_dict()
     del state["2.0.1.0.num_batches_tracked"], state["2.0.1.1.bias"]
     state["0.surplus"] = state["2.0.1.7.weight"] = torch.ones(1)
@@ -169,7 +169,7 @@ def test_a_module_on_the_meta_device_gets_real_weights():
 
 @job(workers=3)
 def test_conversions_reach_every_owner_and_keep_references_valid():
-    whole, split = twins()
+    whole, split = whole_and_split()
     first = parameter_rrefs(split)[0]
     for convert in (nn.Module.double, lambda model: model.to("cpu", torch.bfloat16)):
         assert convert(split) is split
@@ -181,7 +181,7 @@ def test_conversions_reach_every_owner_and_keep_references_valid():
 
 @job(workers=3)
 def test_zero_grad_and_requires_grad_reach_every_owner():
-    _, split = twins()
+    _, split = whole_and_split()
     backward(split, torch.randn(4, 3))
     assert ask(split, lambda parameter: parameter.grad is not None) == [True] * 11
     split.zero_grad(set_to_none=False)
@@ -255,17 +255,17 @@ def test_apply_runs_on_every_owner():
         if isinstance(module, nn.Linear):
             nn.init.constant_(module.bias, 7)
 
-    whole, split = twins()
+    whole, split = whole_and_split()
     split.apply(initialise)
     exactly(tensors(split.state_dict()), tensors(whole.apply(initialise).state_dict()))
 
 
 @job(workers=3)
 def test_a_deep_copy_is_independent_and_keeps_its_ties():
-    whole, split = twins()
-    twin = copy.deepcopy(split)
+    whole, split = whole_and_split()
+    duplicate = copy.deepcopy(split)
     ask(split, lambda parameter: parameter.data.zero_())
-    exactly([rref.to_here() for rref in parameter_rrefs(twin)], list(whole.parameters()))
+    exactly([rref.to_here() for rref in parameter_rrefs(duplicate)], list(whole.parameters()))
 
 
 @job()

@@ -133,7 +133,9 @@ def test_calls_that_a_worker_gives_up_by_leaving_are_not_logged():
     def leave():
         latch = Latch()
         for callee in ["w1", "w2", "w3"]:
-            rpc.rpc_sync(callee, abs, (1,))  # with an open link, it hangs up at the goodbye
+            rpc.rpc_sync(
+                callee, abs, (1,)
+            )  # with an open link, it disconnects at the close message
             rpc.rpc_async(callee, latch.wait)
             rpc.rpc_async(callee, latch.wait).then(lambda done: done.wait())
         rpc.shutdown(graceful=False)

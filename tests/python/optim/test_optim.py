@@ -28,7 +28,7 @@ class Cautious(torch.optim.SGD):
         super().step()
 
 
-class Meeting(torch.optim.SGD):
+class WaitsForOtherOwner(torch.optim.SGD):
     def step(self):
         rpc.barrier()
         super().step()
@@ -247,7 +247,7 @@ def test_a_closure_and_the_hooks_run_once_on_the_trainer():
 @job(workers=3)
 def test_owners_step_at_the_same_time():
     rrefs = [ones(owner) for owner in ("w0", "w1", "w2")]
-    step_on_sum(DistributedOptimizer(Meeting, rrefs, lr=1), rrefs)
+    step_on_sum(DistributedOptimizer(WaitsForOtherOwner, rrefs, lr=1), rrefs)
     assert [rref.to_here().tolist() for rref in rrefs] == [[0, 0]] * 3
 
 

@@ -45,7 +45,7 @@ def test_the_norm_and_the_step_have_the_bits_of_one_process(per_context):
 
 
 @job()
-def test_a_sparse_gradient_counts_as_its_dense_twin():
+def test_a_sparse_gradient_counts_as_its_dense_form():
     dense, words = nn.Embedding(5, 2), torch.tensor([1, 3, 1])
     sparse = RemoteModule("w1", nn.Embedding, (5, 2), {"sparse": True})
     sparse.load_state_dict(dense.state_dict())

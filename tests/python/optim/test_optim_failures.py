@@ -29,7 +29,9 @@ class Faulty(torch.optim.SGD):
         super().load_state_dict(state)
 
     def add_param_group(self, group):
-        if group["params"][0].grad is not None:  # and so no stand-in of the trial for coupling
+        if (
+            group["params"][0].grad is not None
+        ):  # and so no sample parameter of the trial for coupling
             self.faults.pop("add", int)()
         super().add_param_group(group)
 

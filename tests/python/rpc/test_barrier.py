@@ -53,7 +53,7 @@ def test_nobody_passes_before_everybody_has_arrived():
 
 def test_a_worker_may_leave_abruptly_right_after_it():
     def member(rank):
-        rpc.barrier()  # raises WorkerLost if a goodbye overtakes the barrier's end
+        rpc.barrier()  # raises WorkerLost if a close message overtakes the barrier's end
         assert rounds_kept() == 0
 
     run_members(4, member, graceful=False)

@@ -22,7 +22,7 @@ batch = []
 arrived = asyncio.Queue()
 
 
-class Witness:
+class Tracked:
     pass
 
 
@@ -208,21 +208,21 @@ def test_a_future_can_be_completed_by_hand_ahead_of_its_call():
 @job()
 def test_a_failed_future_keeps_no_frame_alive():
     def wait_in_vain(start):
-        witness = Witness()
-        future = start(witness)
+        tracked = Tracked()
+        future = start(tracked)
         for _ in range(2):
             try:
                 future.wait()
             except KeyError:
                 continue
             raise AssertionError
-        return weakref.ref(witness), weakref.ref(future)
+        return weakref.ref(tracked), weakref.ref(future)
 
     gc.disable()
     for start in (
-        lambda witness: rpc.rpc_async("w1", fail),
-        lambda witness: rpc.rpc_async("w1", int).then(lambda done: fail(witness)),
-        lambda witness: rpc.rpc_async("w1", fail).then(lambda done: (witness, done.value())),
+        lambda tracked: rpc.rpc_async("w1", fail),
+        lambda tracked: rpc.rpc_async("w1", int).then(lambda done: fail(tracked)),
+        lambda tracked: rpc.rpc_async("w1", fail).then(lambda done: (tracked, done.value())),
     ):
         left = wait_in_vain(start)
         eventually(lambda left=left: all(each() is None for each in left))
@@ -235,12 +235,12 @@ def test_a_function_that_fails_frees_its_arguments_without_the_collector():
 
     rpc.rpc_sync("w1", gc.disable)
     for function in (fail, fail_later, async_execution(lambda rref: rpc.rpc_async("w1", fail))):
-        witness = Witness()
-        future = rpc.rpc_async("w1", function, (rpc.RRef(witness),))
-        witness = weakref.ref(witness)
+        tracked = Tracked()
+        future = rpc.rpc_async("w1", function, (rpc.RRef(tracked),))
+        tracked = weakref.ref(tracked)
         with pytest.raises(KeyError):
             future.wait()
-        eventually(lambda witness=witness: witness() is None, lambda f=function: f)
+        eventually(lambda tracked=tracked: tracked() is None, lambda f=function: f)
 
 
 @job()

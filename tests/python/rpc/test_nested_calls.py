@@ -41,7 +41,7 @@ def meet(count):
     return future
 
 
-def meet_at_w0(count):
+def wait_for_all_at_w0(count):
     return rpc.rpc_sync("w0", meet, (count,))
 
 
@@ -69,7 +69,7 @@ def test_a_burst_of_nested_calls_completes_within_the_bound(function):
 @job()
 def test_calls_that_wait_for_each_other_get_more_than_the_usual_share():
     count = BOUND // 3
-    futures = [rpc.rpc_async("w1", meet_at_w0, (count,), timeout=0) for _ in range(count)]
+    futures = [rpc.rpc_async("w1", wait_for_all_at_w0, (count,), timeout=0) for _ in range(count)]
     assert [future.wait() for future in futures] == [count] * count
 
 

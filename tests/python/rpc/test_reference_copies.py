@@ -34,9 +34,9 @@ def zero(rref):
 @job()
 def test_a_deep_copy_has_its_own_values_on_the_same_owners():
     originals = [rpc.remote("w1", list, ([1],)), rpc.RRef([1])]
-    for original, twin in zip(originals, copy.deepcopy(originals), strict=True):
+    for original, duplicate in zip(originals, copy.deepcopy(originals), strict=True):
         original.rpc_sync().append(2)
-        assert (twin.to_here(), twin.owner()) == ([1], original.owner())
+        assert (duplicate.to_here(), duplicate.owner()) == ([1], original.owner())
 
 
 def wide_model():
@@ -91,12 +91,12 @@ def test_ties_and_cycles_across_workers_are_kept():
 
     for rref, following in zip(ring, [second, here, first], strict=True):
         link(rref, following)
-    twins = copy.deepcopy(ring)
-    for number, twin in enumerate(twins):
-        rpc.rpc_sync(twin.owner(), set_item, (twin, "number", number))
-    assert [each.rpc_sync().get("number") for each in walk(twins[0])] == [1, 2, 0]
+    duplicates = copy.deepcopy(ring)
+    for number, duplicate in enumerate(duplicates):
+        rpc.rpc_sync(duplicate.owner(), set_item, (duplicate, "number", number))
+    assert [each.rpc_sync().get("number") for each in walk(duplicates[0])] == [1, 2, 0]
     assert [each.rpc_sync().get("number") for each in ring] == [None] * 3
-    for rref in (*ring, *twins):
+    for rref in (*ring, *duplicates):
         link(rref, None)  # a cycle of references is never freed
 
 
@@ -105,9 +105,9 @@ def test_references_to_parameters_follow_the_copy_of_their_module():
     model = nn.Sequential(RemoteModule("w1", nn.Linear, (2, 2)))
     model.weights = model[0].remote_parameters()
     before = values_of(model.weights)
-    twin = copy.deepcopy(model)
-    rpc.rpc_sync("w1", zero, (twin.weights[0],))
-    assert twin.state_dict()["0.weight"].tolist() == [[0, 0], [0, 0]]
+    duplicate = copy.deepcopy(model)
+    rpc.rpc_sync("w1", zero, (duplicate.weights[0],))
+    assert duplicate.state_dict()["0.weight"].tolist() == [[0, 0], [0, 0]]
     assert values_of(model.weights) == before
 
 

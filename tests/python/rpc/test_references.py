@@ -104,11 +104,11 @@ def test_a_value_keeps_the_references_inside_it():
 
 @job()
 def test_a_value_may_make_calls_as_it_is_freed():
-    class Farewell:
+    class CallsOnDeletion:
         def __del__(self):
             rpc.rpc_sync("w0", keep, ("goodbye",))
 
-    rpc.remote("w1", Farewell)
+    rpc.remote("w1", CallsOnDeletion)
     eventually(lambda: kept == ["goodbye"])
 
 

@@ -137,9 +137,9 @@ def test_a_view_sends_only_its_own_elements(transport):
 def test_one_tensor_passed_twice_arrives_as_one(transport):
     for tensor in (torch.ones(2), torch.ones(SIZES[-2]), nn.Parameter(torch.ones(2))):
         for extra in (None, {"needs pickle"}):
-            first, inner, twin, _ = echoed(tensor, {"again": [tensor]}, tensor.clone(), extra)
+            first, inner, duplicate, _ = echoed(tensor, {"again": [tensor]}, tensor.clone(), extra)
             assert first is inner["again"][0]
-            assert first is not twin
+            assert first is not duplicate
 
 
 @job()

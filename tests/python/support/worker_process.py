@@ -21,7 +21,7 @@ WAIT_LIMIT = LIMIT / 4
 
 
 class WorkerState:
-    """Its attributes stay in a process from one order to the next."""
+    """A namespace whose attributes persist in a worker process between commands."""
 
 
 blocked = threading.Event()
@@ -56,38 +56,40 @@ def block_in_backward(tensor):
     return BlockInBackward.apply(tensor)
 
 
-def _obey(orders, others):
+def _serve_commands(commands, others):
     for other in others:
         other.close()
     faulthandler.register(signal.SIGUSR1, file=sys.__stderr__)
     gc.freeze()
     while True:
         try:
-            order = orders.recv_bytes()
+            command = commands.recv_bytes()
         except EOFError:
             os._exit(0)
         try:
-            function, args, kwargs = pickle.loads(order)
+            function, args, kwargs = pickle.loads(command)
             outcome = function(*args, **kwargs), None
         except BaseException as error:
             outcome = error, traceback.format_exc()
-        orders.send_bytes(pickle.dumps(outcome))
+        commands.send_bytes(pickle.dumps(outcome))
         function = args = kwargs = outcome = None
 
 
 class WorkerProcess:
+    """A forked process that runs the functions that the test sends it."""
+
     def __init__(self, cluster):
         self._cluster = cluster
         fork = multiprocessing.get_context("fork")
         self.pipe, theirs = fork.Pipe()
         ours = [self.pipe, *(other.pipe for other in cluster.processes)]
-        self._process = fork.Process(target=_obey, args=(theirs, ours))
+        self._process = fork.Process(target=_serve_commands, args=(theirs, ours))
         self._process.start()
         self.pid = self._process.pid
         theirs.close()
 
     def begin(self, function, /, *args, **kwargs):
-        """Gives an order, whose outcome `finish` waits for."""
+        """Sends a command, whose outcome `finish` waits for."""
         self.pipe.send_bytes(cloudpickle.dumps((function, args, kwargs)))
         return self
 
@@ -166,7 +168,7 @@ def _await_records(port, count, attempt):
 
 
 class Cluster:
-    """The processes of one test, and the loopback port where they meet."""
+    """The processes of one test, and the loopback port of their rendezvous."""
 
     def __init__(self):
         self.port = free_port()

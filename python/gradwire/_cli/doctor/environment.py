@@ -11,7 +11,9 @@ from gradwire._extension import native
 
 
 @dataclasses.dataclass
-class Facts:
+class HostReport:
+    """The lines that the doctor prints for one host."""
+
     hostname: str
     versions: str
     devices: str
@@ -36,21 +38,23 @@ class Facts:
         return [f"{label:<12}{text}" for label, text in rows if text]
 
 
-def gather(point: native.MeetingPoint | None) -> Facts:
-    """Without a meeting point, gives the address for a job that has no master."""
+def inspect_host(rendezvous: native.MeetingPoint | None) -> HostReport:
+    """Without a rendezvous, gives the address for a job that has no master."""
     interfaces = ", ".join(f"{name} {address}" for name, address in native.interfaces())
-    facts = Facts(socket.gethostname(), _versions(), _devices(), interfaces)
-    facts.master = point.describe() if point else "none; set MASTER_ADDR to see the address for one"
+    report = HostReport(socket.gethostname(), _versions(), _devices(), interfaces)
+    report.master = (
+        rendezvous.describe() if rendezvous else "none; set MASTER_ADDR to see the address for one"
+    )
     try:
-        facts.key = f"from {native.key_origin()}"
+        report.key = f"from {native.key_origin()}"
     except RuntimeError as error:
-        facts.problems.append(str(error))
+        report.problems.append(str(error))
     try:
-        own = (point or native.MeetingPoint("file:///unopened", 0, 1)).own_address()
-        facts.address = f"{own.host or 'every interface'} ({own.reason})"
+        own = (rendezvous or native.MeetingPoint("file:///unopened", 0, 1)).own_address()
+        report.address = f"{own.host or 'every interface'} ({own.reason})"
     except RuntimeError as error:
-        facts.problems.append(str(error))
-    return facts
+        report.problems.append(str(error))
+    return report
 
 
 def _versions() -> str:

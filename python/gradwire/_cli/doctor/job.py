@@ -9,50 +9,54 @@ import time
 from collections.abc import Iterator, Sequence
 
 from gradwire import rpc
-from gradwire._cli.doctor.environment import Facts, gather
+from gradwire._cli.doctor.environment import HostReport, inspect_host
 from gradwire._cli.doctor.links import measure
 from gradwire._extension import native
 
 Pair = tuple[int, int]
 
-# With more ranks than this, pairs that share none are tested at the same time.
+# With more ranks than this, pairs with no common rank are tested at the same time.
 _MOST_IN_TURN = 8
 
 
 @dataclasses.dataclass
-class _Rank:
-    facts: Facts
+class _RankReport:
+    report: HostReport
     # The master's address as this rank sees it.
     master: str
     # Takes connections at the worker's address. A link shows only that one end can dial the other.
-    door: tuple[str, int]
+    probe_address: tuple[str, int]
 
 
-_arrivals: queue.SimpleQueue[tuple[int, _Rank]] = queue.SimpleQueue()
+_reports: queue.SimpleQueue[tuple[int, _RankReport]] = queue.SimpleQueue()
 
 
 def examine_job(options: rpc.Options) -> bool:
     """Returns whether all is well, as far as this rank knows."""
-    point = native.MeetingPoint(options.init_method, None, None)
-    if point.world_size is None:
+    rendezvous = native.MeetingPoint(options.init_method, None, None)
+    if rendezvous.world_size is None:
         raise RuntimeError("a rank is given, but no world size. Set WORLD_SIZE too")
-    facts = gather(point)
-    if not facts.problems:
+    report = inspect_host(rendezvous)
+    if not report.problems:
         try:
-            return _take_part(point, point.world_size, facts, options)
+            return _join_and_test(rendezvous, rendezvous.world_size, report, options)
         except (RuntimeError, OSError) as error:
-            facts.problems.append(str(error))
-    sys.stderr.write("\n".join([f"Rank {point.rank} of {point.world_size}", *facts.lines(), "\n"]))
+            report.problems.append(str(error))
+    sys.stderr.write(
+        "\n".join([f"Rank {rendezvous.rank} of {rendezvous.world_size}", *report.lines(), "\n"])
+    )
     return False
 
 
-def _take_part(point: native.MeetingPoint, size: int, facts: Facts, options: rpc.Options) -> bool:
-    own = point.own_address()
-    with _listen(own.host) as door:
-        here = _Rank(facts, own.master, (own.host, door.getsockname()[1]))
+def _join_and_test(
+    rendezvous: native.MeetingPoint, size: int, report: HostReport, options: rpc.Options
+) -> bool:
+    own = rendezvous.own_address()
+    with _listen(own.host) as listener:
+        here = _RankReport(report, own.master, (own.host, listener.getsockname()[1]))
         rpc.init_rpc("rank{rank}", rpc_backend_options=options)
-        rpc.rpc_sync(0, _arrive, (point.rank, here))
-        healthy = point.rank != 0 or _lead(size, options)
+        rpc.rpc_sync(0, _receive_report, (rendezvous.rank, here))
+        healthy = rendezvous.rank != 0 or _test_all_pairs(size, options)
         rpc.shutdown()
     return healthy
 
@@ -66,17 +70,17 @@ def _listen(host: str) -> socket.socket:
     )
 
 
-def _arrive(rank: int, details: _Rank) -> None:
-    _arrivals.put((rank, details))
+def _receive_report(rank: int, details: _RankReport) -> None:
+    _reports.put((rank, details))
 
 
-def _lead(size: int, options: rpc.Options) -> bool:
+def _test_all_pairs(size: int, options: rpc.Options) -> bool:
     ranks = _await_ranks(size, options.failure_timeout)
     print(f"A job of {size}, found by {native.launcher() or 'the init method'}")
-    for facts, group in itertools.groupby(sorted(ranks), lambda rank: ranks[rank].facts):
+    for report, group in itertools.groupby(sorted(ranks), lambda rank: ranks[rank].report):
         members = list(group)
         print(f"\n{'Rank' if len(members) == 1 else 'Ranks':<12}{', '.join(map(str, members))}")
-        print(*facts.lines(), sep="\n")
+        print(*report.lines(), sep="\n")
     print()
     absent = sorted(set(range(size)) - ranks.keys())
     for rank in absent:
@@ -101,13 +105,13 @@ def _lead(size: int, options: rpc.Options) -> bool:
     return not failures and not absent
 
 
-def _await_ranks(size: int, patience: float) -> dict[int, _Rank]:
-    """Twice the patience of the others, so that one that cannot connect gets to say so."""
-    ranks: dict[int, _Rank] = {}
-    deadline = time.monotonic() + 2 * patience
+def _await_ranks(size: int, timeout: float) -> dict[int, _RankReport]:
+    """Twice the timeout of the others, so that one that cannot connect gets to say so."""
+    ranks: dict[int, _RankReport] = {}
+    deadline = time.monotonic() + 2 * timeout
     while len(ranks) < size:
         try:
-            ranks.update([_arrivals.get(timeout=max(deadline - time.monotonic(), 0))])
+            ranks.update([_reports.get(timeout=max(deadline - time.monotonic(), 0))])
         except queue.Empty:
             break
     return ranks
@@ -124,19 +128,19 @@ def rounds(ranks: Sequence[int]) -> Iterator[list[Pair]]:
         yield [(ranks[i], ranks[j]) for i, j in partners if i < j]
 
 
-def _test_pair(peer: int, here: _Rank, there: _Rank, options: rpc.Options) -> str:
+def _test_pair(peer: int, here: _RankReport, there: _RankReport, options: rpc.Options) -> str:
     measurement = measure(peer, options)
     if not measurement.kind.startswith("shm"):
-        patience = options.failure_timeout
-        _knock(here, there, patience)
-        rpc.rpc_sync(peer, _knock, (there, here, patience), timeout=0)
+        timeout = options.failure_timeout
+        _try_connect(here, there, timeout)
+        rpc.rpc_sync(peer, _try_connect, (there, here, timeout), timeout=0)
     return str(measurement)
 
 
-def _knock(here: _Rank, there: _Rank, patience: float) -> None:
-    host = there.door[0] or here.master
+def _try_connect(here: _RankReport, there: _RankReport, timeout: float) -> None:
+    host = there.probe_address[0] or here.master
     try:
-        socket.create_connection((host, there.door[1]), patience).close()
+        socket.create_connection((host, there.probe_address[1]), timeout).close()
     except OSError as error:
         raise RuntimeError(
             f"it works one way only, since rank {rpc.get_worker_info().id} cannot open a "

@@ -47,10 +47,10 @@ def _has_ucx(peer: int) -> bool:
     return worker().link_kind(peer).endswith("+ucx")
 
 
-def _await_ucx(peer: int, patience: float) -> None:
+def _await_ucx(peer: int, timeout: float) -> None:
     """The first messages on a link do not wait for UCX."""
     rpc.rpc_sync(peer, _drop, (None,))
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while not _has_ucx(peer) and time.monotonic() < deadline:
         time.sleep(0.01)
 

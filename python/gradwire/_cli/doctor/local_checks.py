@@ -6,7 +6,7 @@ import multiprocessing
 import os
 
 from gradwire import rpc
-from gradwire._cli.doctor.environment import gather
+from gradwire._cli.doctor.environment import inspect_host
 from gradwire._cli.doctor.links import measure
 from gradwire._cli.local_job import free_loopback_url
 from gradwire._extension import native
@@ -23,14 +23,14 @@ def examine_host(options: rpc.Options) -> bool:
             links.append(_try_link(dataclasses.replace(options, transport=transport, ucx=ucx)))
         except (RuntimeError, OSError) as error:
             problems.append(str(error))
-    facts = gather(_meeting_point(options.init_method))
-    facts.problems = list(dict.fromkeys(facts.problems + problems))
-    print(*facts.lines(), *(f"{'Local link':<12}{link}" for link in links), sep="\n")
+    report = inspect_host(_rendezvous_config(options.init_method))
+    report.problems = list(dict.fromkeys(report.problems + problems))
+    print(*report.lines(), *(f"{'Local link':<12}{link}" for link in links), sep="\n")
     print("\nTo test a cluster, start this command on every rank, with torchrun, srun or mpirun.")
-    return not facts.problems
+    return not report.problems
 
 
-def _meeting_point(init_method: str) -> native.MeetingPoint | None:
+def _rendezvous_config(init_method: str) -> native.MeetingPoint | None:
     if init_method == "env://":
         if not os.environ.get("MASTER_ADDR"):
             return None

@@ -20,7 +20,7 @@ while asked := os.read(0, 1):
 
 
 class GroupSignalProbe:
-    """Make it with the signals in question blocked, which it inherits."""
+    """A child process that detects signals to the group. Make it with those signals blocked."""
 
     def __init__(self) -> None:
         self._process = subprocess.Popen(

@@ -44,6 +44,8 @@ def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
 
 
 class _Child:
+    """The command's process, and its exit status once it has ended."""
+
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self.status: int | None = None

@@ -7,7 +7,7 @@ import socket
 import sys
 from collections.abc import Sequence
 
-from torch.distributed import TCPStore, run
+from torch.distributed import TCPStore, run  # type: ignore[attr-defined]
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
@@ -50,7 +50,7 @@ def _signal_ranks(number: int, _: object) -> None:
 
 
 def _open_store() -> TCPStore:
-    """torchrun shares this store. One of its own would listen on every interface."""
+    """torchrun reuses this store. One of its own would listen on every interface."""
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
     return TCPStore(

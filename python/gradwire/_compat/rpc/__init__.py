@@ -1,4 +1,4 @@
-"""Stands for `torch.distributed.rpc`."""
+"""Replaces `torch.distributed.rpc`."""
 
 from gradwire._compat.rpc import (
     api,

@@ -1,4 +1,4 @@
-"""Stands for `torch.distributed.rpc.api`, with the private names that libraries rely on."""
+"""Replaces `torch.distributed.rpc.api`, with the private names that libraries rely on."""
 
 import functools
 import threading

@@ -1,4 +1,4 @@
-"""Stands for `torch.distributed.rpc.backend_registry`. There is one backend."""
+"""Replaces `torch.distributed.rpc.backend_registry`. There is one backend."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn

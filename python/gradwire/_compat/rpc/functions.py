@@ -1,4 +1,4 @@
-"""Stands for `torch.distributed.rpc.functions`."""
+"""Replaces `torch.distributed.rpc.functions`."""
 
 from gradwire.rpc._calls import async_execution
 

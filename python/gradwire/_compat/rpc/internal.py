@@ -1,4 +1,4 @@
-"""Stands for the public names of `torch.distributed.rpc.internal`."""
+"""Replaces the public names of `torch.distributed.rpc.internal`."""
 
 import enum
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Stands for `torch.distributed.rpc.options`."""
+"""Replaces `torch.distributed.rpc.options`."""
 
 from gradwire.rpc._backend_options import TensorPipeRpcBackendOptions
 from gradwire.rpc._device_maps import DeviceType
