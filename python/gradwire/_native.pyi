@@ -31,6 +31,17 @@ class FailureKind:
     @property
     def value(self) -> int: ...
 
+class Access:
+    STATE: ClassVar[Access]
+    CLEAR: ClassVar[Access]
+    NORM: ClassVar[Access]
+    STEP: ClassVar[Access]
+    LOAD: ClassVar[Access]
+    @property
+    def name(self) -> str: ...
+    @property
+    def value(self) -> int: ...
+
 class Completion:
     def wait(self) -> None: ...
     def cancel_if_unsent(self) -> bool: ...
@@ -144,7 +155,7 @@ class Worker:
         parameters: Iterable[torch.Tensor],
         step: Callable[[], _T],
         /,
-        access: Access = ...,
+        access: Access = Access.STATE,
     ) -> _T: ...
 
 _Group = dict[str, Any]
@@ -152,7 +163,7 @@ _StateParts = tuple[dict[int, Any], list[_Group], dict[str, Any] | None]
 
 class OptimizerCoordinator:
     def __init__(self, worker: Worker, translator: object, layout: object, /) -> None: ...
-    def layout(self) -> object: ...
+    def layout(self) -> tuple[Any, ...]: ...
     def add_groups(
         self, groups: list[_Group], /
     ) -> tuple[list[list[int]], _Group, list[_Group]]: ...
@@ -165,7 +176,9 @@ class OptimizerCoordinator:
     ) -> torch.Tensor: ...
     def unscale(self, context: int | None, factor: float, /) -> bool | None: ...
     def state(self, groups: list[_Group], /) -> _StateParts: ...
-    def load(self, state: _StateParts, /) -> list[_Group]: ...
+    def load(
+        self, state: tuple[dict[int, Any], list[_Group], dict[str, Any] | None], /
+    ) -> list[_Group]: ...
 
 class OwnAddress:
     @property
@@ -185,13 +198,6 @@ class MeetingPoint:
     def own_address(self) -> OwnAddress: ...
 
 PROTOCOL_VERSION: Final[int]
-
-class Access:
-    STATE: ClassVar[Access]
-    CLEAR: ClassVar[Access]
-    NORM: ClassVar[Access]
-    STEP: ClassVar[Access]
-    LOAD: ClassVar[Access]
 
 def hold_parameters() -> None: ...
 def is_stepping() -> bool: ...

@@ -94,7 +94,7 @@ def test_a_copy_of_a_class_keeps_its_own_state_until_the_original_changes():
         counters.append(rpc.remote("w1", Counter))
         counts.append(counters[-1].rpc_sync().bump())
     assert counts == [(10, 1), (20, 2), (30, 3)]
-    assert rpc.rpc_sync("w1", Counter().bump) == (40, 4)
+    assert rpc.rpc_sync("w1", lambda counter: counter.bump(), (Counter(),)) == (40, 4)
     del Counter.step
     assert rpc.remote("w1", Counter).rpc_sync().bump() == (1, 1)
 

@@ -1,7 +1,6 @@
 """The type hints: the native module's are true, and a user's program gets useful ones."""
 
 import ast
-import inspect
 import re
 import subprocess
 import sys
@@ -35,19 +34,23 @@ def scopes():
 
 
 def functions():
+    """Each overload comes with its position among those of its name."""
     for scope, owner in scopes():
-        for name, node in declared(scope).items():
-            if isinstance(node, ast.FunctionDef):
-                yield f"{owner.__name__}.{name}", node, inspect.getattr_static(owner, name)
+        nodes = [node for node in scope.body if isinstance(node, ast.FunctionDef)]
+        for index, node in enumerate(nodes):
+            overload = sum(each.name == node.name for each in nodes[:index])
+            yield f"{owner.__name__}.{node.name}", node, vars(owner)[node.name], overload
 
 
 def public(names):
     return {name for name in names if not name.startswith("_")}
 
 
-def signature_of(function):
+def signature_of(function, overload):
     """Each parameter's name, type and default, and the result, from pybind11's docstring."""
-    line = function.__doc__.splitlines()[0]
+    overloads = re.findall(r"^\d+\. (.+)$", function.__doc__, re.MULTILINE)
+    line = (overloads or function.__doc__.splitlines()[:1])[overload]
+    line = re.sub(r"<([\w.]+): \d+>", r"\1", line)  # a member of an enum
     parameters, result = re.fullmatch(r"\w*\((.*)\) -> (.+)", line).groups()
     found = re.findall(r"(\w+): (.+?)(?: = (.+?))?(?:, /)?(?=, \w+: |$)", parameters)
     return [each for each in found if each[0] != "self"], result
@@ -73,13 +76,13 @@ def test_the_stub_has_the_names_of_the_native_module_and_no_others():
 
 
 def test_the_stub_has_the_signatures_of_the_native_module():
-    for name, node, built in functions():
+    for name, node, built, overload in functions():
         is_property = "property" in map(ast.unparse, node.decorator_list)
         assert is_property == isinstance(built, property), name
         if is_property:
             assert built.fset is None, name
             continue
-        parameters, result = signature_of(getattr(built, "__func__", built))
+        parameters, result = signature_of(getattr(built, "__func__", built), overload)
         unnamed, named = (
             [each for each in group if each.arg != "self"]
             for group in (node.args.posonlyargs, node.args.args)
