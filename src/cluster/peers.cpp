@@ -7,8 +7,6 @@
 namespace gradwire {
 namespace {
 
-const char* const kStopped = "this worker has shut down";
-
 bool may_name_others(std::string_view head) {
   return static_cast<MessageType>(head.front()) > MessageType::kMembers;
 }
@@ -27,7 +25,7 @@ Peers::Peers(const Environment& env, Network& network, MemberList member_list,
     if (!dynamic_ || added.id == self_.id) directory_.publish(added);
   }
   handle(MessageType::kClose,
-         [this](PeerId from, Reader&, Frame&) { disconnect(from, "it has shut down"); });
+         [this](PeerId from, Reader&, Frame&) { disconnect(from, kPeerShutDown); });
   if (dynamic_)
     handle(MessageType::kMembers, [this](PeerId, Reader& in, Frame&) { on_members(in); });
 }
@@ -62,7 +60,7 @@ void Peers::stop() {
     linked_.clear();
     for (auto& [id, each] : peers_) {
       if (!std::exchange(each.lost, true)) ended.push_back(id);
-      if (!each.end_reason) each.end_reason = kStopped;
+      if (!each.end_reason) each.end_reason = kSelfShutDown;
       each.links.clear();
     }
   }
@@ -272,13 +270,16 @@ void Peers::on_frame(PeerId from, Frame frame) {
 void Peers::disconnect(PeerId id, const std::string& reason) {
   Lock lock(mutex_);
   Peer& ending = peer(id, lock);
-  // The first reason stands, but a link may add to it.
-  if (reason.starts_with(ending.end_reason.value_or(""))) ending.end_reason = reason;
+  // The first reason stands, but a link may add to it. A shutdown replaces it: a second link that
+  // was still in its handshake ends without a reason, and may be read first.
+  if (reason == kPeerShutDown || reason.starts_with(ending.end_reason.value_or(""))) {
+    ending.end_reason = reason;
+  }
   for (const auto& link : ending.links) link->close(reason);
 }
 
 void Peers::on_closed(PeerId id, const Link& link, const std::string& reason) {
-  disconnect(id, stopping_ ? kStopped : reason);
+  disconnect(id, stopping_ ? kSelfShutDown : reason);
   {
     const std::lock_guard lock(mutex_);
     Peer& ending = peers_.at(id);

@@ -16,6 +16,10 @@ namespace gradwire {
 /// Changes with anything that an older worker would misread. See docs/internals/protocol.md.
 inline constexpr uint32_t kProtocolVersion = 2;
 
+/// The reasons why a link closes when its worker stops: at that end, and at the other.
+inline constexpr const char* kSelfShutDown = "this worker has shut down";
+inline constexpr const char* kPeerShutDown = "it has shut down";
+
 /// An outgoing frame, which borrows its bytes.
 struct FrameView {
   std::string_view head;
@@ -108,7 +112,7 @@ class Network {
   /// frames may follow.
   virtual void prepare_to_stop() {}
 
-  /// Closes every link. The listener is not called again.
+  /// Closes every link, with kPeerShutDown for the peer. The listener is not called again.
   virtual void stop() = 0;
 };
 

@@ -140,6 +140,7 @@ std::optional<Frame> FrameReader::note_blob(Incomplete& record) {
 std::optional<Frame> FrameReader::complete(RecordHeader::Kind kind, Frame frame) {
   if (kind == RecordHeader::Kind::kFrame) return frame;
   if (kind == RecordHeader::Kind::kClose) {
+    if (frame.head == kSelfShutDown) throw ClosedByPeer(kPeerShutDown);
     throw ClosedByPeer(
         concat("it closed the link to this worker, reporting \"", printable(frame.head), "\""));
   }

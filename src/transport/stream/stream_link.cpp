@@ -297,7 +297,7 @@ std::string StreamLink::close_reason() const {
 }
 
 void StreamLink::detach() {
-  note_close("this worker has shut down");
+  note_close(kSelfShutDown);
   watch_.reset();
   std::shared_ptr<Stream> old;
   FrameWriter unsent;

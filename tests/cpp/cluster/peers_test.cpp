@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include "simulation/link_end.h"
 #include "simulation/sim_fixture.h"
 
 namespace gradwire::simulation {
@@ -48,6 +49,20 @@ TEST(Stopping, APeerThatHangsUpAtTheCloseMessageIsNotLostWhileOthersCouldBeToldS
   ASSERT_TRUE(peers.watch(1) && peers.watch(2));
   peers.stop();
   EXPECT_EQ(lost, (std::vector<PeerId>{0, 1, 2}));
+}
+
+TEST(Stopping, AShutdownIsTheReasonEvenIfAnotherLinkEndsBeforeTheCloseMessageIsRead) {
+  SimFixture fixture(2, false, {});
+  Peers& peers = fixture.start(0).peers;
+  ASSERT_TRUE(fixture.start(1).peers.watch(0));
+  fixture.settle();
+  Network::Listener& listener = fixture.nodes[0].listener();
+  const LinkEnd half_open(fixture.nodes[0], 1);
+  listener.on_closed(1, half_open, "its connection closed");
+  listener.on_frame(1, {message(MessageType::kClose).take(), {}});
+  fixture.settle();
+  ASSERT_TRUE(peers.is_lost(1));
+  EXPECT_EQ(peers.end_reason(1), "it has shut down");
 }
 
 }  // namespace

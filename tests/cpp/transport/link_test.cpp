@@ -319,7 +319,8 @@ TEST_P(Links, CloseWhenThePeerStops) {
   send(*link, "hello");
   receiver.next();
   receiver.network.stop();
-  EXPECT_TRUE(happens(sender.closed));
+  ASSERT_TRUE(happens(sender.closed));
+  EXPECT_EQ(sender.close_reason, "it has shut down");
   EXPECT_FALSE(receiver.closed.is_set());
 }
 
