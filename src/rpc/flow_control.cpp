@@ -14,16 +14,21 @@ constexpr std::array<size_t, 2> kWindowBytes = {16 * limits::kMiB, 128 * limits:
 /// What a queued request costs beyond its bytes.
 constexpr size_t kOverhead = 512;
 
-size_t lane_of(size_t size) {
-  return size <= kLargestSmall ? 0 : 1;
+size_t window_bytes(size_t lane) {
+  return kWindowBytes[lane % 2];
 }
 
 }  // namespace
 
+size_t FlowControl::lane_of(size_t size, uint32_t depth) {
+  return size_t{2} * (std::clamp(depth, 1U, kDepths) - 1) + (size <= kLargestSmall ? 0 : 1);
+}
+
 FlowControl::FlowControl(const Environment& env, Peers& peers, const MessageCodec& codec)
     : env_(env), peers_(peers), codec_(codec) {
   peers.handle(MessageType::kCredit, [this](PeerId from, Reader& in, Frame&) {
-    const size_t lane = in.get<bool>() ? 1 : 0;
+    const size_t lane = in.get<uint8_t>();
+    if (lane >= kLanes) throw ProtocolError("credit for an unknown lane");
     credit(from, lane, in.get<uint64_t>());
   });
   peers.on_lost([this](PeerId lost) {
@@ -35,12 +40,12 @@ FlowControl::FlowControl(const Environment& env, Peers& peers, const MessageCode
 
 void FlowControl::send(PeerId to, uint64_t call, const OutgoingMessage& request) {
   const size_t size = size_of(request.view());
-  const size_t lane = lane_of(size);
+  const size_t lane = lane_of(size, MessageCodec::depth_of(request));
   std::unique_lock lock(mutex_);
   if (peers_.is_lost(to)) return;
   Account& account = accounts_[to];
   Window& window = account.windows[lane];
-  if (window.held.empty() && window.used < kWindowBytes[lane]) {
+  if (window.held.empty() && window.used < window_bytes(lane)) {
     window.used += size + kOverhead;
     lock.unlock();
     try {
@@ -92,16 +97,16 @@ bool FlowControl::drop(PeerId to, uint64_t call) {
   return false;
 }
 
-void FlowControl::started(PeerId from, size_t size) {
-  const size_t lane = lane_of(size);
+void FlowControl::started(PeerId from, size_t size, uint32_t depth) {
+  const size_t lane = lane_of(size, depth);
   std::unique_lock lock(mutex_);
   if (peers_.is_lost(from)) return;
   size_t& owed = accounts_[from].windows[lane].owed;
   owed += size + kOverhead;
-  if (owed < kWindowBytes[lane] / 4) return;
+  if (owed < window_bytes(lane) / 4) return;
   const uint64_t amount = std::exchange(owed, 0);
   lock.unlock();
-  peers_.send(from, message(MessageType::kCredit).put(lane == 1).put(amount));
+  peers_.send(from, message(MessageType::kCredit).put(static_cast<uint8_t>(lane)).put(amount));
 }
 
 void FlowControl::credit(PeerId from, size_t lane, size_t amount) {
@@ -115,7 +120,7 @@ void FlowControl::credit(PeerId from, size_t lane, size_t amount) {
 
 void FlowControl::start_draining(PeerId to, size_t lane, std::unique_lock<std::mutex>& lock) {
   Window& window = accounts_[to].windows[lane];
-  if (window.draining || window.held.empty() || window.used >= kWindowBytes[lane]) return;
+  if (window.draining || window.held.empty() || window.used >= window_bytes(lane)) return;
   window.draining = true;
   lock.unlock();
   env_.scheduler.post(Lane::kPrompt, [this, to, lane] { drain(to, lane); });
@@ -127,7 +132,7 @@ void FlowControl::drain(PeerId to, size_t lane) {
     const auto account = accounts_.find(to);
     if (account == accounts_.end()) return;
     Window& window = account->second.windows[lane];
-    window.draining = !window.held.empty() && window.used < kWindowBytes[lane];
+    window.draining = !window.held.empty() && window.used < window_bytes(lane);
     if (!window.draining) return;
     const auto next = window.held.extract(window.held.begin());
     Frame& frame = next.mapped().frame;

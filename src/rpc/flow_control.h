@@ -12,7 +12,8 @@ namespace gradwire {
 
 /// Keeps a fast caller from filling a slow worker's memory, by holding back requests, and nothing
 /// else. Credit returns when a handler starts: at its end, nested calls could deadlock. Small and
-/// large requests have separate credit, so that small ones do not wait behind large ones.
+/// large requests have separate credit, so that small ones do not wait behind large ones. So has
+/// each depth of nesting, since the callee's pool may start no outer call until an inner one ends.
 /// Thread-safe.
 class FlowControl {
  public:
@@ -26,12 +27,17 @@ class FlowControl {
   bool drop(PeerId to, uint64_t call);
 
   /// The handler of a request of `size` bytes has started here.
-  void started(PeerId from, size_t size);
+  void started(PeerId from, size_t size, uint32_t depth);
 
   size_t held_back();
   bool is_held_back(PeerId to, uint64_t call);
 
  private:
+  /// Calls that are nested deeper share the credit of this depth.
+  static constexpr uint32_t kDepths = 8;
+  static constexpr size_t kLanes = size_t{2} * kDepths;
+  static size_t lane_of(size_t size, uint32_t depth);
+
   struct Held {
     Frame frame;
     size_t payload_offset;
@@ -43,7 +49,7 @@ class FlowControl {
     bool draining = false;
   };
   struct Account {
-    std::array<Window, 2> windows;
+    std::array<Window, kLanes> windows;
     size_t held_bytes = 0;
   };
 

@@ -101,6 +101,10 @@ void MessageCodec::withdraw(PeerId to, std::string_view head, size_t payload_off
   }
 }
 
+uint32_t MessageCodec::depth_of(const OutgoingMessage& outgoing) {
+  return Layout(outgoing.head, outgoing.payload_offset).scope.depth;
+}
+
 IncomingMessage MessageCodec::receive(PeerId from, const Reader& in, Frame& frame) const {
   IncomingMessage incoming;
   incoming.payload_offset = frame.head.size() - in.rest().size();

@@ -60,6 +60,8 @@ class MessageCodec {
   OutgoingMessage pack(Writer head, PeerId to, CallScope scope, const Payload& payload,
                        const DeviceMap& devices = {}) const;
   void withdraw(PeerId to, std::string_view head, size_t payload_offset) const;
+  /// CallScope::depth as the receiver will read it.
+  static uint32_t depth_of(const OutgoingMessage& outgoing);
 
   /// `in` points into `frame`, at what `pack` appended.
   IncomingMessage receive(PeerId from, const Reader& in, Frame& frame) const;

@@ -46,11 +46,11 @@ void RpcServer::on_request(PeerId from, Reader& in, Frame& frame) {
   inbound_.add(*invocation, env_.scheduler.now());
   const uint32_t depth = invocation->scope().depth;
   Refusal refuse = [size, &flow = flow_, &refused = *invocation](const std::string& reason) {
-    flow.started(refused.caller(), size);
+    flow.started(refused.caller(), size, refused.scope().depth);
     refused.fail_here(Failure{.message = reason});
   };
   Job handler = [this, size, invocation = std::move(invocation)] {
-    flow_.started(invocation->caller(), size);
+    flow_.started(invocation->caller(), size, invocation->scope().depth);
     if (peers_.is_lost(peers_.self().id)) return;  // a worker that has stopped starts nothing
     const ThreadReset reset(env_, peers_);
     const CallScopeGuard scope(invocation->scope());

@@ -26,6 +26,10 @@ def bounce(hops):
     return rpc.rpc_sync(1 - rpc.get_worker_info().id, bounce, (hops - 1,))
 
 
+def bounce_with(_ballast):
+    return bounce(2)
+
+
 def bounce_in_callback(hops):
     return rpc.rpc_async("w0", int).then(lambda _: bounce(hops)).wait()
 
@@ -63,6 +67,13 @@ def error_of(future):
 @job()
 def test_a_burst_of_nested_calls_completes_within_the_bound(function):
     futures = [rpc.rpc_async("w1", function, (2,), timeout=0) for _ in range(BURST)]
+    assert max(future.wait() for future in futures) < BOUND
+
+
+@job()
+def test_inner_calls_are_not_held_back_behind_a_burst_that_fills_the_flow_control_window():
+    ballast = bytes(MIB // 32)
+    futures = [rpc.rpc_async("w1", bounce_with, (ballast,), timeout=0) for _ in range(BURST)]
     assert max(future.wait() for future in futures) < BOUND
 
 
