@@ -15,8 +15,8 @@ constexpr Duration kStartDelay = 100us;
 constexpr Duration kIdleThreadLife = 10s;
 constexpr Duration kInterruptCheckInterval = 50ms;
 constexpr Duration kStallCheckInterval = 50ms;
-/// The stall timeout when every thread waits and no other is to be had.
-constexpr Duration kDeadlockTimeout = 1s;
+/// How long the pool keeps to the threads that it has after the system refused one.
+constexpr Duration kThreadErrorLife = 20s;
 
 struct Membership {
   ThreadPool* pool = nullptr;
@@ -50,6 +50,14 @@ class ThreadPool::Waiting {
  private:
   const Membership left_;
 };
+
+ThreadPool::Settings ThreadPool::Settings::for_calls(size_t slots, Duration call_timeout) {
+  constexpr Duration kLongest = 30min;
+  if (call_timeout <= Duration::zero() || call_timeout > kLongest) call_timeout = kLongest;
+  return {.slots = slots,
+          .stall_timeout = std::max<Duration>(call_timeout / 3, 20s),
+          .deadlock_timeout = std::max<Duration>(call_timeout / 5, 1s)};
+}
 
 ThreadPool::ThreadPool(const Settings& settings, Timer timer, Spinner& spinner, Embedder& embedder)
     : settings_(settings),
@@ -162,7 +170,7 @@ void ThreadPool::schedule_stall_check() {
 void ThreadPool::check_for_stall() {
   Lock lock(mutex_);
   stall_check_scheduled_ = false;
-  if (!thread_error_.empty() && Clock::now() - thread_error_time_ > settings_.stall_timeout) {
+  if (!thread_error_.empty() && Clock::now() - thread_error_time_ > kThreadErrorLife) {
     thread_error_.clear();
     queue_.set_threads(settings_.max_threads);
   }
@@ -172,13 +180,13 @@ void ThreadPool::check_for_stall() {
   const bool has_free_thread = searching_ > 0 || !sleepers_.empty();
   Duration timeout = settings_.stall_timeout;
   if (!has_free_thread && !thread_error_.empty() && queue_.running() == 0) {
-    timeout = std::min(timeout, kDeadlockTimeout);
+    timeout = settings_.deadlock_timeout;
   }
   JobQueue::Level* stalled =
       queue_.find_stall(has_free_thread, static_cast<int>(timeout / kStallCheckInterval));
   if (stalled == nullptr) return ensure_searcher();  // a share may have risen
 
-  const std::string reason = describe_shortage();
+  const std::string reason = describe_shortage(timeout);
   std::vector<JobQueue::Entry> refused;
   if (!queue_.take_refusable(*stalled, refused)) {
     eviction_reason_ = reason;
@@ -188,7 +196,7 @@ void ThreadPool::check_for_stall() {
   for (const JobQueue::Entry& entry : refused) entry.refuse("it was not started: " + reason);
 }
 
-std::string ThreadPool::describe_shortage() const {
+std::string ThreadPool::describe_shortage(Duration waited) const {
   const std::string cause =
       thread_error_.empty()
           ? concat("its limit is ", settings_.max_threads, ", or ", limits::kThreadsPerSlot,
@@ -196,9 +204,11 @@ std::string ThreadPool::describe_shortage() const {
           : concat("the system refuses another (", thread_error_,
                    "; see ulimit -u, ulimit -v and the container's limit on pids)");
   return concat("this worker is out of threads. It has ", threads_.size(), ", and ", cause,
-                ". A function or callback keeps its thread while it waits for a nested call. "
-                "Raise the limit, make fewer such calls at once, or return a future from an "
-                "async_execution function, which holds no thread");
+                ". None came free within ", to_milliseconds(waited),
+                " ms, which grows with the option rpc_timeout. A function or callback keeps its "
+                "thread while it waits for a nested call. Raise the limit, make fewer such calls "
+                "at once, or return a future from an async_execution function, which holds no "
+                "thread");
 }
 
 void ThreadPool::work(Threads::iterator self) {

@@ -35,6 +35,12 @@ class ThreadPool {
     size_t max_threads = std::max(limits::kPoolThreads, limits::kThreadsPerSlot* slots);
     /// How long a level of the queue may lack a thread while none of its jobs starts or ends.
     Duration stall_timeout = std::chrono::seconds(20);
+    /// The same, when every thread waits and the system refuses another.
+    Duration deadlock_timeout = stall_timeout;
+
+    /// The pool cannot tell a deadlock from slow nested calls. So it waits for a part of the time
+    /// that calls may take (zero: no limit), and its error still comes before their timeout.
+    static Settings for_calls(size_t slots, Duration call_timeout);
   };
   /// Has the contract of Scheduler::at.
   using Timer = std::function<void(TimePoint, Job)>;
@@ -72,7 +78,7 @@ class ThreadPool {
   void add_thread();
   void schedule_stall_check();
   void check_for_stall();
-  std::string describe_shortage() const;
+  std::string describe_shortage(Duration waited) const;
 
   const Settings settings_;
   const Timer timer_;

@@ -33,7 +33,7 @@ class RealPlatform final : public Platform, private Scheduler {
       : network_(network_settings(options, address), key),
         spinner_(network_, is_under_cpu_quota()),
         pool_(
-            {.slots = static_cast<size_t>(options.num_worker_threads)},
+            ThreadPool::Settings::for_calls(options.num_worker_threads, options.rpc_timeout),
             [this](TimePoint when, Job job) { at(when, std::move(job)); }, spinner_, embedder) {
     if (options.ucx) start_ucx(options, address.one_host(), embedder);
   }

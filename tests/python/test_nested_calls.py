@@ -3,6 +3,7 @@
 import os
 import resource
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,14 @@ def meet_at_w0(count):
     return rpc.rpc_sync("w0", meet, (count,))
 
 
+def sleep_until(end):
+    time.sleep(max(end - time.monotonic(), 0))
+
+
+def wait_for_w0(end):
+    rpc.rpc_sync("w0", sleep_until, (end,))
+
+
 def leave_address_space(size):
     pages = int(Path("/proc/self/statm").read_text().split()[0])
     limit = pages * resource.getpagesize() + size
@@ -85,6 +94,15 @@ def test_calls_that_wait_for_each_other_get_more_than_the_usual_share():
 
 
 @job()
+def test_calls_wait_for_slow_nested_ones_when_the_system_refuses_threads():
+    rpc.rpc_sync("w1", bounce, (2,))
+    rpc.rpc_sync("w1", leave_address_space, (500 * MIB,))
+    end = time.monotonic() + 3
+    futures = [rpc.rpc_async("w1", wait_for_w0, (end,)) for _ in range(200)]
+    assert [error_of(future) for future in futures] == [None] * len(futures)
+
+
+@job(rpc_timeout=15)
 def test_calls_complete_or_name_the_cause_when_the_system_refuses_threads():
     rpc.rpc_sync("w1", bounce, (2,))
     rpc.rpc_sync("w1", leave_address_space, (500 * MIB,))
