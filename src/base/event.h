@@ -2,9 +2,9 @@
 
 #include <atomic>
 #include <condition_variable>
-#include <mutex>
 
 #include "base/clock.h"
+#include "base/mutex.h"
 
 namespace gradwire {
 
@@ -26,7 +26,7 @@ class Event {
 
   /// Whether the flag was set in time. Prefer Scheduler::wait, which also gives up a slot.
   bool sleep_until(TimePoint deadline) {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     ++sleepers_;
     const bool in_time = changed_.wait_until(lock, deadline, [this] { return is_set(); });
     --sleepers_;
@@ -36,7 +36,7 @@ class Event {
  private:
   std::atomic<bool> set_ = false;
   std::atomic<int> sleepers_ = 0;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable changed_;
 };
 

@@ -8,7 +8,7 @@ namespace gradwire {
 
 void Log::add(Entry entry) {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (waiting_.size() < kMostWaiting) {
       waiting_.push_back(std::move(entry));
     } else if (entry.is_warning) {
@@ -21,7 +21,7 @@ void Log::add(Entry entry) {
 
 void Log::drain() {
   for (;;) {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     if (waiting_.empty() && left_out_ > 0) {
       waiting_.push_back({true, concat(std::exchange(left_out_, 0),
                                        " more warnings came faster than they could be logged")});

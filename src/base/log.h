@@ -2,10 +2,10 @@
 
 #include <cstddef>
 #include <deque>
-#include <mutex>
 #include <string>
 
 #include "base/embedder.h"
+#include "base/mutex.h"
 #include "base/scheduler.h"
 
 namespace gradwire {
@@ -34,10 +34,10 @@ class Log {
   Scheduler& scheduler_;
   Embedder& embedder_;
 
-  std::mutex mutex_;  // guards everything below
-  std::deque<Entry> waiting_;
-  size_t left_out_ = 0;
-  bool draining_ = false;
+  Mutex mutex_;
+  std::deque<Entry> waiting_ GUARDED_BY(mutex_);
+  size_t left_out_ GUARDED_BY(mutex_) = 0;
+  bool draining_ GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace gradwire

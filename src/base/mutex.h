@@ -48,4 +48,20 @@ class GRADWIRE_THREAD_SAFETY(scoped_lockable) MutexLock : public std::unique_loc
   void unlock() GRADWIRE_THREAD_SAFETY(release_capability()) { unique_lock::unlock(); }
 };
 
+/// A scoped unlock: releases a mutex that this thread holds, and takes it again at the scope's end.
+template <class Lockable>
+class GRADWIRE_THREAD_SAFETY(scoped_lockable) ScopedUnlock {
+ public:
+  explicit ScopedUnlock(Lockable& mutex) GRADWIRE_THREAD_SAFETY(release_capability(mutex))
+      : mutex_(mutex) {
+    mutex.unlock();
+  }
+  ScopedUnlock(const ScopedUnlock&) = delete;
+  ScopedUnlock& operator=(const ScopedUnlock&) = delete;
+  ~ScopedUnlock() GRADWIRE_THREAD_SAFETY(release_capability()) { mutex_.lock(); }
+
+ private:
+  Lockable& mutex_;
+};
+
 }  // namespace gradwire

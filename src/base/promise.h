@@ -1,11 +1,11 @@
 #pragma once
 
-#include <mutex>
 #include <optional>
 #include <utility>
 #include <vector>
 
 #include "base/failure.h"
+#include "base/mutex.h"
 #include "base/scheduler.h"
 
 namespace gradwire {
@@ -25,7 +25,7 @@ class Promise {
   /// Runs `job` on the thread that ends this, which may be the I/O thread; at once if it has ended.
   void when_done(Job job) {
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       if (!done_.is_set()) {
         jobs_.push_back(std::move(job));
         return;
@@ -45,7 +45,7 @@ class Promise {
   bool end(const Store& store) {
     std::vector<Job> jobs;
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       if (done_.is_set()) return false;
       store();
       jobs.swap(jobs_);
@@ -56,8 +56,8 @@ class Promise {
   }
 
   Event done_;
-  std::mutex mutex_;  // guards everything below until `done_` is set
-  std::vector<Job> jobs_;
+  Mutex mutex_;  // also guards the outcome, until `done_` is set
+  std::vector<Job> jobs_ GUARDED_BY(mutex_);
   T value_{};
   std::optional<Failure> failure_;
 };

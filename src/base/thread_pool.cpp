@@ -32,7 +32,7 @@ class ThreadPool::Waiting {
  public:
   Waiting() : left_(std::exchange(current, {})) {
     if (left_.pool == nullptr) return;
-    const std::lock_guard lock(left_.pool->mutex_);
+    const MutexLock lock(left_.pool->mutex_);
     left_.pool->queue_.count_running(*left_.lane, -1);
     left_.pool->ensure_searcher();
   }
@@ -43,7 +43,7 @@ class ThreadPool::Waiting {
   ~Waiting() {
     current = left_;
     if (left_.pool == nullptr) return;
-    const std::lock_guard lock(left_.pool->mutex_);
+    const MutexLock lock(left_.pool->mutex_);
     left_.pool->queue_.count_running(*left_.lane, +1);
   }
 
@@ -67,7 +67,7 @@ ThreadPool::ThreadPool(const Settings& settings, Timer timer, Spinner& spinner, 
       queue_(settings.slots, settings.max_threads) {}
 
 void ThreadPool::post(Lane lane, Job job, uint32_t depth, Refusal refuse) {
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (stopped_) {
     lock.unlock();
     run(std::move(job));
@@ -90,7 +90,7 @@ bool ThreadPool::wait(Event& event, TimePoint deadline) {
       embedder_.check_interrupt();
       if (evictions_ == evictions) continue;
       // With no thread at all, what a user's thread waits for may be among the starving jobs.
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       if (holds_thread || threads_.empty()) throw Error("a wait was ended: " + eviction_reason_);
     }
   }
@@ -103,13 +103,13 @@ bool ThreadPool::is_pool_thread() const {
 }
 
 void ThreadPool::stop(Duration grace) {
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   stopping_ = true;
   ++news_;
   for (Thread* sleeper : sleepers_) sleeper->wake.notify_one();
   const size_t own_threads = is_pool_thread() ? 1 : 0;
   thread_exited_.wait_until(lock, deadline_after(Clock::now(), grace),
-                            [&] { return threads_.size() <= own_threads; });
+                            [&]() REQUIRES(mutex_) { return threads_.size() <= own_threads; });
   stopped_ = true;
   for (Thread& thread : threads_) thread.handle.detach();
   Threads exited = std::exchange(exited_, {});
@@ -142,7 +142,7 @@ void ThreadPool::add_thread() {
   try {
     thread->handle = std::thread([this, thread, owner = owner_.lock()] {
       embedder_.run_thread([&] { work(thread); });
-      Lock lock(mutex_);
+      MutexLock lock(mutex_);
       if (stopped_) return;
       Threads earlier = std::exchange(exited_, {});
       exited_.splice(exited_.end(), threads_, thread);
@@ -168,7 +168,7 @@ void ThreadPool::schedule_stall_check() {
 
 /// Runs on the I/O thread, while jobs lack threads and for a while after the system refused one.
 void ThreadPool::check_for_stall() {
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   stall_check_scheduled_ = false;
   if (!thread_error_.empty() && Clock::now() - thread_error_time_ > kThreadErrorLife) {
     thread_error_.clear();
@@ -212,14 +212,14 @@ std::string ThreadPool::describe_shortage(Duration waited) const {
 }
 
 void ThreadPool::work(Threads::iterator self) {
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   Duration last_job{};
   bool may_spin = false;
   for (;;) {
     if (JobQueue::Level* level = queue_.next()) {
       const TimePoint overdue = last_start_ + kStartDelay;
       if (queue_.running() == 0 || last_job >= kStartDelay || Clock::now() >= overdue) {
-        last_job = run_next(*self, *level, lock);
+        last_job = run_next(*self, *level);
         may_spin = true;
         continue;
       }
@@ -231,7 +231,7 @@ void ThreadPool::work(Threads::iterator self) {
         continue;
       }
     } else if (may_spin && !spinning_ && !stopping_) {
-      may_spin = spin(lock);
+      may_spin = spin();
       continue;
     }
     last_job = {};
@@ -239,22 +239,22 @@ void ThreadPool::work(Threads::iterator self) {
   }
 }
 
-Duration ThreadPool::run_next(Thread& self, JobQueue::Level& level, Lock& lock) {
+Duration ThreadPool::run_next(Thread& self, JobQueue::Level& level) {
   self.lane = level.lane;
   --searching_;
   const TimePoint start = last_start_ = Clock::now();
   if (queue_.running() == 0) job_spin_.note_wait(start - last_end_);
   JobQueue::Entry entry = queue_.start(level);
   ensure_searcher();
-  lock.unlock();
-
-  current = {this, &self.lane};
-  entry.refuse = nullptr;
-  run(std::move(entry.job));
-  current = {};
-
-  const TimePoint end = Clock::now();
-  lock.lock();
+  TimePoint end;
+  {
+    const ScopedUnlock<Mutex> unlocked(mutex_);
+    current = {this, &self.lane};
+    entry.refuse = nullptr;
+    run(std::move(entry.job));
+    current = {};
+    end = Clock::now();
+  }
   last_end_ = end;
   queue_.finish(level);
   ++searching_;
@@ -269,24 +269,25 @@ void ThreadPool::run(Job job) {
   }
 }
 
-bool ThreadPool::spin(Lock& lock) {
+bool ThreadPool::spin() {
   spinning_ = true;
   const uint64_t seen = news_;
   const TimePoint start = last_end_;
-  lock.unlock();
-  const bool found =
-      spinner_.spin_until([&] { return news_ != seen; }, start, job_spin_.spin_time());
-  lock.lock();
+  bool found = false;
+  {
+    const ScopedUnlock<Mutex> unlocked(mutex_);
+    found = spinner_.spin_until([&] { return news_ != seen; }, start, job_spin_.spin_time());
+  }
   spinning_ = false;
   return found;
 }
 
 /// False if the thread should exit.
-bool ThreadPool::sleep(Thread& self, Lock& lock) {
+bool ThreadPool::sleep(Thread& self, MutexLock& lock) {
   --searching_;
   self.called = false;
   sleepers_.push_back(&self);
-  const auto woken = [&] { return self.called || stopping_; };
+  const auto woken = [&]() REQUIRES(mutex_) { return self.called || stopping_; };
   if (!self.wake.wait_for(lock, kIdleThreadLife, woken) && sleepers_.size() <= settings_.slots) {
     self.wake.wait(lock, woken);
   }

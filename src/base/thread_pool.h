@@ -6,7 +6,6 @@
 #include <functional>
 #include <list>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <thread>
 #include <vector>
@@ -14,6 +13,7 @@
 #include "base/embedder.h"
 #include "base/job_queue.h"
 #include "base/limits.h"
+#include "base/mutex.h"
 #include "base/scheduler.h"
 #include "base/spinner.h"
 
@@ -66,19 +66,18 @@ class ThreadPool {
     Lane lane = Lane::kPrompt;  // of the running job
   };
   using Threads = std::list<Thread>;
-  using Lock = std::unique_lock<std::mutex>;
   class Waiting;
 
   void work(Threads::iterator self);
-  Duration run_next(Thread& self, JobQueue::Level& level, Lock& lock);
+  Duration run_next(Thread& self, JobQueue::Level& level) REQUIRES(mutex_);
   void run(Job job);
-  bool spin(Lock& lock);
-  bool sleep(Thread& self, Lock& lock);
-  void ensure_searcher();
-  void add_thread();
-  void schedule_stall_check();
+  bool spin() REQUIRES(mutex_);
+  bool sleep(Thread& self, MutexLock& lock) REQUIRES(mutex_);
+  void ensure_searcher() REQUIRES(mutex_);
+  void add_thread() REQUIRES(mutex_);
+  void schedule_stall_check() REQUIRES(mutex_);
   void check_for_stall();
-  std::string describe_shortage(Duration waited) const;
+  std::string describe_shortage(Duration waited) const REQUIRES(mutex_);
 
   const Settings settings_;
   const Timer timer_;
@@ -92,24 +91,24 @@ class ThreadPool {
   SpinPolicy wait_spin_;
   SpinPolicy job_spin_;
 
-  std::mutex mutex_;  // guards everything below
-  JobQueue queue_;
-  Threads threads_;
-  Threads exited_;
-  std::vector<Thread*> sleepers_;  // the warmest last
-  Thread* standby_ = nullptr;      // waits to see whether the running jobs are slow
+  Mutex mutex_;
+  JobQueue queue_ GUARDED_BY(mutex_);
+  Threads threads_ GUARDED_BY(mutex_);
+  Threads exited_ GUARDED_BY(mutex_);
+  std::vector<Thread*> sleepers_ GUARDED_BY(mutex_);  // the warmest last
+  Thread* standby_ GUARDED_BY(mutex_) = nullptr;  // waits to see whether the running jobs are slow
   std::condition_variable thread_exited_;
-  int searching_ = 0;  // awake, or about to be, and without a job
-  TimePoint last_start_;
-  TimePoint last_end_;
+  int searching_ GUARDED_BY(mutex_) = 0;  // awake, or about to be, and without a job
+  TimePoint last_start_ GUARDED_BY(mutex_);
+  TimePoint last_end_ GUARDED_BY(mutex_);
   /// Why and when the system last refused a thread. Empty once that is long ago.
-  std::string thread_error_;
-  TimePoint thread_error_time_;
-  std::string eviction_reason_;
-  bool stall_check_scheduled_ = false;
-  bool spinning_ = false;
-  bool stopping_ = false;
-  bool stopped_ = false;
+  std::string thread_error_ GUARDED_BY(mutex_);
+  TimePoint thread_error_time_ GUARDED_BY(mutex_);
+  std::string eviction_reason_ GUARDED_BY(mutex_);
+  bool stall_check_scheduled_ GUARDED_BY(mutex_) = false;
+  bool spinning_ GUARDED_BY(mutex_) = false;
+  bool stopping_ GUARDED_BY(mutex_) = false;
+  bool stopped_ GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace gradwire

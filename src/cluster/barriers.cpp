@@ -83,13 +83,13 @@ uint64_t Barriers::meet(Meeting meeting, Duration timeout, bool has_more) {
   const WorkTracker::Token token = work_tracker_.begin();
   const auto waiter = std::make_shared<Waiter>();
   waiter->leader = meeting.members.front();
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const uint64_t ticket = next_ticket_++;
   if (!peers_.watch(waiter->leader)) waiter->outcome.fail(peers_.loss(waiter->leader, kActivity));
   waiters_[ticket] = waiter;
   lock.unlock();
   const auto leave = [&] {
-    const std::lock_guard leaving(mutex_);
+    const MutexLock leaving(mutex_);
     waiters_.erase(ticket);
   };
   try {
@@ -120,7 +120,7 @@ void Barriers::wait(const Meeting& meeting, uint64_t ticket, Waiter& waiter, Dur
     scheduler.wait(waiter.outcome.done(), scheduler.now() + kGrace);
     waiter.outcome.fail(blame(late, peers_.member(waiter.leader)));
   }
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (waiter.unseen.empty()) return;
   lock.unlock();
   // Were the leader to go on, it might exit before its messages have left.
@@ -133,7 +133,7 @@ void Barriers::abandon(Meeting meeting, const Failure& failure) {
 }
 
 std::vector<Barriers::Wait> Barriers::waits(size_t most) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::vector<Wait> waits;
   for (const auto& [meeting, series] : led_) {
     for (const auto& [number, round] : series.open) {
@@ -148,7 +148,7 @@ std::vector<Barriers::Wait> Barriers::waits(size_t most) {
 }
 
 size_t Barriers::size() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   size_t count = waiters_.size();
   for (const auto& [meeting, series] : led_) count += series.open.size();
   return count;
@@ -161,7 +161,7 @@ void Barriers::on_message(PeerId from, Reader& in) {
   if (step == Step::kOutcome) {
     on_outcome(from, ticket, in);
   } else if (step == Step::kSeen) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto found = waiters_.find(ticket);
     if (found != waiters_.end()) found->second->note_seen(from);
   } else {
@@ -169,7 +169,7 @@ void Barriers::on_message(PeerId from, Reader& in) {
     const bool has_more = step == Step::kArrive && in.get<bool>();
     std::optional<Failure> failure;
     if (step != Step::kArrive) failure = Failure::read(in);
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (step == Step::kGiveUp) {
       give_up(meeting, from, ticket, std::move(*failure), deferred);
     } else {
@@ -196,7 +196,7 @@ void Barriers::on_outcome(PeerId from, uint64_t ticket, Reader& in) {
   std::optional<Failure> failure;
   if (in.get<bool>()) failure = Failure::read(in);
   if (receipt != 0) peers_.send(from, head(Step::kSeen, receipt));
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = waiters_.find(ticket);
   if (found == waiters_.end() || found->second->leader != from) return;
   Promise<uint64_t>& awaited = found->second->outcome;
@@ -262,7 +262,7 @@ void Barriers::announce(const Round& round, const std::optional<Failure>& failur
 void Barriers::on_lost(PeerId lost) {
   Peers::Deferred deferred;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     for (auto each = led_.begin(); each != led_.end();) {
       if (!std::ranges::binary_search(each->first.members, lost)) {
         ++each;

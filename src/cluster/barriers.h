@@ -4,12 +4,12 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <set>
 #include <utility>
 #include <vector>
 
+#include "base/mutex.h"
 #include "base/promise.h"
 #include "cluster/peers.h"
 #include "cluster/work_tracker.h"
@@ -60,7 +60,7 @@ class Barriers {
     PeerId leader = 0;
     Promise<uint64_t> outcome;
     /// On the leader: the members that may not have the outcome yet.
-    std::set<PeerId> unseen;  // guarded by `mutex_`
+    std::set<PeerId> unseen;  // guarded by Barriers::mutex_
     Event seen_by_all;
 
     void note_seen(PeerId member) {
@@ -100,22 +100,21 @@ class Barriers {
   void on_outcome(PeerId from, uint64_t ticket, Reader& in);
   void on_lost(PeerId lost);
 
-  /// These need `mutex_`.
   void arrive(const Meeting& meeting, PeerId from, const Arrival& arrival,
-              const std::optional<Failure>& failure, Peers::Deferred& deferred);
+              const std::optional<Failure>& failure, Peers::Deferred& deferred) REQUIRES(mutex_);
   void give_up(const Meeting& meeting, PeerId from, uint64_t ticket, Failure failure,
-               Peers::Deferred& deferred);
+               Peers::Deferred& deferred) REQUIRES(mutex_);
   void announce(const Round& round, const std::optional<Failure>& failure,
-                Peers::Deferred& deferred);
+                Peers::Deferred& deferred) REQUIRES(mutex_);
 
   const Environment& env_;
   Peers& peers_;
   WorkTracker& work_tracker_;
 
-  std::mutex mutex_;          // guards everything below
-  uint64_t next_ticket_ = 1;  // also numbers new topics
-  std::map<uint64_t, std::shared_ptr<Waiter>> waiters_;
-  std::map<Meeting, Series> led_;
+  Mutex mutex_;
+  uint64_t next_ticket_ GUARDED_BY(mutex_) = 1;  // also numbers new topics
+  std::map<uint64_t, std::shared_ptr<Waiter>> waiters_ GUARDED_BY(mutex_);
+  std::map<Meeting, Series> led_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire

@@ -20,7 +20,7 @@ Promise<bool>& DynamicJoin::enter() {
   std::vector<PeerId> others;
   for (PeerId id = 0; id < peers_.self().id; ++id) (is_rival(id) ? rivals : others).push_back(id);
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     unasked_ = std::move(others);
   }
   ask(rivals);
@@ -35,7 +35,7 @@ bool DynamicJoin::is_rival(PeerId member) {
 void DynamicJoin::ask(const std::vector<PeerId>& members) {
   const PeerId self = peers_.self().id;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     awaited_ = {members.begin(), members.end()};
     awaited_.insert(self);  // holds the step open until all have been asked
   }
@@ -58,7 +58,7 @@ void DynamicJoin::answered(PeerId member, bool alive) {
   if (alive) peers_.admit(member);
   std::vector<PeerId> next;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (awaited_.erase(member) == 0 || !awaited_.empty() || entered_.done().is_set()) return;
     next.swap(unasked_);
   }

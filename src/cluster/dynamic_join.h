@@ -1,9 +1,9 @@
 #pragma once
 
-#include <mutex>
 #include <set>
 #include <vector>
 
+#include "base/mutex.h"
 #include "base/promise.h"
 #include "cluster/peers.h"
 
@@ -27,9 +27,9 @@ class DynamicJoin {
   Peers& peers_;
   Promise<bool> entered_;
 
-  std::mutex mutex_;  // guards everything below
-  std::set<PeerId> awaited_;
-  std::vector<PeerId> unasked_;
+  Mutex mutex_;
+  std::set<PeerId> awaited_ GUARDED_BY(mutex_);
+  std::vector<PeerId> unasked_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire

@@ -12,7 +12,7 @@ DynamicLeave::DynamicLeave(const Environment& env, Peers& peers, WorkTracker& wo
   peers.handle(MessageType::kLeave, [this](PeerId from, Reader&, Frame&) {
     {
       // It is no longer listed as a member, but its functions may still call this worker.
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       if (!announced_) awaited_.insert(from);
     }
     peers_.note_leaving(from);
@@ -24,7 +24,7 @@ DynamicLeave::DynamicLeave(const Environment& env, Peers& peers, WorkTracker& wo
 
 Event& DynamicLeave::begin() {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     begun_ = true;
   }
   work_tracker_.watch([this] { advance(); });
@@ -33,12 +33,12 @@ Event& DynamicLeave::begin() {
 }
 
 PeerId DynamicLeave::awaited() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return awaited_.empty() ? peers_.self().id : *awaited_.begin();
 }
 
 void DynamicLeave::advance() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const bool stopped = peers_.is_lost(peers_.self().id);
   if (!begun_ || !(stopped || work_tracker_.idle_mark())) return;
   if (!std::exchange(announced_, true)) {
@@ -54,7 +54,7 @@ void DynamicLeave::advance() {
 
 void DynamicLeave::answered(PeerId member) {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     awaited_.erase(member);
   }
   advance();

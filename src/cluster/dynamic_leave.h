@@ -1,9 +1,9 @@
 #pragma once
 
 #include <functional>
-#include <mutex>
 #include <set>
 
+#include "base/mutex.h"
 #include "cluster/peers.h"
 #include "cluster/work_tracker.h"
 
@@ -33,10 +33,10 @@ class DynamicLeave {
   const std::function<bool(PeerId)> has_calls_to_;
   Event finished_;
 
-  std::mutex mutex_;  // guards everything below
-  bool announced_ = false;
-  bool begun_ = false;
-  std::set<PeerId> awaited_;
+  Mutex mutex_;
+  bool announced_ GUARDED_BY(mutex_) = false;
+  bool begun_ GUARDED_BY(mutex_) = false;
+  std::set<PeerId> awaited_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire

@@ -46,7 +46,7 @@ void Peers::stop() {
   stopping_ = true;
   std::vector<PeerId> linked;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (stopped_) return;
     linked = linked_;
   }
@@ -55,7 +55,7 @@ void Peers::stop() {
 
   std::vector<PeerId> ended;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     stopped_ = true;
     linked_.clear();
     for (auto& [id, each] : peers_) {
@@ -71,36 +71,36 @@ void Peers::stop() {
 }
 
 const Member& Peers::find(std::string_view name) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return directory_.find(name);
 }
 
 const Member& Peers::find(int rank) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return directory_.find(rank);
 }
 
 const Member& Peers::member(PeerId id) {
-  Lock lock(mutex_);
-  return peer(id, lock).member;
+  MutexLock lock(mutex_);
+  return peer(id).member;
 }
 
 std::vector<const Member*> Peers::members() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::vector<const Member*> members = directory_.published();
-  std::erase_if(members, [&](const Member* member) {
+  std::erase_if(members, [&](const Member* member) REQUIRES(mutex_) {
     const Peer& each = peers_.at(member->id);
     return dynamic_ && (each.end_reason || each.leaving);
   });
   return members;
 }
 
-Peers::Peer& Peers::peer(PeerId id, const Lock& /*lock*/) {
+Peers::Peer& Peers::peer(PeerId id) {
   if (const auto found = peers_.find(id); found != peers_.end()) return found->second;
   throw ProtocolError(concat("there is no member ", id));
 }
 
-/// Keeps what it knows of that id already. Needs `mutex_`.
+/// Keeps what it knows of that id already.
 Peers::Peer& Peers::add(Member member) {
   const PeerId id = member.id;
   if (const auto found = peers_.find(id); found != peers_.end()) return found->second;
@@ -108,7 +108,7 @@ Peers::Peer& Peers::add(Member member) {
 }
 
 /// A message may name a newcomer that has yet to reach its receiver, so it follows the records of
-/// all who joined after that. Needs `mutex_`, or another thread's message could overtake them.
+/// all who joined after that. Under `mutex_`, no other thread's message can overtake them.
 void Peers::introduce(Peer& target) {
   Writer head = message(MessageType::kMembers);
   const size_t empty = head.view().size();
@@ -120,37 +120,37 @@ void Peers::introduce(Peer& target) {
 }
 
 void Peers::on_members(Reader& in) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   while (!in.at_end()) add(Member::read(in));
 }
 
 void Peers::admit(PeerId id) {
-  Lock lock(mutex_);
-  directory_.publish(peer(id, lock).member);
+  MutexLock lock(mutex_);
+  directory_.publish(peer(id).member);
   lock.unlock();
   if (on_admitted_) on_admitted_(id);
 }
 
 void Peers::note_leaving(PeerId id) {
-  Lock lock(mutex_);
-  peer(id, lock).leaving = true;
+  MutexLock lock(mutex_);
+  peer(id).leaving = true;
 }
 
 bool Peers::takes_calls(PeerId id) {
-  Lock lock(mutex_);
-  const Peer& target = peer(id, lock);
+  MutexLock lock(mutex_);
+  const Peer& target = peer(id);
   return !target.lost && !target.leaving;
 }
 
 bool Peers::is_lost(PeerId id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = peers_.find(id);
   return stopped_ || (found != peers_.end() && found->second.lost);
 }
 
 Failure Peers::loss(PeerId id, std::string_view operation) {
-  Lock lock(mutex_);
-  const Peer& lost = peer(id, lock);
+  MutexLock lock(mutex_);
+  const Peer& lost = peer(id);
   return {Failure::Kind::kLost,
           concat("Lost worker '", lost.member.name, "' during ", operation, ": ",
                  lost.end_reason.value_or("it has left the job")),
@@ -158,8 +158,8 @@ Failure Peers::loss(PeerId id, std::string_view operation) {
 }
 
 std::shared_ptr<Link> Peers::link_to(PeerId id, bool may_name_others) {
-  Lock lock(mutex_);
-  Peer& target = peer(id, lock);
+  MutexLock lock(mutex_);
+  Peer& target = peer(id);
   if (target.end_reason) return nullptr;
   if (target.links.empty()) {
     target.links.push_back(network_.connect(id, target.member.address));
@@ -212,14 +212,14 @@ bool Peers::watch(PeerId id) {
 }
 
 std::string Peers::link_kind(PeerId id) {
-  Lock lock(mutex_);
-  const Peer& target = peer(id, lock);
+  MutexLock lock(mutex_);
+  const Peer& target = peer(id);
   return target.links.empty() ? "" : std::string(target.links.front()->kind());
 }
 
 std::vector<Peers::LinkState> Peers::links() {
   std::vector<LinkState> links;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const auto& [id, each] : peers_) {
     const LinkStats::Flows& traffic = stats_.with(id);
     const bool used = traffic.sent.messages > 0 || traffic.received.messages > 0;
@@ -233,7 +233,7 @@ std::vector<Peers::LinkState> Peers::links() {
 }
 
 std::optional<std::string> Peers::end_reason(PeerId id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = peers_.find(id);
   return found == peers_.end() ? std::nullopt : found->second.end_reason;
 }
@@ -246,7 +246,7 @@ bool Peers::on_accept(PeerId id, std::string_view greeting, std::shared_ptr<Link
   } catch (const Error&) {
     return false;
   }
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (member.id != id || id == self_.id || (!dynamic_ && !peers_.contains(id))) return false;
   Peer& dialer = add(member);
   if (dialer.end_reason || dialer.member.address != member.address) return false;
@@ -268,8 +268,8 @@ void Peers::on_frame(PeerId from, Frame frame) {
 
 /// Closes the peer's links. It is lost when the last has delivered what it holds.
 void Peers::disconnect(PeerId id, const std::string& reason) {
-  Lock lock(mutex_);
-  Peer& ending = peer(id, lock);
+  MutexLock lock(mutex_);
+  Peer& ending = peer(id);
   // The first reason stands, but a link may add to it. A shutdown replaces it: a second link that
   // was still in its handshake ends without a reason, and may be read first.
   if (reason == kPeerShutDown || reason.starts_with(ending.end_reason.value_or(""))) {
@@ -281,7 +281,7 @@ void Peers::disconnect(PeerId id, const std::string& reason) {
 void Peers::on_closed(PeerId id, const Link& link, const std::string& reason) {
   disconnect(id, stopping_ ? kSelfShutDown : reason);
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     Peer& ending = peers_.at(id);
     std::erase_if(ending.links, [&](const auto& each) { return each.get() == &link; });
     // One that hangs up at this worker's Close lives, and no routine may tell others otherwise.
@@ -293,7 +293,7 @@ void Peers::on_closed(PeerId id, const Link& link, const std::string& reason) {
 }
 
 std::optional<std::vector<FailureDetector::Counters>> Peers::read_counters() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (stopped_) return std::nullopt;
   std::vector<FailureDetector::Counters> counters;
   counters.reserve(linked_.size());

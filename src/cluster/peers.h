@@ -3,7 +3,6 @@
 #include <atomic>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <unordered_map>
@@ -11,6 +10,7 @@
 #include <vector>
 
 #include "base/environment.h"
+#include "base/mutex.h"
 #include "cluster/failure_detector.h"
 #include "cluster/link_stats.h"
 #include "cluster/member_directory.h"
@@ -103,7 +103,6 @@ class Peers final : private Network::Listener, private FailureDetector::Links {
     /// How many of the directory's records it need not be told of.
     size_t introduced = 0;
   };
-  using Lock = std::unique_lock<std::mutex>;
 
   bool on_accept(PeerId id, std::string_view greeting, std::shared_ptr<Link> link) override;
   std::string why_refused(PeerId id) override;
@@ -114,9 +113,9 @@ class Peers final : private Network::Listener, private FailureDetector::Links {
   void send_heartbeat(PeerId to, MessageType type) override { send(to, message(type)); }
   void disconnect(PeerId id, const std::string& reason) override;
 
-  Peer& peer(PeerId id, const Lock& lock);
-  Peer& add(Member member);
-  void introduce(Peer& target);
+  Peer& peer(PeerId id) REQUIRES(mutex_);
+  Peer& add(Member member) REQUIRES(mutex_);
+  void introduce(Peer& target) REQUIRES(mutex_);
   void on_members(Reader& in);
   std::shared_ptr<Link> link_to(PeerId id, bool may_name_others);
 
@@ -131,11 +130,11 @@ class Peers final : private Network::Listener, private FailureDetector::Links {
   LinkStats stats_;
   std::atomic<bool> stopping_ = false;
 
-  std::mutex mutex_;  // guards everything below
-  MemberDirectory directory_;
-  std::unordered_map<PeerId, Peer> peers_;  // never erased
-  std::vector<PeerId> linked_;
-  bool stopped_ = false;
+  Mutex mutex_;
+  MemberDirectory directory_ GUARDED_BY(mutex_);
+  std::unordered_map<PeerId, Peer> peers_ GUARDED_BY(mutex_);  // never erased
+  std::vector<PeerId> linked_ GUARDED_BY(mutex_);
+  bool stopped_ GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace gradwire

@@ -5,11 +5,17 @@ namespace gradwire {
 Shutdown::Shutdown(Peers& peers, WorkTracker& work_tracker)
     : peers_(peers), work_tracker_(work_tracker) {
   if (peers.is_dynamic()) return;
-  peers.handle(MessageType::kProbe,
-               [this](PeerId from, Reader&, Frame&) { update([&] { probed_by_.insert(from); }); });
+  peers.handle(MessageType::kProbe, [this](PeerId from, Reader&, Frame&) {
+    update([&] {
+      mutex_.assume_held();
+      probed_by_.insert(from);
+    });
+  });
   peers.handle(MessageType::kReport, [this](PeerId from, Reader& in, Frame&) {
     const auto mark = in.get<uint64_t>();
     update([&] {
+      mutex_.assume_held();
+
       if (unreported_.erase(from) != 0) marks_[from] = mark;
     });
   });
@@ -17,17 +23,25 @@ Shutdown::Shutdown(Peers& peers, WorkTracker& work_tracker)
     peers_.send(from, message(MessageType::kReport).put(uint64_t{0}));
     finished_.set();
   });
-  peers.on_lost([this](PeerId lost) { update([&] { unreported_.erase(lost); }); });
+  peers.on_lost([this](PeerId lost) {
+    update([&] {
+      mutex_.assume_held();
+      unreported_.erase(lost);
+    });
+  });
 }
 
 Event& Shutdown::begin() {
   work_tracker_.watch([this] { update([] {}); });
-  update([&] { begun_ = true; });
+  update([&] {
+    mutex_.assume_held();
+    begun_ = true;
+  });
   return finished_;
 }
 
 PeerId Shutdown::awaited() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!work_tracker_.idle_mark()) return peers_.self().id;
   return unreported_.empty() ? coordinator_ : *unreported_.begin();
 }
@@ -38,7 +52,7 @@ void Shutdown::update(const Change& change) {
   Peers::Deferred deferred;
   bool finished = false;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     change();
     if (!begun_ || finished_.is_set()) return;
     while (coordinator_ != self && !peers_.watch(coordinator_)) ++coordinator_;

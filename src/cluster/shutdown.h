@@ -1,10 +1,10 @@
 #pragma once
 
 #include <map>
-#include <mutex>
 #include <set>
 #include <string>
 
+#include "base/mutex.h"
 #include "cluster/peers.h"
 #include "cluster/work_tracker.h"
 
@@ -29,22 +29,22 @@ class Shutdown {
   /// Runs `change` under the lock, then does whatever has become possible.
   template <class Change>
   void update(const Change& change);
-  void answer_probes(Peers::Deferred& deferred);
-  bool coordinate(Peers::Deferred& deferred);
+  void answer_probes(Peers::Deferred& deferred) REQUIRES(mutex_);
+  bool coordinate(Peers::Deferred& deferred) REQUIRES(mutex_);
 
   Peers& peers_;
   WorkTracker& work_tracker_;
   Event finished_;
 
-  std::mutex mutex_;  // guards everything below
-  bool begun_ = false;
-  PeerId coordinator_ = 0;
-  std::set<PeerId> probed_by_;
+  Mutex mutex_;
+  bool begun_ GUARDED_BY(mutex_) = false;
+  PeerId coordinator_ GUARDED_BY(mutex_) = 0;
+  std::set<PeerId> probed_by_ GUARDED_BY(mutex_);
   // As the coordinator:
-  bool stopping_ = false;
-  std::set<PeerId> unreported_;
-  std::map<PeerId, uint64_t> marks_;
-  std::map<PeerId, uint64_t> previous_marks_;
+  bool stopping_ GUARDED_BY(mutex_) = false;
+  std::set<PeerId> unreported_ GUARDED_BY(mutex_);
+  std::map<PeerId, uint64_t> marks_ GUARDED_BY(mutex_);
+  std::map<PeerId, uint64_t> previous_marks_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire

@@ -6,9 +6,10 @@
 
 #include <cerrno>
 #include <map>
-#include <mutex>
 #include <optional>
 #include <system_error>
+
+#include "base/mutex.h"
 
 namespace gradwire {
 namespace {
@@ -24,11 +25,11 @@ std::optional<Identity> identity_of(int number) {
 
 /// The registry of descriptors that a forked child must close.
 struct OpenDescriptors {
-  std::mutex mutex;        // guards everything below
-  std::vector<bool> open;  // by number
-  std::map<int, Identity> released;
+  Mutex mutex;
+  std::vector<bool> open GUARDED_BY(mutex);  // by number
+  std::map<int, Identity> released GUARDED_BY(mutex);
 
-  void close_all() {
+  void close_all() REQUIRES(mutex) {
     for (size_t number = 0; number < open.size(); ++number) {
       if (open[number]) ::close(static_cast<int>(number));
     }
@@ -43,8 +44,10 @@ OpenDescriptors& registry() {
   // Never destroyed: threads may close descriptors while the process exits.
   static OpenDescriptors* const kRegistry = [] {
     auto* made = new OpenDescriptors;
-    pthread_atfork([] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); },
-                   [] {
+    // The analysis cannot follow a lock from one handler to the next.
+    pthread_atfork([]() NO_THREAD_SAFETY_ANALYSIS { registry().mutex.lock(); },
+                   []() NO_THREAD_SAFETY_ANALYSIS { registry().mutex.unlock(); },
+                   []() NO_THREAD_SAFETY_ANALYSIS {
                      registry().close_all();
                      registry().mutex.unlock();
                    });
@@ -73,7 +76,7 @@ Descriptor Descriptor::open(const std::function<int()>& create) {
 
 std::vector<Descriptor> Descriptor::open_many(const std::function<std::vector<int>()>& create) {
   std::vector<Descriptor> opened;
-  const std::lock_guard lock(registry().mutex);
+  const MutexLock lock(registry().mutex);
   std::vector<bool>& open = registry().open;
   for (const int number : create()) {
     if (open.size() <= static_cast<size_t>(number)) open.resize(number + 1);
@@ -92,13 +95,13 @@ Descriptor& Descriptor::operator=(Descriptor&& other) noexcept {
 
 Descriptor::~Descriptor() {
   if (number_ < 0 || process_.inherited()) return;
-  const std::lock_guard lock(registry().mutex);
+  const MutexLock lock(registry().mutex);
   registry().open[number_] = false;
   ::close(number_);
 }
 
 int Descriptor::release() {
-  const std::lock_guard lock(registry().mutex);
+  const MutexLock lock(registry().mutex);
   registry().open[number_] = false;
   if (const auto identity = identity_of(number_)) registry().released[number_] = *identity;
   return std::exchange(number_, -1);

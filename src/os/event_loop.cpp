@@ -7,16 +7,17 @@
 #include <asio/posix/stream_descriptor.hpp>
 #include <asio/post.hpp>
 #include <asio/steady_timer.hpp>
-#include <mutex>
 #include <thread>
+
+#include "base/mutex.h"
 
 namespace gradwire {
 
 struct EventLoop::State {
   std::unique_ptr<asio::io_context> io = std::make_unique<asio::io_context>(1);
   std::thread thread;
-  std::mutex mutex;
-  bool stopped = false;  // guarded by `mutex`
+  Mutex mutex;
+  bool stopped GUARDED_BY(mutex) = false;
 };
 
 struct EventLoop::Watch::State : std::enable_shared_from_this<State> {
@@ -62,12 +63,12 @@ EventLoop::~EventLoop() {
 }
 
 void EventLoop::post(Job job) {
-  const std::lock_guard lock(state_->mutex);
+  const MutexLock lock(state_->mutex);
   if (!state_->stopped) asio::post(*state_->io, std::move(job));
 }
 
 void EventLoop::at(TimePoint when, Job job) {
-  const std::lock_guard lock(state_->mutex);
+  const MutexLock lock(state_->mutex);
   if (state_->stopped) return;
   auto timer = std::make_shared<asio::steady_timer>(*state_->io, when);
   timer->async_wait([timer, job = std::move(job)](const asio::error_code&) { job(); });
@@ -75,7 +76,7 @@ void EventLoop::at(TimePoint when, Job job) {
 
 void EventLoop::stop(const Job& last) {
   {
-    const std::lock_guard lock(state_->mutex);
+    const MutexLock lock(state_->mutex);
     if (std::exchange(state_->stopped, true)) return;
   }
   asio::post(*state_->io, [&] {

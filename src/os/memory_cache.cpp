@@ -9,10 +9,10 @@
 #include <atomic>
 #include <charconv>
 #include <cstdint>
-#include <mutex>
 #include <set>
 
 #include "base/limits.h"
+#include "base/mutex.h"
 #include "os/descriptor.h"
 
 namespace gradwire {
@@ -25,8 +25,8 @@ constexpr size_t kSmallMapping = limits::kMiB;
 struct Caches {
   std::atomic<size_t> bytes = 0;
   std::atomic<size_t> mappings = 0;
-  std::mutex mutex;
-  std::set<const CacheRegistration*> registered;  // guarded by `mutex`
+  Mutex mutex;
+  std::set<const CacheRegistration*> registered GUARDED_BY(mutex);
 };
 
 /// Never destroyed, since blobs may outlive main. A forked child starts afresh.
@@ -92,18 +92,18 @@ void CacheQuota::swap(CacheQuota& other) noexcept {
 }
 
 CacheRegistration::CacheRegistration(std::function<void()> release) : release_(std::move(release)) {
-  const std::lock_guard lock(caches().mutex);
+  const MutexLock lock(caches().mutex);
   caches().registered.insert(this);
 }
 
 CacheRegistration::~CacheRegistration() {
   if (process_.inherited()) return;
-  const std::lock_guard lock(caches().mutex);
+  const MutexLock lock(caches().mutex);
   caches().registered.erase(this);
 }
 
 void release_idle_memory() {
-  const std::lock_guard lock(caches().mutex);
+  const MutexLock lock(caches().mutex);
   for (const CacheRegistration* cache : caches().registered) cache->release();
 }
 

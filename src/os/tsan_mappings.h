@@ -5,7 +5,8 @@
 
 #include <algorithm>
 #include <map>
-#include <mutex>
+
+#include "base/mutex.h"
 
 /// ThreadSanitizer knows memory by its address. Were the two ends of a link in one process to map a
 /// ring or a block twice, it would see neither the order that their atomics give nor a race on
@@ -30,7 +31,7 @@ class Table {
 
   /// The address to use for `file`. Unmaps `fresh` if there is an earlier one.
   char* adopt(ino_t file, char* fresh, size_t size) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     Entry& entry = entries_.try_emplace(file, Entry{fresh}).first->second;
     if (++entry.users > 1) munmap(fresh, size);
     return entry.address;
@@ -38,7 +39,7 @@ class Table {
 
   /// Whether somebody else still uses `address`.
   bool leave(const char* address) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto entry = std::ranges::find_if(
         entries_, [&](const auto& each) { return each.second.address == address; });
     if (entry == entries_.end()) return false;
@@ -53,8 +54,8 @@ class Table {
     size_t users = 0;
   };
 
-  std::mutex mutex_;
-  std::map<ino_t, Entry> entries_;  // guarded by `mutex_`
+  Mutex mutex_;
+  std::map<ino_t, Entry> entries_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire::tsan_mappings

@@ -29,7 +29,7 @@ Blob PagePool::allocate(size_t size) {
 
 PagePool::Pages PagePool::take(size_t capacity) {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto found = std::find_if(idle_.rbegin(), idle_.rend(), [&](const Pages& pages) {
       return pages.memory.size() == capacity;
     });
@@ -48,7 +48,7 @@ PagePool::Pages PagePool::take(size_t capacity) {
 void PagePool::give_back(Pages pages) {
   if (process_.inherited() || !pages.quota) return;
   const size_t size = pages.memory.size();
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (closed_ || idle_bytes_ + size > kMaxIdlePoolBytes) return;
   idle_bytes_ += size;
   idle_.push_back(std::move(pages));
@@ -56,7 +56,7 @@ void PagePool::give_back(Pages pages) {
 
 void PagePool::trim() {
   std::vector<Pages> old;  // unmapped after the lock is released
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   old.swap(idle_);
   idle_bytes_ = 0;
   for (Pages& pages : old) {
@@ -68,14 +68,14 @@ void PagePool::trim() {
 
 void PagePool::release_idle() {
   std::vector<Pages> old;  // unmapped after the lock is released
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   old.swap(idle_);
   idle_bytes_ = 0;
 }
 
 void PagePool::close() {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     closed_ = true;
   }
   release_idle();

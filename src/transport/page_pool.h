@@ -1,11 +1,11 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <vector>
 
 #include "base/limits.h"
+#include "base/mutex.h"
 #include "os/mapping.h"
 #include "os/memory_cache.h"
 #include "transport/blob.h"
@@ -41,10 +41,10 @@ class PagePool : public std::enable_shared_from_this<PagePool> {
   void release_idle();
 
   const ForkDetector process_;
-  std::mutex mutex_;  // guards the next three
-  std::vector<Pages> idle_;
-  size_t idle_bytes_ = 0;
-  bool closed_ = false;
+  Mutex mutex_;
+  std::vector<Pages> idle_ GUARDED_BY(mutex_);
+  size_t idle_bytes_ GUARDED_BY(mutex_) = 0;
+  bool closed_ GUARDED_BY(mutex_) = false;
 
   const CacheRegistration registration_{[this] { release_idle(); }};
 };

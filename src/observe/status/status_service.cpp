@@ -55,7 +55,7 @@ Status StatusService::gather(Duration timeout) {
   const std::vector<const Member*> members = members_by_rank(peers_);
   const auto inquiry = std::make_shared<Inquiry>();
   for (const Member* member : members) inquiry->awaited.insert(member->id);
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const uint64_t number = next_number_++;
   inquiries_.emplace(number, inquiry);
   lock.unlock();
@@ -136,7 +136,7 @@ std::vector<LinkStatus> StatusService::links() {
 void StatusService::on_report(PeerId from, Reader& in) {
   const auto number = in.get<uint64_t>();
   StatusReport report = StatusReport::read(in);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = inquiries_.find(number);
   if (found == inquiries_.end() || found->second->awaited.erase(from) == 0) return;
   Inquiry& inquiry = *found->second;
@@ -145,7 +145,7 @@ void StatusService::on_report(PeerId from, Reader& in) {
 }
 
 void StatusService::on_lost(PeerId lost) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const auto& [number, inquiry] : inquiries_) {
     inquiry->awaited.erase(lost);
     if (inquiry->awaited.empty()) inquiry->complete.set();
@@ -153,7 +153,7 @@ void StatusService::on_lost(PeerId lost) {
 }
 
 void StatusService::forget(uint64_t number) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   inquiries_.erase(number);
 }
 

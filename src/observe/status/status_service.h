@@ -2,9 +2,9 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <set>
 
+#include "base/mutex.h"
 #include "cluster/peers.h"
 #include "observe/status/status_report.h"
 
@@ -40,7 +40,7 @@ class StatusService {
  private:
   struct Inquiry {
     Event complete;
-    // These two are guarded by `mutex_`.
+    // These two are guarded by StatusService::mutex_.
     std::set<PeerId> awaited;
     std::map<PeerId, StatusReport> reports;
   };
@@ -54,9 +54,9 @@ class StatusService {
   Peers& peers_;
   const Sources sources_;
 
-  std::mutex mutex_;  // guards everything below
-  std::map<uint64_t, std::shared_ptr<Inquiry>> inquiries_;
-  uint64_t next_number_ = 1;
+  Mutex mutex_;
+  std::map<uint64_t, std::shared_ptr<Inquiry>> inquiries_ GUARDED_BY(mutex_);
+  uint64_t next_number_ GUARDED_BY(mutex_) = 1;
 };
 
 }  // namespace gradwire

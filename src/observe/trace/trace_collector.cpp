@@ -26,7 +26,7 @@ uint64_t TraceCollector::begin(Duration timeout) {
   const auto trace = std::make_shared<Collection>();
   trace->timeout = timeout;
   const TimePoint start = trace->recording.start = env_.scheduler.now();
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const uint64_t number = next_number_++;
   traces_.emplace(number, trace);
   lock.unlock();
@@ -47,7 +47,7 @@ void TraceCollector::add_newcomer(PeerId member) {
 
 void TraceCollector::add(uint64_t number, const std::vector<const Member*>& members) {
   std::vector<PeerId> added;
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto found = traces_.find(number);
   if (found == traces_.end() || found->second->ending) return;
   Collection& trace = *found->second;
@@ -72,7 +72,7 @@ void TraceCollector::add(uint64_t number, const std::vector<const Member*>& memb
 /// Does nothing while an earlier poll of that worker has no answer.
 void TraceCollector::poll(PeerId worker, TracePoll poll) {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto found = traces_.find(poll.trace);
     if (found == traces_.end()) return;
     Progress& progress = found->second->progress.at(worker);
@@ -86,7 +86,7 @@ void TraceCollector::poll(PeerId worker, TracePoll poll) {
 void TraceCollector::poll_all(uint64_t number) {
   std::vector<PeerId> workers;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto found = traces_.find(number);
     if (found == traces_.end() || found->second->ending) return;
     for (const auto& [worker, progress] : found->second->progress) workers.push_back(worker);
@@ -104,7 +104,7 @@ void TraceCollector::on_batch(PeerId from, Reader& in) {
   const bool is_own = from == peers_.self().id;
   bool unwanted = true;
   bool warming_up = false;
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (const auto found = traces_.find(batch.trace); found != traces_.end()) {
     Collection& trace = *found->second;
     const auto entry = trace.progress.find(from);
@@ -141,7 +141,6 @@ void TraceCollector::on_batch(PeerId from, Reader& in) {
   }
 }
 
-/// Needs `mutex_`.
 void TraceCollector::note_ended(Collection& trace, Progress& progress) {
   progress.ended = true;
   if (progress.answers < kWarmUpPolls && --trace.warming_up == 0) trace.begun.set();
@@ -150,7 +149,7 @@ void TraceCollector::note_ended(Collection& trace, Progress& progress) {
 
 void TraceCollector::on_lost(PeerId lost) {
   const std::string reason = peers_.end_reason(lost).value_or("it has left the job");
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const auto& [number, trace] : traces_) {
     const auto entry = trace->progress.find(lost);
     if (entry == trace->progress.end() || entry->second.ended) continue;
@@ -162,7 +161,7 @@ void TraceCollector::on_lost(PeerId lost) {
 /// Null if the trace has been taken.
 std::shared_ptr<TraceCollector::Collection> TraceCollector::ask_to_end(uint64_t number) {
   std::vector<PeerId> workers;
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto found = traces_.find(number);
   if (found == traces_.end()) return nullptr;
   std::shared_ptr<Collection> trace = found->second;
@@ -187,7 +186,7 @@ void TraceCollector::end_all() {
 
 Recording TraceCollector::take(uint64_t number) {
   const std::shared_ptr<Collection> trace = ask_to_end(number);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   traces_.erase(number);
   for (const auto& [worker, progress] : trace->progress) {
     if (progress.ended) continue;
@@ -198,7 +197,7 @@ Recording TraceCollector::take(uint64_t number) {
 
 std::vector<uint64_t> TraceCollector::numbers() {
   std::vector<uint64_t> numbers;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   numbers.reserve(traces_.size());
   for (const auto& [number, trace] : traces_) numbers.push_back(number);
   return numbers;

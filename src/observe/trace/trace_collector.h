@@ -2,11 +2,11 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <vector>
 
 #include "base/limits.h"
+#include "base/mutex.h"
 #include "cluster/peers.h"
 #include "observe/trace/recording.h"
 #include "observe/trace/trace_messages.h"
@@ -46,7 +46,7 @@ class TraceCollector {
     Event begun;
     Event ended;
     Duration timeout = {};
-    // These are guarded by `mutex_`.
+    // These are guarded by TraceCollector::mutex_.
     Recording recording;
     std::map<PeerId, Progress> progress;
     size_t room = kMostBytes;
@@ -61,15 +61,15 @@ class TraceCollector {
   void poll(PeerId worker, TracePoll poll);
   void on_batch(PeerId from, Reader& in);
   void on_lost(PeerId lost);
-  static void note_ended(Collection& trace, Progress& progress);
+  void note_ended(Collection& trace, Progress& progress) REQUIRES(mutex_);
   std::vector<uint64_t> numbers();
 
   const Environment& env_;
   Peers& peers_;
 
-  std::mutex mutex_;  // guards everything below
-  std::map<uint64_t, std::shared_ptr<Collection>> traces_;
-  uint64_t next_number_ = 1;
+  Mutex mutex_;
+  std::map<uint64_t, std::shared_ptr<Collection>> traces_ GUARDED_BY(mutex_);
+  uint64_t next_number_ GUARDED_BY(mutex_) = 1;
 };
 
 }  // namespace gradwire

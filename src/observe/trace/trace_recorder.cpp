@@ -17,7 +17,7 @@ TraceRecorder::TraceRecorder(const Environment& env, Peers& peers) : env_(env), 
   peers.handle(MessageType::kPollTrace,
                [this](PeerId from, Reader& in, Frame&) { on_poll(from, TracePoll::read(in)); });
   peers.on_lost([this](PeerId lost) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     std::erase_if(buffers_, [&](const auto& entry) { return entry.first.first == lost; });
     update_listening();
   });
@@ -43,7 +43,7 @@ void TraceRecorder::record(bool begins, const TracePoint& mark) noexcept {
   TraceEvent event{begins, thread, env_.scheduler.now(), mark};
   event.mark.text = mark.text.substr(0, kLongestText);
 
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (auto& [trace, buffer] : buffers_) {
     // After a gap, an end could be taken for that of another beginning. So none may follow one.
     if (buffer.dropped > 0) {
@@ -66,9 +66,9 @@ void TraceRecorder::record(bool begins, const TracePoint& mark) noexcept {
 
 void TraceRecorder::on_poll(PeerId from, const TracePoll& poll) {
   const TraceId trace{from, poll.trace};
-  const std::lock_guard sending(send_mutex_);
+  const MutexLock sending(send_mutex_);
   if (poll.step == TracePoll::Step::kBegin) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     buffers_.try_emplace(trace, Buffer{std::min<size_t>(poll.budget, kMostBytes)});
     update_listening();
   }
@@ -76,18 +76,17 @@ void TraceRecorder::on_poll(PeerId from, const TracePoll& poll) {
 }
 
 void TraceRecorder::hand_over() {
-  const std::lock_guard sending(send_mutex_);
+  const MutexLock sending(send_mutex_);
   std::vector<TraceId> traces;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     for (const auto& [trace, buffer] : buffers_) traces.push_back(trace);
   }
   for (const TraceId& trace : traces) send_events(trace, true);
 }
 
-/// Needs `send_mutex_`.
 void TraceRecorder::send_events(TraceId trace, bool is_last) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto found = buffers_.find(trace);
   if (found == buffers_.end()) return;
   const std::string events = std::exchange(found->second.events, {});
@@ -101,7 +100,6 @@ void TraceRecorder::send_events(TraceId trace, bool is_last) {
   peers_.send(trace.first, batch.encode());
 }
 
-/// Needs `mutex_`.
 void TraceRecorder::update_listening() {
   env_.timeline.set_listener(buffers_.empty() ? nullptr : this);
 }

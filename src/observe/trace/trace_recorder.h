@@ -1,11 +1,11 @@
 #pragma once
 
 #include <map>
-#include <mutex>
 #include <string>
 #include <utility>
 
 #include "base/limits.h"
+#include "base/mutex.h"
 #include "cluster/peers.h"
 #include "observe/trace/trace_messages.h"
 
@@ -37,15 +37,15 @@ class TraceRecorder final : private Timeline::Listener {
   void record(bool begins, const TracePoint& mark) noexcept;
 
   void on_poll(PeerId from, const TracePoll& poll);
-  void send_events(TraceId trace, bool is_last);
-  void update_listening();
+  void send_events(TraceId trace, bool is_last) REQUIRES(send_mutex_);
+  void update_listening() REQUIRES(mutex_);
 
   const Environment& env_;
   Peers& peers_;
 
-  std::mutex send_mutex_;  // keeps batches in order; taken before `mutex_`
-  std::mutex mutex_;
-  std::map<TraceId, Buffer> buffers_;  // guarded by `mutex_`
+  Mutex send_mutex_;  // keeps batches in order; taken before `mutex_`
+  Mutex mutex_;
+  std::map<TraceId, Buffer> buffers_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire

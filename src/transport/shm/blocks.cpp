@@ -66,63 +66,49 @@ class ReceivedBlock {
 
   ReceivedBlock(const Descriptor& memory, CacheQuota quota)
       : quota_(std::move(quota)), memory_(memory) {
-    const std::lock_guard lock(registry().mutex);
-    registry().blocks.insert(this);
+    const MutexLock lock(mutex_);
+    all_.insert(this);
   }
   ReceivedBlock(const ReceivedBlock&) = delete;
   ReceivedBlock& operator=(const ReceivedBlock&) = delete;
   ~ReceivedBlock() {
-    const std::lock_guard lock(registry().mutex);
-    registry().blocks.erase(this);
+    const MutexLock lock(mutex_);
+    all_.erase(this);
   }
 
   char* data() const { return memory_.data(); }
   size_t size() const { return memory_.size(); }
 
   void begin_lease() {
-    const std::lock_guard lock(registry().mutex);
+    const MutexLock lock(mutex_);
     ++leases_;
   }
 
   void end_lease() {
-    const std::lock_guard lock(registry().mutex);
+    const MutexLock lock(mutex_);
     if (--leases_ == 0 && !abandoned_) use_of(memory_).store(Use::kFree);
   }
 
  private:
-  struct Registry {
-    std::mutex mutex;                 // held through a fork
-    std::set<ReceivedBlock*> blocks;  // guarded by `mutex`
-  };
-
-  /// Never destroyed, since blobs may outlive main.
-  static Registry& registry() {
-    static Registry* const kRegistry = [] {
-      auto* made = new Registry;
-      pthread_atfork(
-          before_fork, [] { registry().mutex.unlock(); }, in_child);
-      return made;
-    }();
-    return *kRegistry;
-  }
-
-  static void before_fork() {
-    registry().mutex.lock();
-    for (ReceivedBlock* block : registry().blocks) {
+  static void before_fork() GRADWIRE_THREAD_SAFETY(acquire_capability(mutex_)) {
+    mutex_.lock();
+    for (ReceivedBlock* block : all_) {
       if (block->leases_ == 0) continue;
       if (!std::exchange(block->abandoned_, true)) use_of(*block).store(Use::kAbandoned);
       block->private_ = block->memory_.make_private();
     }
   }
 
-  static void in_child() {
+  static void in_parent() GRADWIRE_THREAD_SAFETY(release_capability(mutex_)) { mutex_.unlock(); }
+
+  static void in_child() GRADWIRE_THREAD_SAFETY(release_capability(mutex_)) {
     bool complete = true;
-    for (const ReceivedBlock* block : registry().blocks) {
+    for (const ReceivedBlock* block : all_) {
       if (block->leases_ == 0 || block->private_) continue;
       block->memory_.forbid_access();
       complete = false;
     }
-    registry().mutex.unlock();
+    mutex_.unlock();
     if (complete) return;
     constexpr std::string_view kWarning =
         "gradwire: this process was forked at the limit of `ulimit -v`, `ulimit -d` or "
@@ -131,13 +117,19 @@ class ReceivedBlock {
     [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, kWarning.data(), kWarning.size());
   }
 
+  static inline Mutex mutex_;  // held through a fork
+  /// Never destroyed, since blobs may outlive main.
+  static inline std::set<ReceivedBlock*>& all_ GUARDED_BY(mutex_) = *new std::set<ReceivedBlock*>;
+  static const int kWatchingForks;
+
   const CacheQuota quota_;
-  // Guarded by the registry's mutex, but for the address and the size.
-  PrivatizableMapping memory_;
-  int leases_ = 0;
-  bool abandoned_ = false;
-  bool private_ = false;
+  PrivatizableMapping memory_;  // only its address and size may be read without `mutex_`
+  int leases_ GUARDED_BY(mutex_) = 0;
+  bool abandoned_ GUARDED_BY(mutex_) = false;
+  bool private_ GUARDED_BY(mutex_) = false;
 };
+
+const int ReceivedBlock::kWatchingForks = pthread_atfork(before_fork, in_parent, in_child);
 
 namespace {
 
@@ -167,7 +159,7 @@ uint64_t ShmBlockWriter::write_block(std::string_view bytes, BlobSource* source)
 }
 
 ShmBlockWriter::Target ShmBlockWriter::reuse(size_t size) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (Block& block : blocks_) {
     if (block.memory.size() == size && use_of(block.memory).load() == Use::kFree) {
       use_of(block.memory).store(Use::kInUse);
@@ -185,7 +177,7 @@ ShmBlockWriter::Target ShmBlockWriter::create(size_t size) {
     return idle_bytes > kMaxIdlePoolBytes;
   });
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (blocks_.size() >= (size < kSmallBlock ? kMaxBlocksForSmall : kMaxBlocks)) return {};
     if (size <= refused_size_) return {};
   }
@@ -195,7 +187,7 @@ ShmBlockWriter::Target ShmBlockWriter::create(size_t size) {
     const Descriptor descriptor = create_shared_memory(size);
     Mapping memory = Mapping::shared(descriptor);
     use_of(memory).store(Use::kInUse);
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const Target target{next_id_++, memory.data()};
     if (!announce(socket_, static_cast<int64_t>(target.id), std::array{descriptor.get()}))
       return {};
@@ -207,7 +199,7 @@ ShmBlockWriter::Target ShmBlockWriter::create(size_t size) {
 }
 
 Blob ShmBlockWriter::reclaim_block(uint64_t id, size_t size) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = std::ranges::find(blocks_, id, &Block::id);
   if (found == blocks_.end() || size == 0) throw ProtocolError("a request for an unknown block");
   check_fits(size, found->memory);
@@ -220,7 +212,7 @@ Blob ShmBlockWriter::reclaim_block(uint64_t id, size_t size) {
 
 void ShmBlockWriter::trim() {
   retire([](Block& block) { return std::exchange(block.stale, true); });
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   refused_size_ = 0;
 }
 
@@ -232,7 +224,7 @@ void ShmBlockWriter::retire_idle() {
 template <class Choose>
 void ShmBlockWriter::retire(const Choose& choose) {
   std::vector<Block> retired;  // unmapped after the lock is released
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   retired.reserve(blocks_.size());
   for (Block& block : blocks_) {
     const Use use = use_of(block.memory).load();
@@ -245,7 +237,7 @@ void ShmBlockWriter::retire(const Choose& choose) {
 }
 
 std::optional<Blob> ShmBlockReader::read_block(uint64_t id, size_t size) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   // A block is announced before its first use, so the announcement is in the socket by now.
   while (!blocks_.contains(id)) {
     if (!read_announcement()) throw ProtocolError("an unknown block");
@@ -260,12 +252,12 @@ std::optional<Blob> ShmBlockReader::read_block(uint64_t id, size_t size) {
 }
 
 void ShmBlockReader::unmap_idle() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (auto& [id, block] : blocks_) block.reset();  // a lease keeps its own block
 }
 
 void ShmBlockReader::read_announcements() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   while (read_announcement()) {
   }
 }

@@ -3,12 +3,12 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
 
+#include "base/mutex.h"
 #include "os/mapping.h"
 #include "os/memory_cache.h"
 #include "transport/blob_source.h"
@@ -55,11 +55,11 @@ class ShmBlockWriter {
   void retire_idle();
 
   const int socket_;
-  std::mutex mutex_;  // guards the next three
-  std::vector<Block> blocks_;
-  uint64_t next_id_ = 1;
+  Mutex mutex_;
+  std::vector<Block> blocks_ GUARDED_BY(mutex_);
+  uint64_t next_id_ GUARDED_BY(mutex_) = 1;
   /// The largest block that was reclaimed since the last `trim`. None so small is made till then.
-  size_t refused_size_ = 0;
+  size_t refused_size_ GUARDED_BY(mutex_) = 0;
 
   const CacheRegistration registration_{[this] { retire_idle(); }};
 };
@@ -80,13 +80,13 @@ class ShmBlockReader {
   void read_announcements();
 
  private:
-  bool read_announcement();
+  bool read_announcement() REQUIRES(mutex_);
   void unmap_idle();
 
   const int socket_;
-  std::mutex mutex_;
-  /// Guarded by `mutex_`. Null for a block that is announced but not mapped.
-  std::unordered_map<uint64_t, std::shared_ptr<ReceivedBlock>> blocks_;
+  Mutex mutex_;
+  /// Null for a block that is announced but not mapped.
+  std::unordered_map<uint64_t, std::shared_ptr<ReceivedBlock>> blocks_ GUARDED_BY(mutex_);
 
   const CacheRegistration registration_{[this] { unmap_idle(); }};
 };

@@ -12,7 +12,7 @@ void DoorbellPoller::start(EventLoop& loop) {
 void DoorbellPoller::stop() {
   watch_.reset();
   decltype(slots_) old;  // freed after the lock is released
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   old.swap(slots_);
 }
 
@@ -27,7 +27,7 @@ void DoorbellPoller::remove(const StreamLink& link) {
 }
 
 void DoorbellPoller::edit_slot(PeerId peer, const std::function<void(Links&)>& edit) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::shared_ptr<const Links>& slot = slots_[Doorbell::slot_of(peer)];
   Links links = slot ? *slot : Links();
   edit(links);
@@ -52,7 +52,7 @@ bool DoorbellPoller::poll() {
   for (uint64_t rest = rung; rest != 0; rest &= rest - 1) {
     std::shared_ptr<const Links> links;
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       links = slots_[std::countr_zero(rest)];
     }
     if (!links) continue;  // the link reads when it is attached

@@ -3,10 +3,10 @@
 #include <array>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <vector>
 
+#include "base/mutex.h"
 #include "base/spinner.h"
 #include "transport/shm/doorbell.h"
 #include "transport/stream/stream_link.h"
@@ -38,8 +38,8 @@ class DoorbellPoller final : public Poller {
   Doorbell doorbell_;
   std::optional<EventLoop::Watch> watch_;  // the I/O thread's
 
-  std::mutex mutex_;
-  std::array<std::shared_ptr<const Links>, Doorbell::kSlots> slots_;  // guarded by `mutex_`
+  Mutex mutex_;
+  std::array<std::shared_ptr<const Links>, Doorbell::kSlots> slots_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire

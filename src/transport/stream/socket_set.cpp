@@ -37,13 +37,13 @@ void SocketSet::stop() {
 }
 
 void SocketSet::add(int socket, Job read) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!control(sockets_, EPOLL_CTL_ADD, socket, EPOLLIN)) throw_errno("cannot watch its socket");
   readers_[socket] = std::make_shared<const Job>(std::move(read));
 }
 
 void SocketSet::remove(int socket) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (readers_.erase(socket) != 0) control(sockets_, EPOLL_CTL_DEL, socket, 0);
 }
 
@@ -61,7 +61,7 @@ bool SocketSet::read_ready(int most) {
     spins_left_.store(kSpinsPerMessage, std::memory_order_relaxed);
     std::shared_ptr<const Job> read;
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       const int socket = events[i].data.fd;
       if (const auto found = readers_.find(socket); found != readers_.end()) read = found->second;
     }
@@ -74,14 +74,14 @@ void SocketSet::begin_polling() {
   ++pollers_;
   if (spins_left_.load(std::memory_order_relaxed) <= 0) return;
   --spins_left_;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   set_muted(true);
 }
 
 /// The sockets are level-triggered, so whatever came unread wakes the I/O thread now.
 void SocketSet::end_polling() {
   if (--pollers_ != 0 || !muted_) return;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (pollers_ == 0) set_muted(false);
 }
 

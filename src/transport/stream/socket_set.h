@@ -2,10 +2,10 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <unordered_map>
 
+#include "base/mutex.h"
 #include "base/spinner.h"
 #include "os/descriptor.h"
 #include "os/event_loop.h"
@@ -34,7 +34,7 @@ class SocketSet final : public Poller {
  private:
   void watch();
   bool read_ready(int most);
-  void set_muted(bool muted);
+  void set_muted(bool muted) REQUIRES(mutex_);
 
   const Descriptor sockets_;
   /// What the I/O thread watches. It holds only `sockets_`, and ignores that while muted.
@@ -45,8 +45,8 @@ class SocketSet final : public Poller {
   /// Polling costs system calls, so a worker that hears only from its own host soon stops it.
   std::atomic<int> spins_left_ = 0;
 
-  std::mutex mutex_;  // guards `readers_`, and changes of `muted_`
-  std::unordered_map<int, std::shared_ptr<const Job>> readers_;
+  Mutex mutex_;  // also orders the changes of `muted_`
+  std::unordered_map<int, std::shared_ptr<const Job>> readers_ GUARDED_BY(mutex_);
   std::atomic<bool> muted_ = false;
 };
 

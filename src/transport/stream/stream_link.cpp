@@ -19,22 +19,28 @@ constexpr int kChunkBudget = 4;
 
 }  // namespace
 
+/// Writes what `add` queues. Afterwards no chunk points into the sender's memory. False if the link
+/// takes no more.
+template <class Add>
+bool StreamLink::queue_and_write(const Add& add) {
+  const FairLock lock(write_mutex_);
+  if (!writable_) return false;
+  try {
+    write_or_copy(add(writer_));
+  } catch (const std::exception& error) {
+    give_up_writing(error);
+  }
+  return writable_;
+}
+
 void StreamLink::send(FrameView frame) {
   if (!frame.sources.empty()) return send_from_sources(frame);
   const std::vector<uint64_t> places = place_blobs(frame);
-  Lock lock(write_mutex_);
-  if (!writable_) return;
-  try {
-    FrameWriter::Chunks chunks = writer_.add(frame, places);
-    finish_with(chunks, lock);
-  } catch (const std::exception& error) {
-    give_up_writing(lock, error);
-  }
+  queue_and_write([&](FrameWriter& writer) { return writer.add(frame, places); });
 }
 
 /// Writes each piece of a large blob while its source fetches the next.
 void StreamLink::send_from_sources(FrameView frame) {
-  Lock lock(write_mutex_, std::defer_lock);
   try {
     const std::vector<uint64_t> places = place_blobs(frame);
     std::vector<std::string_view> blobs(frame.blobs.begin(), frame.blobs.end());
@@ -45,24 +51,22 @@ void StreamLink::send_from_sources(FrameView frame) {
       copy_blob(blobs[i], frame.sources[i], copy.data());
       blobs[i] = copy.view();
     }
-    lock.lock();
-    if (!writable_) return;
-    const FrameWriter::Chunks awaited = writer_.add({frame.head, blobs, frame.sources}, places);
-    FrameWriter::Chunks chunks;
-    finish_with(chunks, lock);
-    lock.unlock();
+    FrameWriter::Chunks awaited;
+    const auto add_record = [&](FrameWriter& writer) {
+      awaited = writer.add({frame.head, blobs, frame.sources}, places);
+      return FrameWriter::Chunks();
+    };
+    if (!queue_and_write(add_record)) return;
     for (size_t i = 0, next = 0; i < places.size(); ++i) {
       if (places[i] != BlobEntry::kChunked) continue;
       const auto write = [&, &place = awaited[next++]](std::string_view piece) {
-        lock.lock();
-        chunks = writer_.fill(place, piece);
-        finish_with(chunks, lock);
-        lock.unlock();
+        queue_and_write([&](FrameWriter& writer) { return writer.fill(place, piece); });
       };
       frame.sources[i] != nullptr ? frame.sources[i]->read(write) : write(blobs[i]);
     }
   } catch (const std::exception& error) {
-    give_up_writing(lock, error);
+    const FairLock lock(write_mutex_);
+    give_up_writing(error);
   }
 }
 
@@ -84,38 +88,30 @@ std::vector<uint64_t> StreamLink::place_blobs(FrameView frame) {
 }
 
 /// Queued chunks may point into the caller's memory, so this must run while that is valid.
-void StreamLink::give_up_writing(Lock& lock, const std::exception& error) {
-  if (!lock.owns_lock()) lock.lock();
+void StreamLink::give_up_writing(const std::exception& error) {
   close(std::string("a message to it could not be queued: ") + error.what());
   stop_writing();
 }
 
-/// Needs `write_mutex_`. Leaves in `writer_` what `detach` is to send.
+/// Leaves in `writer_` what `detach` is to send.
 void StreamLink::stop_writing() {
   if (std::exchange(writable_, false)) writer_.close(close_reason());
 }
 
-/// Afterwards no chunk points into the sender's memory.
-void StreamLink::finish_with(FrameWriter::Chunks& chunks, Lock& lock) {
-  try {
-    write_or_copy(chunks, lock);
-  } catch (const std::exception& error) {
-    give_up_writing(lock, error);
-  }
-}
-
 /// Writes from the front while the stream has room, and copies from the back while it has none.
 /// So the sender never waits, and copies only in time that it would have spent waiting.
-void StreamLink::write_or_copy(FrameWriter::Chunks& chunks, Lock& lock) {
+void StreamLink::write_or_copy(FrameWriter::Chunks chunks) {
   Progress progress = write_some();
   while (!chunks.empty() && !chunks.back()->finished) {
     if (progress == Progress::kBlocked || progress == Progress::kStarved) {
       FrameWriter::Chunk& last = *chunks.back();
       const std::string_view bytes = last.bytes;
-      lock.unlock();
-      Blob copy = pages_.allocate(bytes.size());
-      std::memcpy(copy.data(), bytes.data(), bytes.size());
-      lock.lock();
+      Blob copy;
+      {
+        const ScopedUnlock<FairMutex> unlocked(write_mutex_);
+        copy = pages_.allocate(bytes.size());
+        std::memcpy(copy.data(), bytes.data(), bytes.size());
+      }
       if (!last.finished) last = {.bytes = copy.view(), .copy = std::move(copy)};
       chunks.pop_back();
     } else {
@@ -130,7 +126,7 @@ void StreamLink::write_or_copy(FrameWriter::Chunks& chunks, Lock& lock) {
   }
 }
 
-/// Needs `write_mutex_`. Arranges to be called again if the stream has no room.
+/// Arranges to be called again if the stream has no room.
 Progress StreamLink::write_some() {
   if (!writable_) return Progress::kDone;
   if (!written_stream_) return Progress::kBlocked;
@@ -163,7 +159,7 @@ void StreamLink::await_room() {
   watch_->when_writable([self = shared_from_this()] {
     self->watch_.reset();
     {
-      const std::lock_guard lock(self->write_mutex_);
+      const FairLock lock(self->write_mutex_);
       self->awaiting_room_ = false;
     }
     self->write_backlog();
@@ -171,7 +167,7 @@ void StreamLink::await_room() {
 }
 
 void StreamLink::write_backlog() {
-  Lock lock(write_mutex_);
+  const FairLock lock(write_mutex_);
   for (int chunks = 0; chunks < kChunkBudget; ++chunks) {
     if (write_some() != Progress::kMore) return;
     write_mutex_.let_others_in();
@@ -239,7 +235,7 @@ void StreamLink::resend(Stream& stream, const FrameReader::Resend& due) {
   const std::vector<std::string_view> blobs(answer ? 1 : 0, block.view());
   const std::vector<uint64_t> places(blobs.size(), BlobEntry::kChunked);
   {
-    const std::lock_guard lock(write_mutex_);
+    const FairLock lock(write_mutex_);
     if (!writable_) return;
     const FrameWriter::Chunks chunks = writer_.add({bytes_of(due.entry), blobs}, places, due.kind);
     if (answer) chunks.back()->copy = std::move(block);  // it is the last to be written
@@ -256,8 +252,8 @@ void StreamLink::attach(std::shared_ptr<Stream> stream) {
     sockets_.add(stream->socket(), [self = shared_from_this()] { self->read(); });
   }
   {
-    const std::lock_guard writing(write_mutex_);
-    const std::lock_guard lock(stream_mutex_);
+    const FairLock writing(write_mutex_);
+    const MutexLock lock(stream_mutex_);
     stream_ = written_stream_ = std::move(stream);
   }
   write_backlog();
@@ -278,7 +274,7 @@ void StreamLink::close(std::string reason) {
 
 /// Keeps the first reason, and tells whether this is it.
 bool StreamLink::note_close(std::string reason) {
-  const std::lock_guard lock(stream_mutex_);
+  const MutexLock lock(stream_mutex_);
   if (closing_) return false;
   close_reason_ = std::move(reason);
   closing_ = true;
@@ -287,12 +283,12 @@ bool StreamLink::note_close(std::string reason) {
 
 /// The peer's reason replaces that of a failed write, which only followed from it.
 void StreamLink::note_peers_reason(std::string reason) {
-  const std::lock_guard lock(stream_mutex_);
+  const MutexLock lock(stream_mutex_);
   if (!closing_.exchange(true) || write_failed_) close_reason_ = std::move(reason);
 }
 
 std::string StreamLink::close_reason() const {
-  const std::lock_guard lock(stream_mutex_);
+  const MutexLock lock(stream_mutex_);
   return close_reason_;
 }
 
@@ -302,10 +298,10 @@ void StreamLink::detach() {
   std::shared_ptr<Stream> old;
   FrameWriter unsent;
   {
-    const std::lock_guard writing(write_mutex_);
+    const FairLock writing(write_mutex_);
     stop_writing();
     std::swap(unsent, writer_);
-    const std::lock_guard lock(stream_mutex_);
+    const MutexLock lock(stream_mutex_);
     old = std::exchange(stream_, nullptr);
     written_stream_.reset();
   }
@@ -319,7 +315,7 @@ void StreamLink::trim() {
 }
 
 std::shared_ptr<Stream> StreamLink::stream() const {
-  const std::lock_guard lock(stream_mutex_);
+  const MutexLock lock(stream_mutex_);
   return stream_;
 }
 

@@ -2,11 +2,11 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 
 #include "base/fair_mutex.h"
+#include "base/mutex.h"
 #include "os/event_loop.h"
 #include "transport/link.h"
 #include "transport/stream/frame_reader.h"
@@ -54,16 +54,15 @@ class StreamLink final : public Link, public std::enable_shared_from_this<Stream
   void detach();
 
  private:
-  using Lock = std::unique_lock<FairMutex>;
-
   std::shared_ptr<Stream> stream() const;
+  template <class Add>
+  bool queue_and_write(const Add& add);
   void send_from_sources(FrameView frame);
   std::vector<uint64_t> place_blobs(FrameView frame);
-  void give_up_writing(Lock& lock, const std::exception& error);
-  void stop_writing();
-  void finish_with(FrameWriter::Chunks& chunks, Lock& lock);
-  void write_or_copy(FrameWriter::Chunks& chunks, Lock& lock);
-  FrameWriter::Progress write_some();
+  void give_up_writing(const std::exception& error) REQUIRES(write_mutex_);
+  void stop_writing() REQUIRES(write_mutex_);
+  void write_or_copy(FrameWriter::Chunks chunks) REQUIRES(write_mutex_);
+  FrameWriter::Progress write_some() REQUIRES(write_mutex_);
   void await_room();
   void write_backlog();
   void read_some(uint64_t stop_at);
@@ -88,16 +87,16 @@ class StreamLink final : public Link, public std::enable_shared_from_this<Stream
   /// that thread for all that arrives.
   std::optional<EventLoop::Watch> watch_;
 
-  /// Guards the next two. It is held briefly, so that reading never waits for writing.
-  mutable std::mutex stream_mutex_;
-  std::shared_ptr<Stream> stream_;
-  std::string close_reason_;
+  /// Held only briefly, so that reading never waits for writing.
+  mutable Mutex stream_mutex_;
+  std::shared_ptr<Stream> stream_ GUARDED_BY(stream_mutex_);
+  std::string close_reason_ GUARDED_BY(stream_mutex_);
 
-  FairMutex write_mutex_;  // guards the next four; taken before `stream_mutex_`
-  FrameWriter writer_;
-  std::shared_ptr<Stream> written_stream_;
-  bool writable_ = true;
-  bool awaiting_room_ = false;
+  FairMutex write_mutex_;  // taken before `stream_mutex_`
+  FrameWriter writer_ GUARDED_BY(write_mutex_);
+  std::shared_ptr<Stream> written_stream_ GUARDED_BY(write_mutex_);
+  bool writable_ GUARDED_BY(write_mutex_) = true;
+  bool awaiting_room_ GUARDED_BY(write_mutex_) = false;
 
   /// Whoever raises this from 0 reads, until it is 0 again.
   std::atomic<uint32_t> read_requests_ = 0;

@@ -78,6 +78,7 @@ const BIO_METHOD* TlsStream::bio_method() {
     BIO_METHOD* method = BIO_meth_new(BIO_get_new_index() | BIO_TYPE_SOURCE_SINK, "gradwire");
     BIO_meth_set_read_ex(method, [](BIO* bio, char* data, size_t size, size_t* done) {
       auto* self = static_cast<TlsStream*>(BIO_get_data(bio));
+      self->mutex_.assume_held();
       BIO_clear_retry_flags(bio);
       *done = 0;
       try {
@@ -89,7 +90,9 @@ const BIO_METHOD* TlsStream::bio_method() {
       return *done > 0 ? 1 : 0;
     });
     BIO_meth_set_write_ex(method, [](BIO* bio, const char* data, size_t size, size_t* done) {
-      static_cast<TlsStream*>(BIO_get_data(bio))->ciphertext_.append(data, size);
+      auto* self = static_cast<TlsStream*>(BIO_get_data(bio));
+      self->mutex_.assume_held();
+      self->ciphertext_.append(data, size);
       *done = size;
       return 1;
     });
@@ -113,7 +116,7 @@ TlsStream::TlsStream(const TlsContext& context, std::unique_ptr<SocketStream> so
 }
 
 bool TlsStream::handshake() {
-  const std::lock_guard lock(mutex_);
+  const FairLock lock(mutex_);
   ERR_clear_error();
   const int result = SSL_do_handshake(ssl_.get());
   if (result != 1) {
@@ -126,7 +129,7 @@ bool TlsStream::handshake() {
 
 size_t TlsStream::read(std::span<char> into) {
   mutex_.lock_behind_others();
-  const std::lock_guard lock(mutex_, std::adopt_lock);
+  const FairLock lock(mutex_, std::adopt_lock);
   size_t size = 0;
   ERR_clear_error();
   const int result = SSL_read_ex(ssl_.get(), into.data(), into.size(), &size);
@@ -136,7 +139,7 @@ size_t TlsStream::read(std::span<char> into) {
 
 size_t TlsStream::write(std::string_view first, std::string_view second) {
   mutex_.lock_behind_others();
-  const std::lock_guard lock(mutex_, std::adopt_lock);
+  const FairLock lock(mutex_, std::adopt_lock);
   if (!send_ciphertext()) return 0;
   size_t taken = 0;
   for (std::string_view part : {first, second}) {
@@ -152,7 +155,7 @@ size_t TlsStream::write(std::string_view first, std::string_view second) {
 }
 
 bool TlsStream::flush() {
-  const std::lock_guard lock(mutex_);
+  const FairLock lock(mutex_);
   return send_ciphertext();
 }
 

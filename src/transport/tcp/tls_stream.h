@@ -49,16 +49,16 @@ class TlsStream final : public Stream {
 
  private:
   static const BIO_METHOD* bio_method();
-  bool send_ciphertext();
-  void check_would_block(int result);
+  bool send_ciphertext() REQUIRES(mutex_);
+  void check_would_block(int result) REQUIRES(mutex_);
 
   std::unique_ptr<SocketStream> socket_;
 
-  FairMutex mutex_;  // guards everything below: OpenSSL cannot read and write at once
-  std::unique_ptr<SSL, void (*)(SSL*)> ssl_;
-  std::string ciphertext_;
-  size_t ciphertext_sent_ = 0;
-  std::exception_ptr socket_error_;
+  FairMutex mutex_;  // OpenSSL cannot read and write at once
+  std::unique_ptr<SSL, void (*)(SSL*)> ssl_ GUARDED_BY(mutex_);
+  std::string ciphertext_ GUARDED_BY(mutex_);
+  size_t ciphertext_sent_ GUARDED_BY(mutex_) = 0;
+  std::exception_ptr socket_error_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire

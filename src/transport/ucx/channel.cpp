@@ -17,39 +17,40 @@ const char* const kPeerHasNone = "that worker does not use UCX";
 }  // namespace
 
 void Channel::add_link(std::shared_ptr<Link> link) {
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   links_.push_back(std::move(link));
 }
 
 bool Channel::remove_link(const Link& link) {
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   std::erase_if(links_, [&](const auto& each) { return each.get() == &link; });
   return !links_.empty();
 }
 
 void Channel::end() {
-  const Lock delivering(delivery_mutex_);
+  const MutexLock delivering(delivery_mutex_);
   ended_ = true;
   fail("the link has ended", false);
 }
 
 void Channel::open(bool peer_has_ucx) {
   if (peer_has_ucx) {
-    greet(Lock(mutex_));
+    const MutexLock lock(mutex_);
+    greet();
   } else {
     fail(kPeerHasNone, false);
   }
 }
 
 void Channel::await_set_up(TimePoint deadline) {
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (!expecting_) return;
   lock.unlock();
   set_up_over_.sleep_until(deadline);
 }
 
 void Channel::on_frame(Frame frame) {
-  const Lock delivering(delivery_mutex_);
+  const MutexLock delivering(delivery_mutex_);
   if (!frame.head.starts_with(kMark)) {
     // A dialer that has UCX begins with its Hello.
     if (!up_ && !has_greeted()) fail(kPeerHasNone, false);
@@ -80,31 +81,31 @@ void Channel::on_frame(Frame frame) {
 }
 
 bool Channel::has_greeted() {
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return greeted_;
 }
 
-void Channel::greet(const Lock& lock) {
+void Channel::greet() {
   if (failure_ || std::exchange(greeted_, true)) return;
-  tell(Hello{context_.fabric.machine()}, lock);
+  tell(Hello{context_.fabric.machine()});
 }
 
 void Channel::on_hello(const Hello& theirs) {
   const auto offer = [self = shared_from_this()](const std::string& address,
                                                  const std::string& error) {
     if (!error.empty()) return self->fail(error);
-    const Lock lock(self->mutex_);
-    if (!self->failure_) self->tell(Offer{address}, lock);
+    const MutexLock lock(self->mutex_);
+    if (!self->failure_) self->tell(Offer{address});
   };
 
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (context_.stopping) {  // read under the lock, so that `await_set_up` misses no beginning
     lock.unlock();
     return fail("one of the two is shutting down");
   }
   if (failure_) return;
   if (std::exchange(expecting_, true)) throw ProtocolError("a second hello about UCX");
-  greet(lock);
+  greet();
   context_.fabric.expect(peer_, theirs.machine, offer);
 }
 
@@ -115,11 +116,14 @@ void Channel::on_offer(const Offer& theirs) {
   const auto self = shared_from_this();
   const auto arrived = [self, incoming] {
     incoming->note_piece();
-    self->tell(Ready{}, Lock(self->mutex_));
+    {
+      const MutexLock lock(self->mutex_);
+      self->tell(Ready{});
+    }
     self->note_proof(&Channel::probe_arrived_);
   };
 
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (failure_) return;
   if (!expecting_ || std::exchange(connected_, true))
     throw ProtocolError("an unexpected offer of UCX");
@@ -127,17 +131,16 @@ void Channel::on_offer(const Offer& theirs) {
       incoming->prepare([&](const Part& part) { return allocate(part); })[0];
   Fabric& fabric = context_.fabric;
   fabric.connect(peer_, theirs.address, [self](const std::string& error) { self->fail(error); });
-  fabric.receive(peer_, landing, track(arrived, lock));
-  fabric.send(context_.self, peer_, {0, {outgoing->data(), kProbeBytes}},
-              track([outgoing] {}, lock));
+  fabric.receive(peer_, landing, track(arrived));
+  fabric.send(context_.self, peer_, {0, {outgoing->data(), kProbeBytes}}, track([outgoing] {}));
 }
 
-void Channel::tell(const Message& message, const Lock& /*lock*/) {
+void Channel::tell(const Message& message) {
   if (!links_.empty()) links_.front()->send({encode(message)});
 }
 
 void Channel::note_proof(bool Channel::*proof) {
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   this->*proof = true;
   up_ = probe_arrived_ && peer_ready_ && !failure_;
   if (!up_) return;
@@ -148,28 +151,27 @@ void Channel::note_proof(bool Channel::*proof) {
 /// With no frame under way the links go on alone. Otherwise that frame is lost, and so is the peer.
 void Channel::fail(const std::string& reason, bool tell_peer) {
   decltype(incoming_) abandoned;  // freed after the lock is released
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (failure_) return;
   failure_ = reason;
   up_ = false;
   set_up_over_.set();
   abandoned.swap(incoming_);
   if (expecting_) context_.fabric.disconnect(peer_);
-  if (tell_peer) tell(Decline{reason}, lock);
-  if (outgoing_count_ > 0 || !abandoned.empty())
-    close_links("a transfer by UCX failed: " + reason, lock);
+  if (tell_peer) tell(Decline{reason});
+  if (outgoing_count_ > 0 || !abandoned.empty()) close_links("a transfer by UCX failed: " + reason);
 }
 
-void Channel::close_links(const std::string& reason, const Lock& /*lock*/) {
+void Channel::close_links(const std::string& reason) {
   for (const auto& link : links_) link->close(reason);
 }
 
 /// Counts an operation for `tick`, and fails the channel if it fails.
-Fabric::Done Channel::track(std::function<void()> succeeded, const Lock& /*lock*/) {
+Fabric::Done Channel::track(std::function<void()> succeeded) {
   ++operations_;
   return [self = shared_from_this(), succeeded = std::move(succeeded)](const std::string& error) {
     {
-      const Lock lock(self->mutex_);
+      const MutexLock lock(self->mutex_);
       --self->operations_;
       self->stalled_ticks_ = 0;
     }
@@ -177,13 +179,14 @@ Fabric::Done Channel::track(std::function<void()> succeeded, const Lock& /*lock*
     try {
       succeeded();
     } catch (const std::exception& thrown) {
-      self->close_links(thrown.what(), Lock(self->mutex_));
+      const MutexLock lock(self->mutex_);
+      self->close_links(thrown.what());
     }
   };
 }
 
 void Channel::tick(int64_t timeout) {
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   stalled_ticks_ = operations_ > 0 ? stalled_ticks_ + 1 : 0;
   const bool stalled = timeout > 0 && stalled_ticks_ > timeout;
   lock.unlock();
@@ -193,7 +196,7 @@ void Channel::tick(int64_t timeout) {
 
 /// Only once a large blob has taken the link, so that a peer's ordinary exit warns of nothing.
 void Channel::warn_if_missed() {
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (!failure_ || !std::exchange(missed_, false) || ended_) return;
   const std::string cause = *failure_;
   lock.unlock();

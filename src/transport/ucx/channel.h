@@ -3,13 +3,13 @@
 #include <atomic>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
 #include "base/event.h"
+#include "base/mutex.h"
 #include "transport/link.h"
 #include "transport/ucx/incoming_transfer.h"
 
@@ -57,19 +57,17 @@ class Channel : public std::enable_shared_from_this<Channel> {
   uint64_t bytes_received() const { return bytes_received_; }
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
-
-  // Setting up and ending, in channel.cpp. These take `mutex_` unless they are given it.
+  // Setting up and ending, in channel.cpp.
   bool has_greeted();
-  void greet(const Lock& lock);
+  void greet() REQUIRES(mutex_);
   void on_hello(const Hello& theirs);
   void on_offer(const Offer& theirs);
-  void tell(const Message& message, const Lock& lock);
+  void tell(const Message& message) REQUIRES(mutex_);
   void note_proof(bool Channel::*proof);
   void fail(const std::string& reason, bool tell_peer = true);
-  void close_links(const std::string& reason, const Lock& lock);
+  void close_links(const std::string& reason) REQUIRES(mutex_);
   void warn_if_missed();
-  Fabric::Done track(std::function<void()> succeeded, const Lock& lock);
+  Fabric::Done track(std::function<void()> succeeded) REQUIRES(mutex_);
 
   // Moving frames, in channel_transfers.cpp.
   Announce plan(const Link& link, FrameView frame) const;
@@ -89,23 +87,24 @@ class Channel : public std::enable_shared_from_this<Channel> {
   std::atomic<uint64_t> bytes_received_ = 0;
   Event set_up_over_;
 
-  std::mutex delivery_mutex_;        // held while the listener has a frame; taken before `mutex_`
+  Mutex delivery_mutex_;             // held while the listener has a frame; taken before `mutex_`
   std::atomic<bool> ended_ = false;  // set under `delivery_mutex_`
 
-  std::mutex mutex_;  // guards everything below
-  std::vector<std::shared_ptr<Link>> links_;
-  bool greeted_ = false;
-  bool expecting_ = false;  // the fabric knows of the peer
-  bool connected_ = false;
-  bool probe_arrived_ = false;
-  bool peer_ready_ = false;
-  std::optional<std::string> failure_;
-  bool missed_ = false;  // a large blob has taken the link, and the user has not been told
-  uint64_t next_number_ = 1;
-  size_t outgoing_count_ = 0;
-  std::unordered_map<uint64_t, std::shared_ptr<IncomingTransfer>> incoming_;
-  size_t operations_ = 0;  // that the fabric has not finished
-  int64_t stalled_ticks_ = 0;
+  Mutex mutex_;
+  std::vector<std::shared_ptr<Link>> links_ GUARDED_BY(mutex_);
+  bool greeted_ GUARDED_BY(mutex_) = false;
+  bool expecting_ GUARDED_BY(mutex_) = false;  // the fabric knows of the peer
+  bool connected_ GUARDED_BY(mutex_) = false;
+  bool probe_arrived_ GUARDED_BY(mutex_) = false;
+  bool peer_ready_ GUARDED_BY(mutex_) = false;
+  std::optional<std::string> failure_ GUARDED_BY(mutex_);
+  bool missed_ GUARDED_BY(mutex_) =
+      false;  // a large blob has taken the link, and the user has not been told
+  uint64_t next_number_ GUARDED_BY(mutex_) = 1;
+  size_t outgoing_count_ GUARDED_BY(mutex_) = 0;
+  std::unordered_map<uint64_t, std::shared_ptr<IncomingTransfer>> incoming_ GUARDED_BY(mutex_);
+  size_t operations_ GUARDED_BY(mutex_) = 0;  // that the fabric has not finished
+  int64_t stalled_ticks_ GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace gradwire::ucx

@@ -57,7 +57,7 @@ Announce Channel::plan(const Link& link, FrameView frame) const {
 
 /// Numbers the transfer. False if UCX is not up.
 bool Channel::admit(Announce& announce) {
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (up_) {
     announce.transfer = std::exchange(next_number_, next_number_ + announce.pieces());
     ++outgoing_count_;
@@ -76,11 +76,11 @@ void Channel::send_parts(const std::shared_ptr<Link>& link, FrameView frame,
     auto left = [this, link, unsent, transfer = announce.transfer, owner = std::move(owner)] {
       if (--*unsent > 0) return;
       link->send({encode(Sent{transfer})});
-      const Lock lock(mutex_);
+      const MutexLock lock(mutex_);
       --outgoing_count_;
     };
-    const Lock lock(mutex_);
-    context_.fabric.send(context_.self, peer_, piece, track(std::move(left), lock));
+    const MutexLock lock(mutex_);
+    context_.fabric.send(context_.self, peer_, piece, track(std::move(left)));
   };
   OutgoingTransfer outgoing(context_.network, announce.transfer, post);
   for (const Part& part : announce.parts) {
@@ -101,8 +101,8 @@ bool Channel::reaches(DeviceId device) const {
 
 void Channel::on_announce(Announce announce) {
   const auto incoming = std::make_shared<IncomingTransfer>(std::move(announce));
-  const Lock lock(mutex_);
-  if (failure_) return close_links("a transfer by UCX failed: " + *failure_, lock);
+  const MutexLock lock(mutex_);
+  if (failure_) return close_links("a transfer by UCX failed: " + *failure_);
   if (!connected_ || !incoming_.try_emplace(incoming->transfer(), incoming).second) {
     throw ProtocolError("an unexpected transfer");
   }
@@ -113,12 +113,12 @@ void Channel::on_announce(Announce announce) {
 void Channel::receive(const std::shared_ptr<IncomingTransfer>& incoming) {
   try {
     const auto pieces = incoming->prepare([&](const Part& part) { return allocate(part); });
-    const Lock lock(mutex_);
+    const MutexLock lock(mutex_);
     for (const Fabric::Piece& piece : pieces) {
       const auto arrived = [this, incoming, size = piece.bytes.size()] {
         on_piece(incoming->transfer(), size);
       };
-      context_.fabric.receive(peer_, piece, track(arrived, lock));
+      context_.fabric.receive(peer_, piece, track(arrived));
     }
   } catch (const std::exception& error) {
     fail(error.what());
@@ -140,7 +140,7 @@ Blob Channel::allocate(const Part& part) const {
 /// The frame, if `note` completes it.
 std::optional<Frame> Channel::advance(uint64_t transfer,
                                       const std::function<void(IncomingTransfer&)>& note) {
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (failure_) return std::nullopt;
   const auto found = incoming_.find(transfer);
   if (found == incoming_.end()) throw ProtocolError("a transfer that was not announced");
@@ -153,7 +153,7 @@ void Channel::on_piece(uint64_t transfer, size_t size) {
   bytes_received_ += size;
   std::optional<Frame> whole = advance(transfer, &IncomingTransfer::note_piece);
   if (!whole) return;
-  const Lock delivering(delivery_mutex_);
+  const MutexLock delivering(delivery_mutex_);
   if (!ended_) context_.listener->on_frame(peer_, std::move(*whole));
 }
 

@@ -1,9 +1,9 @@
 #include "transport/ucx/incoming_transfer.h"
 
 #include <algorithm>
-#include <mutex>
 
 #include "base/bytes.h"
+#include "base/mutex.h"
 #include "transport/ucx/pages.h"
 
 namespace gradwire::ucx {
@@ -13,9 +13,9 @@ namespace {
 /// does not stop it. So the memory is never used again.
 void retire(Blob blob) {
   release_pages({blob.data(), blob.size()}, blob.device());
-  static auto& mutex = *new std::mutex;
+  static auto& mutex = *new Mutex;
   static auto& retired = *new std::vector<Blob>;
-  const std::lock_guard lock(mutex);
+  const MutexLock lock(mutex);
   retired.push_back(std::move(blob));
 }
 

@@ -62,7 +62,7 @@ void UcxNetwork::start(PeerId self, std::string greeting, Network::Listener& lis
 }
 
 std::shared_ptr<Link> UcxNetwork::connect(PeerId peer, const std::string& address) {
-  const std::lock_guard lock(mutex_);  // from before the link can close
+  const MutexLock lock(mutex_);  // from before the link can close
   const std::shared_ptr<UcxLink> link = wrap(peer, inner_.connect(peer, address));
   link->channel().open(address.ends_with(kAddressMark));
   return link;
@@ -80,7 +80,7 @@ void UcxNetwork::stop() {
   inner_.stop();
   decltype(channels_) ending;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     ending.swap(channels_);
     links_.clear();
   }
@@ -89,7 +89,7 @@ void UcxNetwork::stop() {
 }
 
 bool UcxNetwork::on_accept(PeerId peer, std::string_view greeting, std::shared_ptr<Link> link) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const std::shared_ptr<UcxLink> wrapped = wrap(peer, link);
   lock.unlock();
   if (context_->listener->on_accept(peer, greeting, wrapped)) return true;
@@ -102,7 +102,7 @@ std::string UcxNetwork::why_refused(PeerId peer) {
 }
 
 void UcxNetwork::on_frame(PeerId peer, Frame frame) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const std::shared_ptr<Channel> channel = channels_.at(peer);
   lock.unlock();
   channel->on_frame(std::move(frame));
@@ -114,7 +114,6 @@ void UcxNetwork::on_closed(PeerId peer, const Link& link, const std::string& rea
   context_->listener->on_closed(peer, *closed, reason);
 }
 
-/// Needs `mutex_`.
 std::shared_ptr<UcxNetwork::UcxLink> UcxNetwork::wrap(PeerId peer,
                                                       const std::shared_ptr<Link>& link) {
   std::shared_ptr<Channel>& channel = channels_[peer];
@@ -124,14 +123,14 @@ std::shared_ptr<UcxNetwork::UcxLink> UcxNetwork::wrap(PeerId peer,
 }
 
 std::shared_ptr<UcxNetwork::UcxLink> UcxNetwork::forget(PeerId peer, const Link& link) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::shared_ptr<UcxLink> wrapped = std::move(links_.extract(&link).mapped());
   if (!wrapped->channel().remove_link(link)) channels_.erase(peer);
   return wrapped;
 }
 
 std::vector<std::shared_ptr<Channel>> UcxNetwork::channels() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::vector<std::shared_ptr<Channel>> all;
   all.reserve(channels_.size());
   for (const auto& [peer, channel] : channels_) all.push_back(channel);
@@ -139,7 +138,7 @@ std::vector<std::shared_ptr<Channel>> UcxNetwork::channels() {
 }
 
 void UcxNetwork::note_fallback(const std::string& cause, const std::string& message) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (!told_causes_.insert(cause).second) return;
   lock.unlock();
   settings_.warn(message);

@@ -2,12 +2,12 @@
 
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <set>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
+#include "base/mutex.h"
 #include "transport/link.h"
 #include "transport/ucx/fabric.h"
 
@@ -50,7 +50,7 @@ class UcxNetwork final : public Network, private Network::Listener {
   void on_frame(PeerId peer, Frame frame) override;
   void on_closed(PeerId peer, const Link& link, const std::string& reason) override;
 
-  std::shared_ptr<UcxLink> wrap(PeerId peer, const std::shared_ptr<Link>& link);
+  std::shared_ptr<UcxLink> wrap(PeerId peer, const std::shared_ptr<Link>& link) REQUIRES(mutex_);
   std::shared_ptr<UcxLink> forget(PeerId peer, const Link& link);
   std::vector<std::shared_ptr<Channel>> channels();
   void note_fallback(const std::string& cause, const std::string& message);
@@ -61,10 +61,11 @@ class UcxNetwork final : public Network, private Network::Listener {
   const std::unique_ptr<Fabric> fabric_;
   const std::unique_ptr<ChannelContext> context_;
 
-  std::mutex mutex_;  // guards everything below
-  std::unordered_map<PeerId, std::shared_ptr<Channel>> channels_;
-  std::unordered_map<const Link*, std::shared_ptr<UcxLink>> links_;  // by the inner link
-  std::set<std::string> told_causes_;
+  Mutex mutex_;
+  std::unordered_map<PeerId, std::shared_ptr<Channel>> channels_ GUARDED_BY(mutex_);
+  std::unordered_map<const Link*, std::shared_ptr<UcxLink>> links_
+      GUARDED_BY(mutex_);  // by the inner link
+  std::set<std::string> told_causes_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire::ucx

@@ -5,11 +5,11 @@
 
 #include <deque>
 #include <filesystem>
-#include <mutex>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "base/mutex.h"
 #include "os/descriptor.h"
 
 namespace gradwire::ucx {
@@ -32,9 +32,9 @@ std::vector<int> numbers_of_shared_memory() {
 
 /// An address names the process too, so a placeholder is needed only while that lives.
 void keep(Descriptor placeholder) {
-  static std::mutex mutex;
+  static Mutex mutex;
   static auto* const kept = new std::deque<Descriptor>;
-  const std::lock_guard lock(mutex);
+  const MutexLock lock(mutex);
   kept->push_back(std::move(placeholder));
   if (kept->size() > kMaxReservedFds) kept->pop_front();
 }

@@ -6,14 +6,14 @@
 namespace gradwire::simulation {
 
 void Fibers::Fiber::set_turn(bool turn) {
-  const std::lock_guard lock(mutex);
+  const MutexLock lock(mutex);
   has_turn = turn;
   changed.notify_all();
 }
 
 void Fibers::Fiber::await_turn(bool turn) {
-  std::unique_lock lock(mutex);
-  changed.wait(lock, [&] { return has_turn == turn; });
+  MutexLock lock(mutex);
+  changed.wait(lock, [&]() REQUIRES(mutex) { return has_turn == turn; });
 }
 
 void Fibers::start(Job job) {

@@ -3,9 +3,9 @@
 #include <condition_variable>
 #include <functional>
 #include <list>
-#include <mutex>
 #include <thread>
 
+#include "base/mutex.h"
 #include "base/scheduler.h"
 
 namespace gradwire::simulation {
@@ -28,9 +28,9 @@ class Fibers {
     std::thread thread;
     /// Empty while it runs, and once it has ended.
     std::function<bool()> is_over;
-    std::mutex mutex;
+    Mutex mutex;
     std::condition_variable changed;
-    bool has_turn = false;  // guarded by `mutex`; whoever has the turn owns the rest
+    bool has_turn GUARDED_BY(mutex) = false;  // whoever has the turn owns the rest
 
     void set_turn(bool turn);
     void await_turn(bool turn);

@@ -2,16 +2,16 @@
 
 #include <future>
 #include <map>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "cluster/rendezvous/rendezvous.h"
 
 namespace gradwire::simulation {
 namespace {
 
 struct Server {
-  std::mutex mutex;
-  std::map<std::string, std::string> values;  // guarded by `mutex`
+  Mutex mutex;
+  std::map<std::string, std::string> values GUARDED_BY(mutex);
 };
 
 class Client final : public Store {
@@ -19,16 +19,19 @@ class Client final : public Store {
   Client(Server& server, StoreTraffic& traffic) : server_(server), traffic_(traffic) {}
 
   void append(const std::string& key, const std::string& bytes) override {
-    const auto lock = request();
+    const MutexLock lock(server_.mutex);
+    ++traffic_.requests;
     server_.values[key] += bytes;
   }
   std::string get(const std::string& key) override {
-    const auto lock = request();
+    const MutexLock lock(server_.mutex);
+    ++traffic_.requests;
     traffic_.bytes_read += server_.values.at(key).size();
     return server_.values.at(key);
   }
   int64_t add(const std::string& key, int64_t amount) override {
-    const auto lock = request();
+    const MutexLock lock(server_.mutex);
+    ++traffic_.requests;
     std::string& text = server_.values.try_emplace(key, "0").first->second;
     text = std::to_string(std::stoll(text) + amount);
     return std::stoll(text);
@@ -36,11 +39,6 @@ class Client final : public Store {
   bool hosted_here() const override { return false; }
 
  private:
-  std::unique_lock<std::mutex> request() {
-    ++traffic_.requests;
-    return std::unique_lock(server_.mutex);
-  }
-
   Server& server_;
   StoreTraffic& traffic_;
 };

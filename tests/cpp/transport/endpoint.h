@@ -4,12 +4,12 @@
 #include <cstdlib>
 #include <deque>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
+#include "base/mutex.h"
 #include "support/checks.h"
 #include "transport/connection/socket_network.h"
 #include "transport/ucx/network.h"
@@ -57,8 +57,8 @@ class Endpoint final : public Network::Listener {
   }
 
   Frame next() {
-    std::unique_lock lock(mutex_);
-    if (!arrived_.wait_for(lock, kPatience, [&] { return !frames_.empty(); })) {
+    MutexLock lock(mutex_);
+    if (!arrived_.wait_for(lock, kPatience, [&]() REQUIRES(mutex_) { return !frames_.empty(); })) {
       throw std::runtime_error("no frame came");
     }
     Frame frame = std::move(frames_.front());
@@ -67,12 +67,12 @@ class Endpoint final : public Network::Listener {
   }
 
   bool has_frames() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return !frames_.empty();
   }
 
   std::vector<std::string> warnings() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return warnings_;
   }
 
@@ -90,7 +90,7 @@ class Endpoint final : public Network::Listener {
   Network& wrap(std::unique_ptr<ucx::Fabric> fabric, ucx::UcxNetwork::Settings settings) {
     if (!fabric) return sockets_;
     settings.warn = [this](const std::string& message) {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       warnings_.push_back(message);
     };
     return ucx_.emplace(sockets_, std::move(fabric), std::move(settings));
@@ -110,7 +110,7 @@ class Endpoint final : public Network::Listener {
       EXPECT_TRUE(happens(resume));
       return;
     }
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     frames_.push_back(std::move(frame));
     arrived_.notify_all();
   }
@@ -123,10 +123,10 @@ class Endpoint final : public Network::Listener {
 
   std::set<const Link*> closed_links_;  // the I/O thread's
 
-  std::mutex mutex_;  // guards the next three
+  Mutex mutex_;
   std::condition_variable arrived_;
-  std::deque<Frame> frames_;
-  std::vector<std::string> warnings_;
+  std::deque<Frame> frames_ GUARDED_BY(mutex_);
+  std::vector<std::string> warnings_ GUARDED_BY(mutex_);
 
   SocketNetwork sockets_;  // these two come last, so that they stop first
   std::optional<ucx::UcxNetwork> ucx_;
