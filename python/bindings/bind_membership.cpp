@@ -64,23 +64,23 @@ py::list programs_of(Runtime& runtime, std::optional<PeerId> reader) {
   return programs;
 }
 
-Barriers::Meeting to_meeting(Runtime& runtime, const py::iterable& workers, uint64_t topic) {
-  Barriers::Meeting meeting{.topic = topic};
-  for (const py::handle each : workers) meeting.members.push_back(find_member(runtime, each).id);
-  return meeting;
+Barriers::Id to_barrier_id(Runtime& runtime, const py::iterable& workers, uint64_t topic) {
+  Barriers::Id id{.topic = topic};
+  for (const py::handle each : workers) id.members.push_back(find_member(runtime, each).id);
+  return id;
 }
 
 uint64_t barrier(Runtime& runtime, const py::iterable& workers, uint64_t topic, py::handle seconds,
                  bool has_more) {
-  Barriers::Meeting meeting = to_meeting(runtime, workers, topic);
+  Barriers::Id id = to_barrier_id(runtime, workers, topic);
   const Duration timeout = to_timeout(seconds).value_or(Duration::zero());
   const WithoutGil released;
-  return runtime.barriers.meet(std::move(meeting), timeout, has_more);
+  return runtime.barriers.wait(std::move(id), timeout, has_more);
 }
 
 void abandon_barrier(Runtime& runtime, const py::iterable& workers, uint64_t topic,
                      Failure::Kind kind, const std::string& message, const std::string& worker) {
-  runtime.barriers.abandon(to_meeting(runtime, workers, topic), {kind, message, worker});
+  runtime.barriers.abandon(to_barrier_id(runtime, workers, topic), {kind, message, worker});
 }
 
 }  // namespace

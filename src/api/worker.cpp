@@ -62,7 +62,7 @@ void Worker::barrier(const std::vector<std::string>& workers, Timeout timeout) {
   for (const std::string& name : workers.empty() ? this->workers() : workers) {
     members.push_back(resolve(runtime, name));
   }
-  if (const uint64_t topic = runtime.barriers.meet({members}, timeout)) {
+  if (const uint64_t topic = runtime.barriers.wait({members}, timeout)) {
     const std::string reason = "worker '" + name() + "' is a C++ worker, which gathers no values";
     runtime.barriers.abandon({std::move(members), topic}, {Failure::Kind::kRemote, reason, name()});
   }

@@ -14,12 +14,12 @@ constexpr uint32_t kStepsPerYield = 32;
 // A yield takes under a microsecond unless another thread runs. Once others have had this much of
 // the core they evidently want it, and the spin is cut short.
 constexpr Duration kYieldThatSwitched = 5us;
-constexpr Duration kMostGivenAway = 200us;
+constexpr Duration kMostYielded = 200us;
 
 // A yield this long means that the core went to a thread that computes. A spinner then hears of
 // its message a time slice late, whereas a sleeper is woken at once.
 constexpr Duration kLongYield = 1ms;
-constexpr int kRestPerLongYield = 8;
+constexpr int kBackoffPerLongYield = 8;
 
 void relax() {
 #if defined(__x86_64__)
@@ -44,22 +44,22 @@ Duration SpinPolicy::spin_time() const {
 
 Spinner::Spinner(Poller& poller, bool under_quota)
     : poller_(poller),
-      max_turns_(std::max(2, static_cast<int>(std::thread::hardware_concurrency() / 4))),
+      max_spins_(std::max(2, static_cast<int>(std::thread::hardware_concurrency() / 4))),
       longest_spin_(under_quota ? SpinPolicy::kShortSpin : SpinPolicy::kLongSpin) {}
 
-Spinner::Turn::Turn(Spinner& spinner, TimePoint start, Duration limit)
+Spinner::Spin::Spin(Spinner& spinner, TimePoint start, Duration limit)
     : spinner_(spinner), start_(start), limit_(std::min(limit, spinner.longest_spin_)) {
-  admitted_ = ++spinner_.turns_ <= spinner_.max_turns_ &&
-              start_ >= spinner_.crowded_until_.load(std::memory_order_relaxed);
+  admitted_ = ++spinner_.spins_ <= spinner_.max_spins_ &&
+              start_ >= spinner_.contended_until_.load(std::memory_order_relaxed);
   if (admitted_) spinner_.poller_.begin_polling();
 }
 
-Spinner::Turn::~Turn() {
+Spinner::Spin::~Spin() {
   if (admitted_) spinner_.poller_.end_polling();
-  --spinner_.turns_;
+  --spinner_.spins_;
 }
 
-bool Spinner::Turn::step() {
+bool Spinner::Spin::step() {
   if (!admitted_) return false;
   // A poll that finds something may take as long as thousands that do not.
   if (spinner_.poller_.poll()) return Clock::now() - start_ <= limit_;
@@ -70,11 +70,11 @@ bool Spinner::Turn::step() {
   if (before - start_ > limit_) return false;
   std::this_thread::yield();
   const TimePoint after = Clock::now();
-  if (after - before > kYieldThatSwitched) given_away_ += after - before;
-  if (given_away_ > kMostGivenAway) limit_ = std::min(limit_, SpinPolicy::kShortSpin);
+  if (after - before > kYieldThatSwitched) yielded_ += after - before;
+  if (yielded_ > kMostYielded) limit_ = std::min(limit_, SpinPolicy::kShortSpin);
   if (after - before > kLongYield) {
-    const Duration rest = std::min<Duration>(kRestPerLongYield * (after - before), 50ms);
-    spinner_.crowded_until_.store(after + rest, std::memory_order_relaxed);
+    const Duration backoff = std::min<Duration>(kBackoffPerLongYield * (after - before), 50ms);
+    spinner_.contended_until_.store(after + backoff, std::memory_order_relaxed);
   }
   return true;
 }

@@ -45,20 +45,20 @@ class Spinner {
   /// Whether `done` became true within about `limit` from `start`.
   template <class Done>
   bool spin_until(const Done& done, TimePoint start, Duration limit) {
-    Turn turn(*this, start, limit);
+    Spin spin(*this, start, limit);
     while (!done()) {
-      if (!turn.step()) return done();
+      if (!spin.step()) return done();
     }
     return true;
   }
 
  private:
-  class Turn {
+  class Spin {
    public:
-    Turn(Spinner& spinner, TimePoint start, Duration limit);
-    Turn(const Turn&) = delete;
-    Turn& operator=(const Turn&) = delete;
-    ~Turn();
+    Spin(Spinner& spinner, TimePoint start, Duration limit);
+    Spin(const Spin&) = delete;
+    Spin& operator=(const Spin&) = delete;
+    ~Spin();
 
     /// Polls once. False when it is time to sleep.
     bool step();
@@ -67,16 +67,16 @@ class Spinner {
     Spinner& spinner_;
     const TimePoint start_;
     Duration limit_;
-    Duration given_away_{};
+    Duration yielded_{};
     bool admitted_ = false;
     uint32_t steps_ = 0;
   };
 
   Poller& poller_;
-  const int max_turns_;
+  const int max_spins_;
   const Duration longest_spin_;
-  std::atomic<int> turns_ = 0;
-  std::atomic<TimePoint> crowded_until_{};
+  std::atomic<int> spins_ = 0;
+  std::atomic<TimePoint> contended_until_{};
 };
 
 }  // namespace gradwire

@@ -18,37 +18,37 @@ constexpr Duration kStallCheckInterval = 50ms;
 /// How long the pool keeps to the threads that it has after the system refused one.
 constexpr Duration kThreadErrorLife = 20s;
 
-struct Membership {
+struct CurrentJob {
   ThreadPool* pool = nullptr;
   const Lane* lane = nullptr;
 };
 /// Set while this thread runs a job and counts as running.
-thread_local Membership current;
+thread_local CurrentJob current;
 
 }  // namespace
 
 /// Takes the calling thread out of its pool's count of running jobs.
-class ThreadPool::Waiting {
+class ThreadPool::WaitGuard {
  public:
-  Waiting() : left_(std::exchange(current, {})) {
-    if (left_.pool == nullptr) return;
-    const MutexLock lock(left_.pool->mutex_);
-    left_.pool->queue_.count_running(*left_.lane, -1);
-    left_.pool->ensure_searcher();
+  WaitGuard() : job_(std::exchange(current, {})) {
+    if (job_.pool == nullptr) return;
+    const MutexLock lock(job_.pool->mutex_);
+    job_.pool->queue_.count_running(*job_.lane, -1);
+    job_.pool->ensure_searcher();
   }
-  Waiting(const Waiting&) = delete;
-  Waiting& operator=(const Waiting&) = delete;
+  WaitGuard(const WaitGuard&) = delete;
+  WaitGuard& operator=(const WaitGuard&) = delete;
 
   // Takes the slot back even if all are taken: the job may hold a lock that their holders want.
-  ~Waiting() {
-    current = left_;
-    if (left_.pool == nullptr) return;
-    const MutexLock lock(left_.pool->mutex_);
-    left_.pool->queue_.count_running(*left_.lane, +1);
+  ~WaitGuard() {
+    current = job_;
+    if (job_.pool == nullptr) return;
+    const MutexLock lock(job_.pool->mutex_);
+    job_.pool->queue_.count_running(*job_.lane, +1);
   }
 
  private:
-  const Membership left_;
+  const CurrentJob job_;
 };
 
 ThreadPool::Settings ThreadPool::Settings::for_calls(size_t slots, Duration call_timeout) {
@@ -80,18 +80,18 @@ void ThreadPool::post(Lane lane, Job job, uint32_t depth, Refusal refuse) {
 bool ThreadPool::wait(Event& event, TimePoint deadline) {
   if (event.is_set()) return true;
   const bool holds_thread = is_pool_thread();
-  const uint64_t evictions = evictions_;
-  const Waiting waiting;
+  const uint64_t aborts = wait_aborts_;
+  const WaitGuard waiting;
   const TimePoint start = Clock::now();
   const Duration spin_time = std::min(wait_spin_.spin_time(), deadline - start);
   if (!spinner_.spin_until([&] { return event.is_set(); }, start, spin_time)) {
     while (!event.sleep_until(std::min(deadline, Clock::now() + kInterruptCheckInterval))) {
       if (Clock::now() >= deadline) return false;
       embedder_.check_interrupt();
-      if (evictions_ == evictions) continue;
+      if (wait_aborts_ == aborts) continue;
       // With no thread at all, what a user's thread waits for may be among the starving jobs.
       const MutexLock lock(mutex_);
-      if (holds_thread || threads_.empty()) throw Error("a wait was ended: " + eviction_reason_);
+      if (holds_thread || threads_.empty()) throw Error("a wait was ended: " + wait_abort_reason_);
     }
   }
   wait_spin_.note_wait(Clock::now() - start);
@@ -105,7 +105,7 @@ bool ThreadPool::is_pool_thread() const {
 void ThreadPool::stop(Duration grace) {
   MutexLock lock(mutex_);
   stopping_ = true;
-  ++news_;
+  ++queue_version_;
   for (Thread* sleeper : sleepers_) sleeper->wake.notify_one();
   const size_t own_threads = is_pool_thread() ? 1 : 0;
   thread_exited_.wait_until(lock, deadline_after(Clock::now(), grace),
@@ -120,7 +120,7 @@ void ThreadPool::stop(Duration grace) {
 void ThreadPool::ensure_searcher() {
   if (queue_.is_crowded()) schedule_stall_check();
   if (queue_.next() == nullptr) return;
-  ++news_;
+  ++queue_version_;
   if (searching_ > 0) {
     if (standby_ != nullptr && queue_.running() == 0) standby_->wake.notify_one();
     return;
@@ -128,7 +128,7 @@ void ThreadPool::ensure_searcher() {
   if (!sleepers_.empty()) {
     Thread* sleeper = sleepers_.back();
     sleepers_.pop_back();
-    sleeper->called = true;
+    sleeper->notified = true;
     ++searching_;
     sleeper->wake.notify_one();
     return;
@@ -189,8 +189,8 @@ void ThreadPool::check_for_stall() {
   const std::string reason = describe_shortage(timeout);
   std::vector<JobQueue::Entry> refused;
   if (!queue_.take_refusable(*stalled, refused)) {
-    eviction_reason_ = reason;
-    ++evictions_;
+    wait_abort_reason_ = reason;
+    ++wait_aborts_;
   }
   lock.unlock();
   for (const JobQueue::Entry& entry : refused) entry.refuse("it was not started: " + reason);
@@ -271,12 +271,13 @@ void ThreadPool::run(Job job) {
 
 bool ThreadPool::spin() {
   spinning_ = true;
-  const uint64_t seen = news_;
+  const uint64_t seen = queue_version_;
   const TimePoint start = last_end_;
   bool found = false;
   {
     const ScopedUnlock<Mutex> unlocked(mutex_);
-    found = spinner_.spin_until([&] { return news_ != seen; }, start, job_spin_.spin_time());
+    found =
+        spinner_.spin_until([&] { return queue_version_ != seen; }, start, job_spin_.spin_time());
   }
   spinning_ = false;
   return found;
@@ -285,14 +286,14 @@ bool ThreadPool::spin() {
 /// False if the thread should exit.
 bool ThreadPool::sleep(Thread& self, MutexLock& lock) {
   --searching_;
-  self.called = false;
+  self.notified = false;
   sleepers_.push_back(&self);
-  const auto woken = [&]() REQUIRES(mutex_) { return self.called || stopping_; };
+  const auto woken = [&]() REQUIRES(mutex_) { return self.notified || stopping_; };
   if (!self.wake.wait_for(lock, kIdleThreadLife, woken) && sleepers_.size() <= settings_.slots) {
     self.wake.wait(lock, woken);
   }
-  if (!self.called) std::erase(sleepers_, &self);
-  return self.called;
+  if (!self.notified) std::erase(sleepers_, &self);
+  return self.notified;
 }
 
 }  // namespace gradwire

@@ -62,11 +62,11 @@ class ThreadPool {
   struct Thread {
     std::thread handle;
     std::condition_variable wake;
-    bool called = false;
+    bool notified = false;
     Lane lane = Lane::kPrompt;  // of the running job
   };
   using Threads = std::list<Thread>;
-  class Waiting;
+  class WaitGuard;
 
   void work(Threads::iterator self);
   Duration run_next(Thread& self, JobQueue::Level& level) REQUIRES(mutex_);
@@ -85,9 +85,9 @@ class ThreadPool {
   Embedder& embedder_;
   std::weak_ptr<void> owner_;
   /// Changes when there may be something new to run.
-  std::atomic<uint64_t> news_ = 0;
+  std::atomic<uint64_t> queue_version_ = 0;
   /// Changes when the jobs that are waiting must fail.
-  std::atomic<uint64_t> evictions_ = 0;
+  std::atomic<uint64_t> wait_aborts_ = 0;
   SpinPolicy wait_spin_;
   SpinPolicy job_spin_;
 
@@ -104,7 +104,7 @@ class ThreadPool {
   /// Why and when the system last refused a thread. Empty once that is long ago.
   std::string thread_error_ GUARDED_BY(mutex_);
   TimePoint thread_error_time_ GUARDED_BY(mutex_);
-  std::string eviction_reason_ GUARDED_BY(mutex_);
+  std::string wait_abort_reason_ GUARDED_BY(mutex_);
   bool stall_check_scheduled_ GUARDED_BY(mutex_) = false;
   bool spinning_ GUARDED_BY(mutex_) = false;
   bool stopping_ GUARDED_BY(mutex_) = false;

@@ -27,7 +27,7 @@ struct TracePoint {
     kCall,
     kHeldBack,
     /// A backward pass that the user's own engine call leads.
-    kLinkedBackward,
+    kEngineDrivenBackward,
   };
 
   Kind kind = Kind::kSend;
@@ -46,19 +46,19 @@ class Timeline {
     virtual ~Listener() = default;
 
     /// False if it has no use for this, and so expects no end.
-    virtual bool begin(const TracePoint& mark) noexcept = 0;
-    virtual void end(const TracePoint& mark) noexcept = 0;
+    virtual bool begin(const TracePoint& point) noexcept = 0;
+    virtual void end(const TracePoint& point) noexcept = 0;
   };
 
   /// Null stops the listening. A listener must live as long as the worker all the same.
   void set_listener(Listener* listener) { listener_.store(listener, std::memory_order_release); }
   Listener* listener() const { return listener_.load(std::memory_order_acquire); }
 
-  void begin(const TracePoint& mark) const {
-    if (Listener* present = listener()) present->begin(mark);
+  void begin(const TracePoint& point) const {
+    if (Listener* present = listener()) present->begin(point);
   }
-  void end(const TracePoint& mark) const {
-    if (Listener* present = listener()) present->end(mark);
+  void end(const TracePoint& point) const {
+    if (Listener* present = listener()) present->end(point);
   }
 
  private:
@@ -68,9 +68,9 @@ class Timeline {
 /// Marks the work of its own scope.
 class Span {
  public:
-  Span(const Timeline& timeline, const TracePoint& mark)
-      : listener_(timeline.listener()), kind_(mark.kind) {
-    if (listener_ != nullptr && !listener_->begin(mark)) listener_ = nullptr;
+  Span(const Timeline& timeline, const TracePoint& point)
+      : listener_(timeline.listener()), kind_(point.kind) {
+    if (listener_ != nullptr && !listener_->begin(point)) listener_ = nullptr;
   }
   Span(const Span&) = delete;
   Span& operator=(const Span&) = delete;

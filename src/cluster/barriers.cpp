@@ -13,14 +13,14 @@ constexpr std::string_view kActivity = "a barrier or gather";
 /// How long past its timeout a member waits to hear from the leader who is absent.
 constexpr Duration kGrace = std::chrono::seconds(1);
 
-/// It names no worker until `blame` does.
+/// It names no worker until `with_absent_member` does.
 Failure timed_out(Duration timeout) {
   return {Failure::Kind::kTimeout,
           concat("RPC ran for more than its timeout of ", to_milliseconds(timeout),
                  " ms: ", kActivity, " was waiting for ")};
 }
 
-Failure blame(Failure timeout, const Member& absent) {
+Failure with_absent_member(Failure timeout, const Member& absent) {
   timeout.worker = absent.name;
   timeout.message += concat("worker '", absent.name, "'");
   return timeout;
@@ -41,28 +41,28 @@ Writer Barriers::head(Step step, uint64_t ticket) {
   return out;
 }
 
-Writer Barriers::head(Step step, uint64_t ticket, const Meeting& meeting) {
+Writer Barriers::head(Step step, uint64_t ticket, const Id& barrier) {
   Writer out = head(step, ticket);
-  out.put(meeting.topic).put(meeting.members);
+  out.put(barrier.topic).put(barrier.members);
   return out;
 }
 
-Writer Barriers::outcome(uint64_t ticket, uint64_t receipt, const std::optional<Failure>& failure,
-                         uint64_t next_topic) {
+Writer Barriers::outcome(uint64_t ticket, uint64_t ack_ticket,
+                         const std::optional<Failure>& failure, uint64_t next_topic) {
   Writer out = head(Step::kOutcome, ticket);
-  out.put(receipt).put(next_topic).put(failure.has_value());
+  out.put(ack_ticket).put(next_topic).put(failure.has_value());
   if (failure) failure->write(out);
   return out;
 }
 
-PeerId Barriers::first_absent(const Meeting& meeting, const Round& round) {
+PeerId Barriers::first_absent(const Id& barrier, const Round& round) {
   // An open round always lacks one.
-  return *std::ranges::find_if(meeting.members, [&](PeerId each) { return !round.contains(each); });
+  return *std::ranges::find_if(barrier.members, [&](PeerId each) { return !round.contains(each); });
 }
 
-void Barriers::normalise(Meeting& meeting) const {
+void Barriers::normalise(Id& barrier) const {
   env_.refuse_if_inherited();
-  std::vector<PeerId>& members = meeting.members;
+  std::vector<PeerId>& members = barrier.members;
   std::ranges::sort(members);
   members.erase(std::ranges::unique(members).begin(), members.end());
   if (!std::ranges::binary_search(members, peers_.self().id)) {
@@ -71,18 +71,18 @@ void Barriers::normalise(Meeting& meeting) const {
   }
 }
 
-void Barriers::tell_leader(Step step, const Meeting& meeting, uint64_t ticket,
-                           const Failure& failure) {
-  Writer out = head(step, ticket, meeting);
+void Barriers::send_to_leader(Step step, const Id& barrier, uint64_t ticket,
+                              const Failure& failure) {
+  Writer out = head(step, ticket, barrier);
   failure.write(out);
-  peers_.send(meeting.members.front(), out);
+  peers_.send(barrier.members.front(), out);
 }
 
-uint64_t Barriers::meet(Meeting meeting, Duration timeout, bool has_more) {
-  normalise(meeting);
+uint64_t Barriers::wait(Id barrier, Duration timeout, bool has_more) {
+  normalise(barrier);
   const WorkTracker::Token token = work_tracker_.begin();
   const auto waiter = std::make_shared<Waiter>();
-  waiter->leader = meeting.members.front();
+  waiter->leader = barrier.members.front();
   MutexLock lock(mutex_);
   const uint64_t ticket = next_ticket_++;
   if (!peers_.watch(waiter->leader)) waiter->outcome.fail(peers_.loss(waiter->leader, kActivity));
@@ -93,8 +93,8 @@ uint64_t Barriers::meet(Meeting meeting, Duration timeout, bool has_more) {
     waiters_.erase(ticket);
   };
   try {
-    peers_.send(waiter->leader, head(Step::kArrive, ticket, meeting).put(has_more));
-    wait(meeting, ticket, *waiter, timeout);
+    peers_.send(waiter->leader, head(Step::kArrive, ticket, barrier).put(has_more));
+    await_outcome(barrier, ticket, *waiter, timeout);
   } catch (...) {
     leave();
     const std::string cause = env_.embedder.describe(std::current_exception()).message;
@@ -103,7 +103,7 @@ uint64_t Barriers::meet(Meeting meeting, Duration timeout, bool has_more) {
         Failure::Kind::kRemote,
         concat("worker '", name, "' gave up ", kActivity, ": ", cause.substr(0, cause.find('\n'))),
         name};
-    tell_leader(Step::kGiveUp, meeting, ticket, failure);
+    send_to_leader(Step::kGiveUp, barrier, ticket, failure);
     throw;
   }
   leave();
@@ -111,33 +111,33 @@ uint64_t Barriers::meet(Meeting meeting, Duration timeout, bool has_more) {
   return waiter->outcome.value();
 }
 
-void Barriers::wait(const Meeting& meeting, uint64_t ticket, Waiter& waiter, Duration timeout) {
+void Barriers::await_outcome(const Id& barrier, uint64_t ticket, Waiter& waiter, Duration timeout) {
   Scheduler& scheduler = env_.scheduler;
   const TimePoint deadline = deadline_after(scheduler.now(), timeout);
   if (!scheduler.wait(waiter.outcome.done(), deadline)) {
     const Failure late = timed_out(timeout);
-    tell_leader(Step::kGiveUp, meeting, ticket, late);
+    send_to_leader(Step::kGiveUp, barrier, ticket, late);
     scheduler.wait(waiter.outcome.done(), scheduler.now() + kGrace);
-    waiter.outcome.fail(blame(late, peers_.member(waiter.leader)));
+    waiter.outcome.fail(with_absent_member(late, peers_.member(waiter.leader)));
   }
   MutexLock lock(mutex_);
-  if (waiter.unseen.empty()) return;
+  if (waiter.unacknowledged.empty()) return;
   lock.unlock();
   // Were the leader to go on, it might exit before its messages have left.
-  scheduler.wait(waiter.seen_by_all, std::max(deadline, scheduler.now() + kGrace));
+  scheduler.wait(waiter.acknowledged, std::max(deadline, scheduler.now() + kGrace));
 }
 
-void Barriers::abandon(Meeting meeting, const Failure& failure) {
-  normalise(meeting);
-  tell_leader(Step::kAbandon, meeting, /*ticket=*/0, failure);
+void Barriers::abandon(Id barrier, const Failure& failure) {
+  normalise(barrier);
+  send_to_leader(Step::kAbandon, barrier, /*ticket=*/0, failure);
 }
 
 std::vector<Barriers::Wait> Barriers::waits(size_t most) {
   const MutexLock lock(mutex_);
   std::vector<Wait> waits;
-  for (const auto& [meeting, series] : led_) {
+  for (const auto& [barrier, series] : led_) {
     for (const auto& [number, round] : series.open) {
-      const PeerId absent = first_absent(meeting, round);
+      const PeerId absent = first_absent(barrier, round);
       for (const auto& [member, arrival] : round) {
         if (waits.size() == most) return waits;
         waits.push_back({member, absent, arrival.time});
@@ -150,52 +150,52 @@ std::vector<Barriers::Wait> Barriers::waits(size_t most) {
 size_t Barriers::size() {
   const MutexLock lock(mutex_);
   size_t count = waiters_.size();
-  for (const auto& [meeting, series] : led_) count += series.open.size();
+  for (const auto& [barrier, series] : led_) count += series.open.size();
   return count;
 }
 
 void Barriers::on_message(PeerId from, Reader& in) {
-  const Step step = in.get_enum(Step::kSeen);
+  const Step step = in.get_enum(Step::kAck);
   const auto ticket = in.get<uint64_t>();
   Peers::Deferred deferred;
   if (step == Step::kOutcome) {
     on_outcome(from, ticket, in);
-  } else if (step == Step::kSeen) {
+  } else if (step == Step::kAck) {
     const MutexLock lock(mutex_);
     const auto found = waiters_.find(ticket);
-    if (found != waiters_.end()) found->second->note_seen(from);
+    if (found != waiters_.end()) found->second->note_ack(from);
   } else {
-    const Meeting meeting = read_meeting(from, in);
+    const Id barrier = read_id(from, in);
     const bool has_more = step == Step::kArrive && in.get<bool>();
     std::optional<Failure> failure;
     if (step != Step::kArrive) failure = Failure::read(in);
     const MutexLock lock(mutex_);
     if (step == Step::kGiveUp) {
-      give_up(meeting, from, ticket, std::move(*failure), deferred);
+      give_up(barrier, from, ticket, std::move(*failure), deferred);
     } else {
-      arrive(meeting, from, {ticket, env_.scheduler.now(), has_more}, failure, deferred);
+      arrive(barrier, from, {ticket, env_.scheduler.now(), has_more}, failure, deferred);
     }
   }
   peers_.send(deferred);
 }
 
-Barriers::Meeting Barriers::read_meeting(PeerId from, Reader& in) {
-  Meeting meeting;
-  meeting.topic = in.get<uint64_t>();
-  const std::vector<PeerId>& members = meeting.members = in.get_list<PeerId>();
+Barriers::Id Barriers::read_id(PeerId from, Reader& in) {
+  Id barrier;
+  barrier.topic = in.get<uint64_t>();
+  const std::vector<PeerId>& members = barrier.members = in.get_list<PeerId>();
   if (std::ranges::adjacent_find(members, std::greater_equal()) != members.end() ||
       !std::ranges::binary_search(members, from) || members.front() != peers_.self().id) {
     throw ProtocolError("a barrier that is not the sender's, or not led here");
   }
-  return meeting;
+  return barrier;
 }
 
 void Barriers::on_outcome(PeerId from, uint64_t ticket, Reader& in) {
-  const auto receipt = in.get<uint64_t>();
+  const auto ack_ticket = in.get<uint64_t>();
   const auto next_topic = in.get<uint64_t>();
   std::optional<Failure> failure;
   if (in.get<bool>()) failure = Failure::read(in);
-  if (receipt != 0) peers_.send(from, head(Step::kSeen, receipt));
+  if (ack_ticket != 0) peers_.send(from, head(Step::kAck, ack_ticket));
   const MutexLock lock(mutex_);
   const auto found = waiters_.find(ticket);
   if (found == waiters_.end() || found->second->leader != from) return;
@@ -203,35 +203,35 @@ void Barriers::on_outcome(PeerId from, uint64_t ticket, Reader& in) {
   failure ? awaited.fail(std::move(*failure)) : awaited.succeed(next_topic);
 }
 
-void Barriers::arrive(const Meeting& meeting, PeerId from, const Arrival& arrival,
+void Barriers::arrive(const Id& barrier, PeerId from, const Arrival& arrival,
                       const std::optional<Failure>& failure, Peers::Deferred& deferred) {
-  if (!led_.contains(meeting)) {
-    for (const PeerId member : meeting.members) {
+  if (!led_.contains(barrier)) {
+    for (const PeerId member : barrier.members) {
       if (peers_.watch(member)) continue;
       deferred.emplace_back(from, outcome(arrival.ticket, 0, peers_.loss(member, kActivity)));
       return;
     }
   }
-  Series& series = led_[meeting];
+  Series& series = led_[barrier];
   ++series.all_arrivals;
   const uint64_t number = series.arrivals[from]++;
   if (number == series.opened) series.open[series.opened++] = {};
   if (const auto round = series.open.find(number); round != series.open.end()) {
     round->second[from] = arrival;
     if (failure) series.last_failure = *failure;
-    if (failure || round->second.size() == meeting.members.size()) {
+    if (failure || round->second.size() == barrier.members.size()) {
       announce(series.open.extract(round).mapped(), failure, deferred);
     }
   } else {
     // It has ended without this member, so it has failed.
     deferred.emplace_back(from, outcome(arrival.ticket, 0, series.last_failure));
   }
-  if (series.all_arrivals == series.opened * meeting.members.size()) led_.erase(meeting);
+  if (series.all_arrivals == series.opened * barrier.members.size()) led_.erase(barrier);
 }
 
-void Barriers::give_up(const Meeting& meeting, PeerId from, uint64_t ticket, Failure failure,
+void Barriers::give_up(const Id& barrier, PeerId from, uint64_t ticket, Failure failure,
                        Peers::Deferred& deferred) {
-  const auto found = led_.find(meeting);
+  const auto found = led_.find(barrier);
   if (found == led_.end()) return;
   Series& series = found->second;
   const auto round = std::ranges::find_if(series.open, [&](const auto& each) {
@@ -239,7 +239,8 @@ void Barriers::give_up(const Meeting& meeting, PeerId from, uint64_t ticket, Fai
   });
   if (round == series.open.end()) return;
   if (failure.worker.empty()) {
-    failure = blame(std::move(failure), peers_.member(first_absent(meeting, round->second)));
+    failure =
+        with_absent_member(std::move(failure), peers_.member(first_absent(barrier, round->second)));
   }
   series.last_failure = failure;
   announce(series.open.extract(round).mapped(), failure, deferred);
@@ -252,10 +253,10 @@ void Barriers::announce(const Round& round, const std::optional<Failure>& failur
   const auto has_more = [](const auto& each) { return each.second.has_more; };
   const uint64_t next_topic = std::ranges::any_of(round, has_more) ? next_ticket_++ : 0;
   for (const auto& [member, arrival] : round) {
-    const bool wants_receipt = own != waiters_.end() && member != self && !peers_.is_lost(member);
-    if (wants_receipt) own->second->unseen.insert(member);
-    deferred.emplace_back(
-        member, outcome(arrival.ticket, wants_receipt ? own->first : 0, failure, next_topic));
+    const bool wants_ack = own != waiters_.end() && member != self && !peers_.is_lost(member);
+    if (wants_ack) own->second->unacknowledged.insert(member);
+    deferred.emplace_back(member,
+                          outcome(arrival.ticket, wants_ack ? own->first : 0, failure, next_topic));
   }
 }
 
@@ -275,7 +276,7 @@ void Barriers::on_lost(PeerId lost) {
     }
     for (const auto& [ticket, waiter] : waiters_) {
       if (waiter->leader == lost) waiter->outcome.fail(peers_.loss(lost, kActivity));
-      waiter->note_seen(lost);
+      waiter->note_ack(lost);
     }
   }
   peers_.send(deferred);

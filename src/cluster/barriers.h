@@ -23,11 +23,11 @@ namespace gradwire {
 class Barriers {
  public:
   /// Only arrivals with the same members, in any order, and the same topic meet.
-  struct Meeting {
+  struct Id {
     std::vector<PeerId> members;
     uint64_t topic = 0;
 
-    auto operator<=>(const Meeting&) const = default;
+    auto operator<=>(const Id&) const = default;
   };
 
   Barriers(const Environment& env, Peers& peers, WorkTracker& work_tracker);
@@ -36,10 +36,10 @@ class Barriers {
   /// timeout (zero for never). A round that fails does so for all, also for those that come later.
   ///
   /// If any member `has_more`, all get one new topic, under which they must go on. Else zero.
-  uint64_t meet(Meeting meeting, Duration timeout, bool has_more = false);
+  uint64_t wait(Id barrier, Duration timeout, bool has_more = false);
 
   /// Takes this worker's turn, and fails that round with `failure`.
-  void abandon(Meeting meeting, const Failure& failure);
+  void abandon(Id barrier, const Failure& failure);
 
   struct Wait {
     PeerId member;
@@ -54,17 +54,17 @@ class Barriers {
   size_t size();
 
  private:
-  enum class Step : uint8_t { kArrive, kAbandon, kGiveUp, kOutcome, kSeen };
+  enum class Step : uint8_t { kArrive, kAbandon, kGiveUp, kOutcome, kAck };
 
   struct Waiter {
     PeerId leader = 0;
     Promise<uint64_t> outcome;
     /// On the leader: the members that may not have the outcome yet.
-    std::set<PeerId> unseen;  // guarded by Barriers::mutex_
-    Event seen_by_all;
+    std::set<PeerId> unacknowledged;  // guarded by Barriers::mutex_
+    Event acknowledged;
 
-    void note_seen(PeerId member) {
-      if (unseen.erase(member) != 0 && unseen.empty()) seen_by_all.set();
+    void note_ack(PeerId member) {
+      if (unacknowledged.erase(member) != 0 && unacknowledged.empty()) acknowledged.set();
     }
   };
 
@@ -85,24 +85,24 @@ class Barriers {
   };
 
   static Writer head(Step step, uint64_t ticket);
-  static Writer head(Step step, uint64_t ticket, const Meeting& meeting);
-  static Writer outcome(uint64_t ticket, uint64_t receipt, const std::optional<Failure>& failure,
+  static Writer head(Step step, uint64_t ticket, const Id& barrier);
+  static Writer outcome(uint64_t ticket, uint64_t ack_ticket, const std::optional<Failure>& failure,
                         uint64_t next_topic = 0);
 
-  static PeerId first_absent(const Meeting& meeting, const Round& round);
+  static PeerId first_absent(const Id& barrier, const Round& round);
 
-  void normalise(Meeting& meeting) const;
-  void tell_leader(Step step, const Meeting& meeting, uint64_t ticket, const Failure& failure);
-  void wait(const Meeting& meeting, uint64_t ticket, Waiter& waiter, Duration timeout);
+  void normalise(Id& barrier) const;
+  void send_to_leader(Step step, const Id& barrier, uint64_t ticket, const Failure& failure);
+  void await_outcome(const Id& barrier, uint64_t ticket, Waiter& waiter, Duration timeout);
 
   void on_message(PeerId from, Reader& in);
-  Meeting read_meeting(PeerId from, Reader& in);
+  Id read_id(PeerId from, Reader& in);
   void on_outcome(PeerId from, uint64_t ticket, Reader& in);
   void on_lost(PeerId lost);
 
-  void arrive(const Meeting& meeting, PeerId from, const Arrival& arrival,
+  void arrive(const Id& barrier, PeerId from, const Arrival& arrival,
               const std::optional<Failure>& failure, Peers::Deferred& deferred) REQUIRES(mutex_);
-  void give_up(const Meeting& meeting, PeerId from, uint64_t ticket, Failure failure,
+  void give_up(const Id& barrier, PeerId from, uint64_t ticket, Failure failure,
                Peers::Deferred& deferred) REQUIRES(mutex_);
   void announce(const Round& round, const std::optional<Failure>& failure,
                 Peers::Deferred& deferred) REQUIRES(mutex_);
@@ -114,7 +114,7 @@ class Barriers {
   Mutex mutex_;
   uint64_t next_ticket_ GUARDED_BY(mutex_) = 1;  // also numbers new topics
   std::map<uint64_t, std::shared_ptr<Waiter>> waiters_ GUARDED_BY(mutex_);
-  std::map<Meeting, Series> led_ GUARDED_BY(mutex_);
+  std::map<Id, Series> led_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire

@@ -16,18 +16,19 @@ DynamicJoin::DynamicJoin(Peers& peers) : peers_(peers) {
 }
 
 Promise<bool>& DynamicJoin::enter() {
-  std::vector<PeerId> rivals;
+  std::vector<PeerId> conflicting;
   std::vector<PeerId> others;
-  for (PeerId id = 0; id < peers_.self().id; ++id) (is_rival(id) ? rivals : others).push_back(id);
+  for (PeerId id = 0; id < peers_.self().id; ++id)
+    (conflicts_with(id) ? conflicting : others).push_back(id);
   {
     const MutexLock lock(mutex_);
     unasked_ = std::move(others);
   }
-  ask(rivals);
+  ask(conflicting);
   return entered_;
 }
 
-bool DynamicJoin::is_rival(PeerId member) {
+bool DynamicJoin::conflicts_with(PeerId member) {
   const Member& other = peers_.member(member);
   return other.name == peers_.self().name || other.rank == peers_.self().rank;
 }
@@ -47,12 +48,12 @@ void DynamicJoin::ask(const std::vector<PeerId>& members) {
 }
 
 void DynamicJoin::answered(PeerId member, bool alive) {
-  if (alive && is_rival(member)) {
-    const Member& rival = peers_.member(member);
-    const bool by_name = rival.name == peers_.self().name;
+  if (alive && conflicts_with(member)) {
+    const Member& other = peers_.member(member);
+    const bool by_name = other.name == peers_.self().name;
     entered_.fail({.message = concat("worker '", peers_.self().name, "' cannot join: its ",
                                      by_name ? "name" : "rank", " is not unique, since worker '",
-                                     rival.name, "' with rank ", rival.rank, " is alive")});
+                                     other.name, "' with rank ", other.rank, " is alive")});
     return;
   }
   if (alive) peers_.admit(member);
@@ -71,7 +72,7 @@ void DynamicJoin::answered(PeerId member, bool alive) {
 
 void DynamicJoin::acknowledge(PeerId newcomer) {
   if (entered_.failure()) return;  // this worker is about to stop, which is answer enough
-  if (!is_rival(newcomer)) peers_.admit(newcomer);
+  if (!conflicts_with(newcomer)) peers_.admit(newcomer);
   if (!peers_.takes_calls(peers_.self().id)) peers_.send(newcomer, message(MessageType::kLeave));
   peers_.send(newcomer, message(MessageType::kJoinAck));
 }

@@ -22,7 +22,7 @@ class DynamicJoin {
   void ask(const std::vector<PeerId>& members);
   void answered(PeerId member, bool alive);
   void acknowledge(PeerId newcomer);
-  bool is_rival(PeerId member);
+  bool conflicts_with(PeerId member);
 
   Peers& peers_;
   Promise<bool> entered_;

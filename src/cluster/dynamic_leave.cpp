@@ -40,7 +40,7 @@ PeerId DynamicLeave::awaited() {
 void DynamicLeave::advance() {
   const MutexLock lock(mutex_);
   const bool stopped = peers_.is_lost(peers_.self().id);
-  if (!begun_ || !(stopped || work_tracker_.idle_mark())) return;
+  if (!begun_ || !(stopped || work_tracker_.idle_epoch())) return;
   if (!std::exchange(announced_, true)) {
     peers_.note_leaving(peers_.self().id);  // first, so that DynamicJoin tells whoever this misses
     for (const Member* member : peers_.members()) {

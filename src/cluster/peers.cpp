@@ -30,8 +30,8 @@ Peers::Peers(const Environment& env, Network& network, MemberList member_list,
     handle(MessageType::kMembers, [this](PeerId, Reader& in, Frame&) { on_members(in); });
 }
 
-void Peers::on_lost(std::function<void(PeerId)> routine) {
-  lost_routines_.push_back(std::move(routine));
+void Peers::on_lost(std::function<void(PeerId)> callback) {
+  lost_callbacks_.push_back(std::move(callback));
 }
 
 void Peers::start() {
@@ -66,7 +66,7 @@ void Peers::stop() {
   }
   std::ranges::sort(ended);
   for (const PeerId id : ended) {
-    for (const auto& routine : lost_routines_) routine(id);
+    for (const auto& callback : lost_callbacks_) callback(id);
   }
 }
 
@@ -109,11 +109,11 @@ Peers::Peer& Peers::add(Member member) {
 
 /// A message may name a newcomer that has yet to reach its receiver, so it follows the records of
 /// all who joined after that. Under `mutex_`, no other thread's message can overtake them.
-void Peers::introduce(Peer& target) {
+void Peers::send_new_members(Peer& target) {
   Writer head = message(MessageType::kMembers);
   const size_t empty = head.view().size();
-  for (; target.introduced < directory_.records().size(); ++target.introduced) {
-    const Member& member = directory_.records()[target.introduced];
+  for (; target.records_sent < directory_.records().size(); ++target.records_sent) {
+    const Member& member = directory_.records()[target.records_sent];
     if (member.id > target.member.id && member.id != self_.id) member.write(head);
   }
   if (head.view().size() > empty) target.links.front()->send({head.view()});
@@ -165,8 +165,8 @@ std::shared_ptr<Link> Peers::link_to(PeerId id, bool may_name_others) {
     target.links.push_back(network_.connect(id, target.member.address));
     linked_.push_back(id);
   }
-  if (dynamic_ && may_name_others && target.introduced < directory_.records().size())
-    introduce(target);
+  if (dynamic_ && may_name_others && target.records_sent < directory_.records().size())
+    send_new_members(target);
   return target.links.front();
 }
 
@@ -289,7 +289,7 @@ void Peers::on_closed(PeerId id, const Link& link, const std::string& reason) {
     if (!ending.links.empty() || stopping_ || std::exchange(ending.lost, true)) return;
     std::erase(linked_, id);
   }
-  for (const auto& routine : lost_routines_) routine(id);
+  for (const auto& callback : lost_callbacks_) callback(id);
 }
 
 std::optional<std::vector<FailureDetector::Counters>> Peers::read_counters() {

@@ -33,9 +33,9 @@ class Peers final : private Network::Listener, private FailureDetector::Links {
   void handle(MessageType type, Router::Handler handler) {
     router_.handle(type, std::move(handler));
   }
-  void on_lost(std::function<void(PeerId)> routine);
+  void on_lost(std::function<void(PeerId)> callback);
   /// Runs after `admit`, under the rules of Network::Listener.
-  void on_admitted(std::function<void(PeerId)> routine) { on_admitted_ = std::move(routine); }
+  void on_admitted(std::function<void(PeerId)> callback) { on_admitted_ = std::move(callback); }
 
   void start();
   /// Closes all links, then runs the `on_lost` routines for every member, this one too.
@@ -101,7 +101,7 @@ class Peers final : private Network::Listener, private FailureDetector::Links {
     bool lost = false;
     bool leaving = false;
     /// How many of the directory's records it need not be told of.
-    size_t introduced = 0;
+    size_t records_sent = 0;
   };
 
   bool on_accept(PeerId id, std::string_view greeting, std::shared_ptr<Link> link) override;
@@ -115,7 +115,7 @@ class Peers final : private Network::Listener, private FailureDetector::Links {
 
   Peer& peer(PeerId id) REQUIRES(mutex_);
   Peer& add(Member member) REQUIRES(mutex_);
-  void introduce(Peer& target) REQUIRES(mutex_);
+  void send_new_members(Peer& target) REQUIRES(mutex_);
   void on_members(Reader& in);
   std::shared_ptr<Link> link_to(PeerId id, bool may_name_others);
 
@@ -125,7 +125,7 @@ class Peers final : private Network::Listener, private FailureDetector::Links {
   const bool dynamic_;
   Router router_;
   FailureDetector failure_detector_;
-  std::vector<std::function<void(PeerId)>> lost_routines_;
+  std::vector<std::function<void(PeerId)>> lost_callbacks_;
   std::function<void(PeerId)> on_admitted_;
   LinkStats stats_;
   std::atomic<bool> stopping_ = false;

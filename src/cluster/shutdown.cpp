@@ -12,11 +12,11 @@ Shutdown::Shutdown(Peers& peers, WorkTracker& work_tracker)
     });
   });
   peers.handle(MessageType::kReport, [this](PeerId from, Reader& in, Frame&) {
-    const auto mark = in.get<uint64_t>();
+    const auto epoch = in.get<uint64_t>();
     update([&] {
       mutex_.assume_held();
 
-      if (unreported_.erase(from) != 0) marks_[from] = mark;
+      if (unreported_.erase(from) != 0) epochs_[from] = epoch;
     });
   });
   peers.handle(MessageType::kStop, [this](PeerId from, Reader&, Frame&) {
@@ -42,7 +42,7 @@ Event& Shutdown::begin() {
 
 PeerId Shutdown::awaited() {
   const MutexLock lock(mutex_);
-  if (!work_tracker_.idle_mark()) return peers_.self().id;
+  if (!work_tracker_.idle_epoch()) return peers_.self().id;
   return unreported_.empty() ? coordinator_ : *unreported_.begin();
 }
 
@@ -66,9 +66,9 @@ void Shutdown::update(const Change& change) {
 /// Only this worker's own coordinator gets an answer. A worker that the coordinator has given up
 /// on takes itself for the next one, and must not stop those that are still needed.
 void Shutdown::answer_probes(Peers::Deferred& deferred) {
-  const std::optional<uint64_t> mark = work_tracker_.idle_mark();
-  if (!mark || probed_by_.erase(coordinator_) == 0) return;
-  deferred.emplace_back(coordinator_, message(MessageType::kReport).put(*mark));
+  const std::optional<uint64_t> epoch = work_tracker_.idle_epoch();
+  if (!epoch || probed_by_.erase(coordinator_) == 0) return;
+  deferred.emplace_back(coordinator_, message(MessageType::kReport).put(*epoch));
 }
 
 /// Ends the round if it is complete. True if it was the last, in which everyone confirms the Stop.
@@ -77,8 +77,8 @@ void Shutdown::answer_probes(Peers::Deferred& deferred) {
 bool Shutdown::coordinate(Peers::Deferred& deferred) {
   if (!unreported_.empty()) return false;
   if (stopping_) return true;
-  stopping_ = !marks_.empty() && marks_ == previous_marks_;
-  previous_marks_ = std::exchange(marks_, {});
+  stopping_ = !epochs_.empty() && epochs_ == previous_epochs_;
+  previous_epochs_ = std::exchange(epochs_, {});
   for (const Member* member : peers_.members()) {
     const bool is_self = member->id == peers_.self().id;
     if (peers_.is_lost(member->id) || (stopping_ && is_self)) continue;

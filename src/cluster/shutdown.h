@@ -43,8 +43,8 @@ class Shutdown {
   // As the coordinator:
   bool stopping_ GUARDED_BY(mutex_) = false;
   std::set<PeerId> unreported_ GUARDED_BY(mutex_);
-  std::map<PeerId, uint64_t> marks_ GUARDED_BY(mutex_);
-  std::map<PeerId, uint64_t> previous_marks_ GUARDED_BY(mutex_);
+  std::map<PeerId, uint64_t> epochs_ GUARDED_BY(mutex_);
+  std::map<PeerId, uint64_t> previous_epochs_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire

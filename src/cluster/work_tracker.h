@@ -29,7 +29,7 @@ class WorkTracker {
   }
 
   /// If idle, a number that changes whenever work begins.
-  std::optional<uint64_t> idle_mark() const {
+  std::optional<uint64_t> idle_epoch() const {
     const uint64_t state = state_;
     return (state & kBusyMask) == 0 ? std::optional(state) : std::nullopt;
   }

@@ -11,7 +11,7 @@ struct Interface {
   /// Numeric.
   std::string address;
   /// Whether it is running, and is not loopback.
-  bool leads_out = false;
+  bool is_external = false;
   /// For the family of this address.
   bool has_default_route = false;
 };

@@ -23,41 +23,41 @@ char* remap(char* start, size_t size, size_t new_size, char* target = nullptr) {
 }  // namespace
 
 PrivatizableMapping::PrivatizableMapping(const Descriptor& memory)
-    : memory_(Mapping::shared(memory)), seed_bytes_(page_bytes()) {
-  void* seed = mmap(nullptr, seed_bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
+    : memory_(Mapping::shared(memory)), tail_bytes_(page_bytes()) {
+  void* tail = mmap(nullptr, tail_bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
                     memory.get(), 0);
-  if (seed == MAP_FAILED) throw_errno("cannot map shared memory");
-  seed_ = static_cast<char*>(seed);
-  madvise(seed_, seed_bytes_, MADV_DONTFORK);
+  if (tail == MAP_FAILED) throw_errno("cannot map shared memory");
+  tail_ = static_cast<char*>(tail);
+  madvise(tail_, tail_bytes_, MADV_DONTFORK);
 }
 
 PrivatizableMapping::~PrivatizableMapping() {
-  if (seed_ != nullptr && !process_.inherited()) munmap(seed_, seed_bytes_);
+  if (tail_ != nullptr && !process_.inherited()) munmap(tail_, tail_bytes_);
 }
 
 /// Grows and moves in separate calls, since a call that does both may fail after it has unmapped
 /// its target. Near `ulimit -v` it goes in pieces, and leaves one page as the next piece's seed.
 bool PrivatizableMapping::make_private() {
-  if (seed_ == nullptr) return true;
+  if (tail_ == nullptr) return true;
   if (process_.inherited()) return false;
   const size_t page = page_bytes();
   const size_t total = (size() + page - 1) / page * page;
   for (size_t piece = total; private_bytes_ < total;) {
     piece = std::min(piece, total - private_bytes_);
-    char* grown = remap(seed_, seed_bytes_, piece + page);
+    char* grown = remap(tail_, tail_bytes_, piece + page);
     if (grown == nullptr) {
       piece = piece / page / 2 * page;
       if (piece == 0) return false;
       continue;
     }
-    seed_ = grown;
-    seed_bytes_ = piece + page;
-    if (remap(seed_, piece, piece, data() + private_bytes_) == nullptr) return false;
-    seed_ += piece;
-    seed_bytes_ = page;
+    tail_ = grown;
+    tail_bytes_ = piece + page;
+    if (remap(tail_, piece, piece, data() + private_bytes_) == nullptr) return false;
+    tail_ += piece;
+    tail_bytes_ = page;
     private_bytes_ += piece;
   }
-  munmap(std::exchange(seed_, nullptr), seed_bytes_);
+  munmap(std::exchange(tail_, nullptr), tail_bytes_);
   memory_.keep_on_fork();
   return true;
 }

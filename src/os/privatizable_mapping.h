@@ -36,8 +36,8 @@ class PrivatizableMapping {
  private:
   Mapping memory_;
   /// A private mapping of the file from `private_bytes_` on. Null once all is private.
-  char* seed_ = nullptr;
-  size_t seed_bytes_;
+  char* tail_ = nullptr;
+  size_t tail_bytes_;
   size_t private_bytes_ = 0;
   const ForkDetector process_;
 };

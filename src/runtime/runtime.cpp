@@ -146,7 +146,7 @@ void Runtime::shut_down(Duration timeout) {
 void Runtime::stop() {
   if (env_.process.inherited() || stopping_.exchange(true)) return;
   close_store();
-  observer_->recorder.hand_over();
+  observer_->recorder.flush();
   peers.stop();
   platform_->stop(embedder_->running_function_timeout());
 }

@@ -14,7 +14,7 @@ struct PagePool::Lease {
       : pool(std::move(pool)), pages(std::move(pages)) {}
   Lease(const Lease&) = delete;
   Lease& operator=(const Lease&) = delete;
-  ~Lease() { pool->give_back(std::move(pages)); }
+  ~Lease() { pool->recycle(std::move(pages)); }
 
   std::shared_ptr<PagePool> pool;
   Pages pages;
@@ -45,7 +45,7 @@ PagePool::Pages PagePool::take(size_t capacity) {
   return {allocate_or_reclaim([&] { return Mapping::anonymous(capacity); }), std::move(quota)};
 }
 
-void PagePool::give_back(Pages pages) {
+void PagePool::recycle(Pages pages) {
   if (process_.inherited() || !pages.quota) return;
   const size_t size = pages.memory.size();
   const MutexLock lock(mutex_);

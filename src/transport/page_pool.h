@@ -37,7 +37,7 @@ class PagePool : public std::enable_shared_from_this<PagePool> {
   };
 
   Pages take(size_t capacity);
-  void give_back(Pages pages);
+  void recycle(Pages pages);
   void release_idle();
 
   const ForkDetector process_;

@@ -36,7 +36,7 @@ def bounce_in_callback(hops):
 
 
 @async_execution
-def meet(count):
+def gather(count):
     future = torch.futures.Future()
     with arrivals_lock:
         arrivals.append(future)
@@ -46,8 +46,8 @@ def meet(count):
     return future
 
 
-def meet_at_w0(count):
-    return rpc.rpc_sync("w0", meet, (count,))
+def gather_at_w0(count):
+    return rpc.rpc_sync("w0", gather, (count,))
 
 
 def sleep_until(end):
@@ -87,9 +87,9 @@ def test_inner_calls_are_not_held_back_behind_a_burst_that_fills_the_flow_contro
 
 
 @job()
-def test_calls_that_wait_for_each_other_get_more_than_the_usual_share():
+def test_calls_that_wait_for_each_other_get_more_than_the_usual_quota():
     count = BOUND // 3
-    futures = [rpc.rpc_async("w1", meet_at_w0, (count,), timeout=0) for _ in range(count)]
+    futures = [rpc.rpc_async("w1", gather_at_w0, (count,), timeout=0) for _ in range(count)]
     assert [future.wait() for future in futures] == [count] * count
 
 

@@ -32,15 +32,15 @@ std::vector<JoinRecord> JoinRecord::read_log(std::string_view log, const Key& ke
   std::vector<JoinRecord> records;
   for (Reader in(log); !in.at_end();) {
     // A dynamic group is running already, and one that may not join must not close it to others.
-    const bool skip_strangers = !records.empty() && !records.front().world_size;
+    const bool skip_foreign = !records.empty() && !records.front().world_size;
     const auto version = in.get<uint32_t>();
-    if (version != kProtocolVersion && !skip_strangers) {
+    if (version != kProtocolVersion && !skip_foreign) {
       throw Error(concat("another worker speaks protocol version ", version, " and this one ",
                          kProtocolVersion, ". Install the same gradwire everywhere."));
     }
     const std::string_view body = in.get_text();
     if (!key.verify(kPurpose, body, in.get_text()) || version != kProtocolVersion) {
-      if (skip_strangers) continue;
+      if (skip_foreign) continue;
       throw Error("another worker has a different key. " + key.how_to_share());
     }
     Reader fields(body);

@@ -33,7 +33,7 @@ std::string named_by(const char* variable, const std::string& name, const std::s
 ListenAddress without_master() {
   std::vector<Interface> candidates = list_interfaces();
   std::erase_if(candidates, [](const Interface& each) {
-    return !each.leads_out || each.address.starts_with("fe80:");
+    return !each.is_external || each.address.starts_with("fe80:");
   });
   if (candidates.empty()) return {"127.0.0.1", "no interface leads off this host"};
   if (std::ranges::none_of(candidates, &Interface::has_default_route)) {

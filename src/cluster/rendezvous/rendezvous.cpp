@@ -13,7 +13,7 @@ using namespace std::chrono_literals;
 const char* const kLog = "log";
 /// Counts the log's records, so that a waiting worker need not read them all to see that some are
 /// missing. One that everyone should read at once counts as more than any group lacks.
-const char* const kTally = "tally";
+const char* const kRecordCount = "tally";
 /// A worker reads the log this often all the same, since a writer may die before it counts.
 constexpr int kPollsPerReading = 64;
 
@@ -63,7 +63,7 @@ MemberList Rendezvous::join(const std::string& name, const std::string& address,
     member_list.members = enter(own).members();
   } catch (const Error& error) {
     if (dynamic_cast<const StoreGone*>(&error) == nullptr) give_up(error.what());
-    if (store_->hosted_here()) std::this_thread::sleep_for(kLinger);
+    if (store_->is_server()) std::this_thread::sleep_for(kLinger);
     throw Error(
         concat("worker '", name, "' cannot join at ", config_.describe(), ": ", error.what(),
                config_.path.empty() ? "" : " (If an earlier job left that file, delete it.)"));
@@ -90,7 +90,7 @@ Group Rendezvous::enter(const JoinRecord& own) {
         if (std::optional<Group> group = await_group(own)) return std::move(*group);
       }
     } catch (const StoreGone&) {
-      const bool final = config_.rank == 0 || met_rank_zero_ || !config_.path.empty();
+      const bool final = config_.rank == 0 || saw_rank_zero_ || !config_.path.empty();
       if (final || Clock::now() >= deadline_) throw;
     }
     pause();
@@ -113,17 +113,17 @@ void Rendezvous::choose_round() {
 
 void Rendezvous::append(const JoinRecord& record) {
   store_->append(key_of(kLog), record.sign(key_));
-  store_->add(key_of(kTally), record.gave_up || record.member.rank == 0 ? kMaxPeers : 1);
+  store_->add(key_of(kRecordCount), record.gave_up || record.member.rank == 0 ? kMaxPeers : 1);
 }
 
 /// Nothing if rank 0 has begun another round.
 std::optional<Group> Rendezvous::await_group(const JoinRecord& own) {
   for (;;) {
     // Before the log, so that whatever happens in between is seen in the next round.
-    const int64_t tally = read_counter(*store_, key_of(kTally));
+    const int64_t record_count = read_counter(*store_, key_of(kRecordCount));
     const bool superseded = is_superseded();
     Group group = read_group(*store_, key_of(kLog), key_, own);
-    met_rank_zero_ = std::ranges::any_of(
+    saw_rank_zero_ = std::ranges::any_of(
         group.records, [](const JoinRecord& record) { return record.member.rank == 0; });
     if (!own.world_size) return group;
     if (const auto conflict = group.size_conflict()) throw Error(*conflict);
@@ -131,7 +131,7 @@ std::optional<Group> Rendezvous::await_group(const JoinRecord& own) {
     if (!group.complete() && Clock::now() < deadline_) {
       if (superseded && config_.rank == 0) throw Error("the rank 0 is not unique");
       if (superseded) return std::nullopt;
-      await_tally(tally + *own.world_size - std::ssize(group.records));
+      await_record_count(record_count + *own.world_size - std::ssize(group.records));
       continue;
     }
     if (const auto duplicate = group.duplicate()) throw Error(*duplicate);
@@ -141,11 +141,11 @@ std::optional<Group> Rendezvous::await_group(const JoinRecord& own) {
   }
 }
 
-void Rendezvous::await_tally(int64_t wanted) {
+void Rendezvous::await_record_count(int64_t wanted) {
   for (int polls = 0; polls < kPollsPerReading && Clock::now() < deadline_; ++polls) {
     pause();
     if (round_ && config_.rank == 0) RendezvousRound::send_heartbeat(*store_);
-    if (read_counter(*store_, key_of(kTally)) >= wanted || is_superseded()) return;
+    if (read_counter(*store_, key_of(kRecordCount)) >= wanted || is_superseded()) return;
   }
 }
 
@@ -174,7 +174,7 @@ void Rendezvous::note_read(const Group& group) {
   const Readers readers{key_of(concat("readers/", group.start)), std::ssize(group.records),
                         Clock::now() + kReadingTime};
   store_->add(readers.key, 1);
-  if (store_->hosted_here() && !await(readers, Clock::now() + kLinger)) late_ = readers;
+  if (store_->is_server() && !await(readers, Clock::now() + kLinger)) late_ = readers;
 }
 
 bool Rendezvous::await(const Readers& readers, TimePoint deadline) const {

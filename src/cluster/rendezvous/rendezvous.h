@@ -43,7 +43,7 @@ class Rendezvous {
   void choose_round();
   void append(const JoinRecord& record);
   std::optional<Group> await_group(const JoinRecord& own);
-  void await_tally(int64_t wanted);
+  void await_record_count(int64_t wanted);
   bool is_superseded();
   std::string key_of(std::string_view name) const;
   std::string explain_timeout(const Group& group) const;
@@ -61,7 +61,7 @@ class Rendezvous {
   /// Only for a fixed group under torchrun.
   std::optional<RendezvousRound> round_;
   bool in_log_ = false;
-  bool met_rank_zero_ = false;
+  bool saw_rank_zero_ = false;
   std::optional<Readers> late_;
 };
 

@@ -62,7 +62,7 @@ class TorchStore final : public Store {
     return run(
         [key = prefix_ + key, amount](c10d::Store& store) { return store.add(key, amount); });
   }
-  bool hosted_here() const override { return listener_.has_value(); }
+  bool is_server() const override { return listener_.has_value(); }
   void keep_to_loopback() override {
     if (listener_) accept_only_loopback(*listener_);
   }

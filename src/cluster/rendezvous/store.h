@@ -30,7 +30,7 @@ class Store {
   virtual int64_t add(const std::string& key, int64_t amount) = 0;
 
   /// Whether the store ends with this object.
-  virtual bool hosted_here() const = 0;
+  virtual bool is_server() const = 0;
   /// If so, it takes no more connections from other hosts.
   virtual void keep_to_loopback() {}
 

@@ -53,11 +53,11 @@ Status StatusService::gather(Duration timeout) {
   env_.refuse_if_inherited();
   const TimePoint deadline = deadline_after(env_.scheduler.now(), timeout);
   const std::vector<const Member*> members = members_by_rank(peers_);
-  const auto inquiry = std::make_shared<Inquiry>();
-  for (const Member* member : members) inquiry->awaited.insert(member->id);
+  const auto query = std::make_shared<Query>();
+  for (const Member* member : members) query->awaited.insert(member->id);
   MutexLock lock(mutex_);
   const uint64_t number = next_number_++;
-  inquiries_.emplace(number, inquiry);
+  queries_.emplace(number, query);
   lock.unlock();
 
   try {
@@ -65,7 +65,7 @@ Status StatusService::gather(Duration timeout) {
       peers_.send(member->id, message(MessageType::kQueryStatus).put(number));
       if (peers_.is_lost(member->id)) on_lost(member->id);
     }
-    env_.scheduler.wait(inquiry->complete, deadline);
+    env_.scheduler.wait(query->complete, deadline);
   } catch (...) {
     forget(number);
     throw;
@@ -76,7 +76,7 @@ Status StatusService::gather(Duration timeout) {
   std::vector<StatusReport> reports;
   for (const Member* member : members) {
     WorkerStatus& worker = status.workers.emplace_back();
-    if (auto answer = inquiry->reports.extract(member->id)) {
+    if (auto answer = query->reports.extract(member->id)) {
       worker = std::move(answer.mapped().worker);
       reports.push_back(std::move(answer.mapped()));
     } else if (auto reason = peers_.end_reason(member->id)) {
@@ -137,24 +137,24 @@ void StatusService::on_report(PeerId from, Reader& in) {
   const auto number = in.get<uint64_t>();
   StatusReport report = StatusReport::read(in);
   const MutexLock lock(mutex_);
-  const auto found = inquiries_.find(number);
-  if (found == inquiries_.end() || found->second->awaited.erase(from) == 0) return;
-  Inquiry& inquiry = *found->second;
-  inquiry.reports.emplace(from, std::move(report));
-  if (inquiry.awaited.empty()) inquiry.complete.set();
+  const auto found = queries_.find(number);
+  if (found == queries_.end() || found->second->awaited.erase(from) == 0) return;
+  Query& query = *found->second;
+  query.reports.emplace(from, std::move(report));
+  if (query.awaited.empty()) query.complete.set();
 }
 
 void StatusService::on_lost(PeerId lost) {
   const MutexLock lock(mutex_);
-  for (const auto& [number, inquiry] : inquiries_) {
-    inquiry->awaited.erase(lost);
-    if (inquiry->awaited.empty()) inquiry->complete.set();
+  for (const auto& [number, query] : queries_) {
+    query->awaited.erase(lost);
+    if (query->awaited.empty()) query->complete.set();
   }
 }
 
 void StatusService::forget(uint64_t number) {
   const MutexLock lock(mutex_);
-  inquiries_.erase(number);
+  queries_.erase(number);
 }
 
 }  // namespace gradwire

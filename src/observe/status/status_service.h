@@ -38,7 +38,7 @@ class StatusService {
   std::vector<LinkStatus> links();
 
  private:
-  struct Inquiry {
+  struct Query {
     Event complete;
     // These two are guarded by StatusService::mutex_.
     std::set<PeerId> awaited;
@@ -55,7 +55,7 @@ class StatusService {
   const Sources sources_;
 
   Mutex mutex_;
-  std::map<uint64_t, std::shared_ptr<Inquiry>> inquiries_ GUARDED_BY(mutex_);
+  std::map<uint64_t, std::shared_ptr<Query>> queries_ GUARDED_BY(mutex_);
   uint64_t next_number_ GUARDED_BY(mutex_) = 1;
 };
 

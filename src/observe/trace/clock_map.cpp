@@ -52,9 +52,10 @@ TimePoint ClockMap::to_local(TimePoint remote) const {
   if (after == trips_.begin()) return after->local - (after->remote - remote);
   const Trip& before = *std::prev(after);
   if (after == trips_.end()) return before.local + (remote - before.remote);
-  const double share = std::chrono::duration<double>(remote - before.remote) /
-                       std::chrono::duration<double>(after->remote - before.remote);
-  return before.local + std::chrono::duration_cast<Duration>((after->local - before.local) * share);
+  const double fraction = std::chrono::duration<double>(remote - before.remote) /
+                          std::chrono::duration<double>(after->remote - before.remote);
+  return before.local +
+         std::chrono::duration_cast<Duration>((after->local - before.local) * fraction);
 }
 
 bool ClockMap::agrees_with(const ClockMap& other) const {

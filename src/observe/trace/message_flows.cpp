@@ -9,7 +9,7 @@ MessageFlows::MessageFlows(const Recording& recording) : recording_(recording) {
   choose_clocks();
   for (const auto& entry : recording.tracks) {
     for_each_event(entry.first, [&](const TraceEvent& event, Duration time) {
-      if (event.begins) note(entry.first, event.mark, time);
+      if (event.begins) note(entry.first, event.point, time);
     });
   }
 }
@@ -29,30 +29,30 @@ void MessageFlows::choose_clocks() {
   }
 }
 
-void MessageFlows::note(PeerId worker, const TracePoint& mark, Duration time) {
-  switch (mark.kind) {
+void MessageFlows::note(PeerId worker, const TracePoint& point, Duration time) {
+  switch (point.kind) {
     case TracePoint::Kind::kSend:
-      at(worker, mark.peer, MessageName::from_prefix(mark.text)).sent = time;
+      at(worker, point.peer, MessageName::from_prefix(point.text)).sent = time;
       break;
     case TracePoint::Kind::kReceive: {
-      const MessageName name = MessageName::from_prefix(mark.text);
-      MessageFlow& flow = at(mark.peer, worker, name);
+      const MessageName name = MessageName::from_prefix(point.text);
+      MessageFlow& flow = at(point.peer, worker, name);
       flow.arrived = time;
       if (name.kind != MessageType::kRequest && name.kind != MessageType::kStartPass)
-        flow.landed = time;
+        flow.handled = time;
       break;
     }
     case TracePoint::Kind::kRun: {
-      MessageFlow& flow = at(mark.peer, worker, {MessageType::kRequest, mark.id});
-      flow.landed = time;
-      flow.function = mark.text;
+      MessageFlow& flow = at(point.peer, worker, {MessageType::kRequest, point.id});
+      flow.handled = time;
+      flow.function = point.text;
       break;
     }
     case TracePoint::Kind::kBackward:
-      if (mark.id != 0) at(mark.peer, worker, {MessageType::kStartPass, mark.id}).landed = time;
+      if (point.id != 0) at(point.peer, worker, {MessageType::kStartPass, point.id}).handled = time;
       break;
     case TracePoint::Kind::kCall:
-      at(worker, mark.peer, {MessageType::kRequest, mark.id}).function = mark.text;
+      at(worker, point.peer, {MessageType::kRequest, point.id}).function = point.text;
       break;
     default:
       break;

@@ -20,12 +20,12 @@ class MessageFlows {
     std::optional<Duration> sent = std::nullopt;
     std::optional<Duration> arrived = std::nullopt;
     /// When the work began that it asked for. If it asked for none, when it arrived.
-    std::optional<Duration> landed = std::nullopt;
+    std::optional<Duration> handled = std::nullopt;
     /// For a request.
     std::string_view function = {};
 
     /// The number of its arrow, or 0. Clocks that are wrong by more than it took leave it none.
-    uint64_t arrow() const { return sent && landed && *sent < *landed ? number : 0; }
+    uint64_t arrow() const { return sent && handled && *sent < *handled ? number : 0; }
   };
 
   /// Points into `recording`.
@@ -56,7 +56,7 @@ class MessageFlows {
   };
 
   void choose_clocks();
-  void note(PeerId worker, const TracePoint& mark, Duration time);
+  void note(PeerId worker, const TracePoint& point, Duration time);
   MessageFlow& at(PeerId from, PeerId to, MessageName name);
 
   const Recording& recording_;

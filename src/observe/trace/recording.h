@@ -18,7 +18,7 @@ struct Track {
   std::vector<std::string> batches = {};
   ClockMap clock = {};
   /// The time of its latest batch, on its own clock.
-  TimePoint heard_until = {};
+  TimePoint last_batch_time = {};
   uint64_t dropped = 0;
   /// Why its last events are missing, if they are.
   std::string cut_off = {};

@@ -59,7 +59,7 @@ void TraceCollector::add(uint64_t number, const std::vector<const Member*>& memb
     trace.recording.tracks.emplace(member->id, Track{member->name, member->rank});
     trace.room -= budget;
     ++trace.warming_up;
-    ++trace.recording_still;
+    ++trace.still_recording;
     added.push_back(member->id);
   }
   lock.unlock();
@@ -116,7 +116,7 @@ void TraceCollector::on_batch(PeerId from, Reader& in) {
 
     Track& track = trace.recording.tracks.at(from);
     if (!batch.events.empty()) track.batches.emplace_back(batch.events);
-    track.heard_until = batch.now;
+    track.last_batch_time = batch.now;
     track.dropped = batch.dropped;
     if (batch.is_last) {
       note_ended(trace, progress);
@@ -144,7 +144,7 @@ void TraceCollector::on_batch(PeerId from, Reader& in) {
 void TraceCollector::note_ended(Collection& trace, Progress& progress) {
   progress.ended = true;
   if (progress.answers < kWarmUpPolls && --trace.warming_up == 0) trace.begun.set();
-  if (--trace.recording_still == 0) trace.ended.set();
+  if (--trace.still_recording == 0) trace.ended.set();
 }
 
 void TraceCollector::on_lost(PeerId lost) {

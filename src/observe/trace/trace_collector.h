@@ -51,7 +51,7 @@ class TraceCollector {
     std::map<PeerId, Progress> progress;
     size_t room = kMostBytes;
     size_t warming_up = 0;
-    size_t recording_still = 0;
+    size_t still_recording = 0;
     bool ending = false;
   };
 

@@ -40,23 +40,24 @@ MessageName MessageName::from_prefix(std::string_view prefix) {
 }
 
 void TraceEvent::write(Writer& out) const {
-  put_time(time, out.put(mark.kind).put(begins).put(thread));
+  put_time(time, out.put(point.kind).put(begins).put(thread));
   if (!begins && nests()) return;
-  out.put(mark.peer).put(is_frame() ? mark.bytes : mark.id).put(mark.text);
+  out.put(point.peer).put(is_frame() ? point.bytes : point.id).put(point.text);
 }
 
 TraceEvent TraceEvent::read(Reader& in) {
   TraceEvent event;
-  TracePoint& mark = event.mark;
-  mark.kind = in.get_enum(TracePoint::Kind::kLinkedBackward);
+  TracePoint& point = event.point;
+  point.kind = in.get_enum(TracePoint::Kind::kEngineDrivenBackward);
   event.begins = in.get<bool>();
   event.thread = in.get<uint32_t>();
   event.time = get_time(in);
   if (!event.begins && event.nests()) return event;
-  mark.peer = in.get<PeerId>();
-  (event.is_frame() ? mark.bytes : mark.id) = in.get<uint64_t>();
-  mark.text = in.get_text();
-  if (event.is_frame() && (mark.text.empty() || MessageName::prefix_of(mark.text) != mark.text)) {
+  point.peer = in.get<PeerId>();
+  (event.is_frame() ? point.bytes : point.id) = in.get<uint64_t>();
+  point.text = in.get_text();
+  if (event.is_frame() &&
+      (point.text.empty() || MessageName::prefix_of(point.text) != point.text)) {
     throw ProtocolError("a trace names no frame");
   }
   return event;

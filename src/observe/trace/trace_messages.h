@@ -33,11 +33,11 @@ struct TraceEvent {
   bool begins = true;
   uint32_t thread = 0;
   TimePoint time;
-  TracePoint mark;
+  TracePoint point;
 
   /// Whether this kind ends on the thread that it began on, and in the reverse order.
-  bool nests() const { return mark.kind < TracePoint::Kind::kCall; }
-  bool is_frame() const { return mark.kind <= TracePoint::Kind::kReceive; }
+  bool nests() const { return point.kind < TracePoint::Kind::kCall; }
+  bool is_frame() const { return point.kind <= TracePoint::Kind::kReceive; }
 
   void write(Writer& out) const;
   /// The result points into the bytes of `in`.

@@ -23,25 +23,25 @@ TraceRecorder::TraceRecorder(const Environment& env, Peers& peers) : env_(env), 
   });
 }
 
-bool TraceRecorder::begin(const TracePoint& mark) noexcept {
-  TracePoint kept = mark;
-  if (TraceEvent{.mark = mark}.is_frame()) {
-    kept.text = MessageName::prefix_of(mark.text);
+bool TraceRecorder::begin(const TracePoint& point) noexcept {
+  TracePoint kept = point;
+  if (TraceEvent{.point = point}.is_frame()) {
+    kept.text = MessageName::prefix_of(point.text);
     if (kept.text.empty()) return false;
   }
   record(true, kept);
   return true;
 }
 
-void TraceRecorder::end(const TracePoint& mark) noexcept {
-  record(false, mark);
+void TraceRecorder::end(const TracePoint& point) noexcept {
+  record(false, point);
 }
 
-void TraceRecorder::record(bool begins, const TracePoint& mark) noexcept {
+void TraceRecorder::record(bool begins, const TracePoint& point) noexcept {
   if (env_.process.inherited()) return;
   static thread_local const auto thread = static_cast<uint32_t>(gettid());
-  TraceEvent event{begins, thread, env_.scheduler.now(), mark};
-  event.mark.text = mark.text.substr(0, kLongestText);
+  TraceEvent event{begins, thread, env_.scheduler.now(), point};
+  event.point.text = point.text.substr(0, kLongestText);
 
   const MutexLock lock(mutex_);
   for (auto& [trace, buffer] : buffers_) {
@@ -75,7 +75,7 @@ void TraceRecorder::on_poll(PeerId from, const TracePoll& poll) {
   send_events(trace, poll.step == TracePoll::Step::kEnd);
 }
 
-void TraceRecorder::hand_over() {
+void TraceRecorder::flush() {
   const MutexLock sending(send_mutex_);
   std::vector<TraceId> traces;
   {

@@ -21,7 +21,7 @@ class TraceRecorder final : private Timeline::Listener {
   TraceRecorder(const Environment& env, Peers& peers);
 
   /// Sends each trace its last events, since this worker is about to stop.
-  void hand_over();
+  void flush();
 
  private:
   /// The worker that writes it, and its number there.
@@ -32,9 +32,9 @@ class TraceRecorder final : private Timeline::Listener {
     std::string events = {};
   };
 
-  bool begin(const TracePoint& mark) noexcept override;
-  void end(const TracePoint& mark) noexcept override;
-  void record(bool begins, const TracePoint& mark) noexcept;
+  bool begin(const TracePoint& point) noexcept override;
+  void end(const TracePoint& point) noexcept override;
+  void record(bool begins, const TracePoint& point) noexcept;
 
   void on_poll(PeerId from, const TracePoll& poll);
   void send_events(TraceId trace, bool is_last) REQUIRES(send_mutex_);

@@ -36,7 +36,7 @@ class WorkerSlices {
       last = std::max(last, time);
       event.nests() ? on_thread_event(event, time) : on_free_event(event, time);
     });
-    if (track.dropped == 0) last = std::max(last, flows_.since_start(self_, track.heard_until));
+    if (track.dropped == 0) last = std::max(last, flows_.since_start(self_, track.last_batch_time));
     cut_at(last);
 
     if (const Duration error = flows_.clock_error(self_); error > Duration::zero()) {
@@ -49,7 +49,7 @@ class WorkerSlices {
 
  private:
   struct Open {
-    TracePoint mark;
+    TracePoint point;
     Duration begin;
   };
   struct Thread {
@@ -61,19 +61,19 @@ class WorkerSlices {
     Thread& thread = threads_[event.thread];
     if (event.begins) {
       if (thread.number == 0) thread.number = json_.add_thread(concat("thread ", event.thread));
-      thread.open.push_back({event.mark, time});
+      thread.open.push_back({event.point, time});
     } else if (!thread.open.empty()) {
       close_innermost(thread, time, true);
     }
   }
 
   void on_free_event(const TraceEvent& event, Duration time) {
-    const std::pair key{event.mark.kind, event.mark.id};
+    const std::pair key{event.point.kind, event.point.id};
     if (event.begins) {
-      free_[key] = {event.mark, time};
+      free_[key] = {event.point, time};
     } else if (const auto open = free_.extract(key)) {
       Slice slice = free_slice(open.mapped(), time);
-      if (!event.mark.text.empty()) slice.details.add("error", event.mark.text);
+      if (!event.point.text.empty()) slice.details.add("error", event.point.text);
       json_.beside_threads(slice);
     }
   }
@@ -92,46 +92,47 @@ class WorkerSlices {
   void close_innermost(Thread& thread, Duration end, bool finished) {
     const Open open = thread.open.back();
     thread.open.pop_back();
-    const TracePoint& mark = open.mark;
+    const TracePoint& point = open.point;
     Slice slice{.begin = open.begin, .end = end};
-    switch (mark.kind) {
+    switch (point.kind) {
       case TracePoint::Kind::kSend:
       case TracePoint::Kind::kReceive:
-        describe_frame(mark, slice);
+        describe_frame(point, slice);
         finished = true;  // a reply can end the trace before its sender has noted its own end
         break;
       case TracePoint::Kind::kRun:
-        finished = describe_run(mark, slice) || finished;
+        finished = describe_run(point, slice) || finished;
         break;
       case TracePoint::Kind::kWait:
         slice.category = "wait";
-        slice.name = join("wait for", mark.id != 0 ? mark.text : "other workers");
-        if (mark.id != 0) slice.details.add("callee", name_of(mark.peer));
+        slice.name = join("wait for", point.id != 0 ? point.text : "other workers");
+        if (point.id != 0) slice.details.add("callee", name_of(point.peer));
         break;
       case TracePoint::Kind::kBackward:
         slice.category = "backward";
         slice.name = "backward";
-        slice.details.add("root", name_of(mark.peer));
-        slice.arrow_in = flows_.find(mark.peer, self_, {MessageType::kStartPass, mark.id}).arrow();
+        slice.details.add("root", name_of(point.peer));
+        slice.arrow_in =
+            flows_.find(point.peer, self_, {MessageType::kStartPass, point.id}).arrow();
         break;
       default:
         slice.category = "optimizer";
-        slice.name = mark.text.empty() ? "optimizer" : join("optimizer", mark.text);
+        slice.name = point.text.empty() ? "optimizer" : join("optimizer", point.text);
     }
     if (!finished) slice.details.add("unfinished", 1);
     json_.on_thread(thread.number, slice);
   }
 
-  void describe_frame(const TracePoint& mark, Slice& slice) {
-    const bool sends = mark.kind == TracePoint::Kind::kSend;
-    const PeerId from = sends ? self_ : mark.peer;
-    const PeerId to = sends ? mark.peer : self_;
-    const MessageName name = MessageName::from_prefix(mark.text);
+  void describe_frame(const TracePoint& point, Slice& slice) {
+    const bool sends = point.kind == TracePoint::Kind::kSend;
+    const PeerId from = sends ? self_ : point.peer;
+    const PeerId to = sends ? point.peer : self_;
+    const MessageName name = MessageName::from_prefix(point.text);
     const MessageFlow& flow = flows_.find(from, to, name);
     const std::string subject = subject_of(from, to, name);
     slice.category = "message";
     slice.name = join(sends ? "send" : "receive", subject);
-    slice.details.add(sends ? "to" : "from", name_of(mark.peer)).add("bytes", mark.bytes);
+    slice.details.add(sends ? "to" : "from", name_of(point.peer)).add("bytes", point.bytes);
     if (sends) {
       slice.arrow_out = flow.arrow();
       return;
@@ -139,51 +140,52 @@ class WorkerSlices {
     if (name.kind != MessageType::kRequest && name.kind != MessageType::kStartPass) {
       slice.arrow_in = flow.arrow();
     }
-    if (flow.sent && mark.bytes >= kSmallestTransfer) {
+    if (flow.sent && point.bytes >= kSmallestTransfer) {
       json_.beside_threads({"transfer", join("transfer from", name_of(from)),
                             std::min(*flow.sent, slice.begin), slice.begin,
-                            Details().add("of", subject).add("bytes", mark.bytes)});
+                            Details().add("of", subject).add("bytes", point.bytes)});
     }
     if (name.kind == MessageType::kRequest) write_queueing(from, flow, slice.begin);
   }
 
   void write_queueing(PeerId caller, const MessageFlow& request, Duration arrival) {
     const Track& track = recording_.tracks.at(self_);
-    if (!request.landed && track.dropped > 0) return;  // its start may be among those
+    if (!request.handled && track.dropped > 0) return;  // its start may be among those
     Slice slice{"queue", "queued", arrival,
-                request.landed.value_or(flows_.since_start(self_, track.heard_until))};
+                request.handled.value_or(flows_.since_start(self_, track.last_batch_time))};
     slice.details.add("function", request.function).add("caller", name_of(caller));
-    if (!request.landed) slice.details.add("unfinished", 1);
+    if (!request.handled) slice.details.add("unfinished", 1);
     json_.beside_threads(slice);
   }
 
   /// Tells whether it was answered.
-  bool describe_run(const TracePoint& mark, Slice& slice) {
+  bool describe_run(const TracePoint& point, Slice& slice) {
     slice.category = "function";
-    slice.name = mark.text;
-    slice.details.add("caller", name_of(mark.peer));
-    slice.arrow_in = flows_.find(mark.peer, self_, {MessageType::kRequest, mark.id}).arrow();
+    slice.name = point.text;
+    slice.details.add("caller", name_of(point.peer));
+    slice.arrow_in = flows_.find(point.peer, self_, {MessageType::kRequest, point.id}).arrow();
     std::optional<Duration> answered =
-        flows_.find(self_, mark.peer, {MessageType::kReply, mark.id}).sent;
-    if (!answered) answered = flows_.find(self_, mark.peer, {MessageType::kFailure, mark.id}).sent;
+        flows_.find(self_, point.peer, {MessageType::kReply, point.id}).sent;
+    if (!answered)
+      answered = flows_.find(self_, point.peer, {MessageType::kFailure, point.id}).sent;
     if (answered && *answered > slice.end) {
       json_.beside_threads(
-          {"deferred", join("deferred", mark.text), slice.end, *answered, slice.details});
+          {"deferred", join("deferred", point.text), slice.end, *answered, slice.details});
     }
     return answered.has_value();
   }
 
   Slice free_slice(const Open& open, Duration end) const {
-    const TracePoint& mark = open.mark;
-    if (mark.kind == TracePoint::Kind::kLinkedBackward) {
+    const TracePoint& point = open.point;
+    if (point.kind == TracePoint::Kind::kEngineDrivenBackward) {
       return {"backward", "backward", open.begin, end, Details().add("root", name_of(self_))};
     }
     Details details;
-    details.add("callee", name_of(mark.peer));
-    if (mark.kind == TracePoint::Kind::kCall) {
-      return {"call", join("call", mark.text), open.begin, end, std::move(details)};
+    details.add("callee", name_of(point.peer));
+    if (point.kind == TracePoint::Kind::kCall) {
+      return {"call", join("call", point.text), open.begin, end, std::move(details)};
     }
-    details.add("function", function_of(self_, mark.peer, mark.id));
+    details.add("function", function_of(self_, point.peer, point.id));
     return {"queue", "held back", open.begin, end, std::move(details)};
   }
 

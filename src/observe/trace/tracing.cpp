@@ -9,7 +9,7 @@
 namespace gradwire {
 namespace {
 
-std::shared_ptr<TraceCollector> share(TraceCollector& collector) {
+std::shared_ptr<TraceCollector> keep_alive(TraceCollector& collector) {
   collector.env().refuse_if_inherited();
   return collector.env().share(&collector);
 }
@@ -17,7 +17,9 @@ std::shared_ptr<TraceCollector> share(TraceCollector& collector) {
 }  // namespace
 
 Tracing::Tracing(TraceCollector& collector, std::string path, Duration timeout)
-    : collector_(share(collector)), file_(std::move(path)), number_(collector.begin(timeout)) {}
+    : collector_(keep_alive(collector)),
+      file_(std::move(path)),
+      number_(collector.begin(timeout)) {}
 
 Tracing::~Tracing() {
   if (!finished_ && !env().process.inherited()) collector_->take(number_);

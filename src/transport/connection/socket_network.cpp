@@ -10,7 +10,7 @@
 namespace gradwire {
 namespace {
 
-constexpr Duration kTidyInterval = std::chrono::seconds(1);
+constexpr Duration kCleanUpInterval = std::chrono::seconds(1);
 constexpr Duration kRedialPause = std::chrono::milliseconds(250);
 
 std::string local_name(const std::string& token) {
@@ -25,11 +25,11 @@ SocketNetwork::SocketNetwork(Settings settings, const Key& key)
   set_retransmit_limits(tcp_listener_, settings_.longest_outage);
   if (!settings_.shared_memory) return;
   try {
-    rings_.emplace();
+    doorbell_poller_.emplace();
     local_listener_ = listen_local(local_name(address_.token));
     address_.shared_memory = true;
   } catch (const IoError&) {
-    rings_.reset();  // TCP serves this host as well
+    doorbell_poller_.reset();  // TCP serves this host as well
   }
 }
 
@@ -62,11 +62,11 @@ void SocketNetwork::start(PeerId self, std::string greeting, Listener& listener)
   loop_.post([this] {
     sockets_.start(loop_);
     listen(std::move(tcp_listener_), Medium::kTcp);
-    if (rings_) {
+    if (doorbell_poller_) {
       listen(std::move(local_listener_), Medium::kLocal);
-      rings_->start(loop_);
+      doorbell_poller_->start(loop_);
     }
-    tidy();
+    clean_up();
   });
 }
 
@@ -76,7 +76,7 @@ void SocketNetwork::stop() {
     acceptors_.clear();
     tcp_listener_ = {};
     local_listener_ = {};
-    if (rings_) rings_->stop();
+    if (doorbell_poller_) doorbell_poller_->stop();
     sockets_.stop();
     for (auto& [link, entry] : links_) link->detach();
     links_.clear();
@@ -111,7 +111,7 @@ std::shared_ptr<Link> SocketNetwork::connect(PeerId peer, const std::string& add
     links_[link.get()] = {link};
     try {
       const Address target = Address::decode(address);
-      dial(link, target, rings_ && target.shared_memory ? Medium::kLocal : Medium::kTcp);
+      dial(link, target, doorbell_poller_ && target.shared_memory ? Medium::kLocal : Medium::kTcp);
     } catch (const ProtocolError& error) {
       link->close(concat("its address cannot be read (", error.what(), ")"));
     }
@@ -123,18 +123,18 @@ std::shared_ptr<Link> SocketNetwork::connect(PeerId peer, const std::string& add
 void SocketNetwork::dial(const std::shared_ptr<StreamLink>& link, const Address& address,
                          Medium medium) {
   const std::string& host = address.host.empty() ? settings_.master : address.host;
-  const std::string unreached = concat("it cannot be reached at ", host, " port ", address.port);
-  const auto failed = [this, link, address, medium, unreached](const std::string& reason) {
+  const std::string dial_error = concat("it cannot be reached at ", host, " port ", address.port);
+  const auto failed = [this, link, address, medium, dial_error](const std::string& reason) {
     links_.at(link.get()) = {link};
     if (medium == Medium::kLocal) {
       dial(link, address, Medium::kTcp);
     } else if (reason == kNoRoute && settings_.longest_outage > Duration::zero()) {
-      links_.at(link.get()).unreached = concat(unreached, " (", reason, ")");
+      links_.at(link.get()).dial_error = concat(dial_error, " (", reason, ")");
       loop_.at(Clock::now() + kRedialPause, [this, link, address] {
         if (links_.contains(link.get())) dial(link, address, Medium::kTcp);
       });
     } else {
-      link->close(concat(unreached, " (", reason, ")"));
+      link->close(concat(dial_error, " (", reason, ")"));
     }
   };
   const auto succeeded = [this, link](const Hello&, std::shared_ptr<Stream> stream) {
@@ -147,10 +147,10 @@ void SocketNetwork::dial(const std::shared_ptr<StreamLink>& link, const Address&
     if (medium == Medium::kTcp && settings_.longest_outage > Duration::zero()) {
       set_retransmit_limits(socket, settings_.longest_outage);
       loop_.at(Clock::now() + settings_.longest_outage / 2,
-               [this, unreached, weak = std::weak_ptr(link)] {
+               [this, dial_error, weak = std::weak_ptr(link)] {
                  const auto entry = links_.find(weak.lock().get());
                  if (entry == links_.end() || !entry->second.dialing) return;
-                 entry->second.unreached = concat(unreached, " (", kNoRoute, ")");
+                 entry->second.dial_error = concat(dial_error, " (", kNoRoute, ")");
                });
     }
     links_.at(link.get()).dialing = begin_handshake(std::move(socket), Side::kDialer, medium,
@@ -164,13 +164,13 @@ std::unique_ptr<Handshake> SocketNetwork::begin_handshake(Descriptor socket, Sid
                                                           Medium medium, const std::string& token,
                                                           Handshake::Callbacks callbacks) {
   return std::make_unique<Handshake>(
-      loop_, tls_, rings_ ? &rings_->doorbell() : nullptr, std::move(socket), side,
-      Hello{self_, token, medium, settings_.encrypt, greeting_}, std::move(callbacks));
+      loop_, tls_, doorbell_poller_ ? &doorbell_poller_->doorbell() : nullptr, std::move(socket),
+      side, Hello{self_, token, medium, settings_.encrypt, greeting_}, std::move(callbacks));
 }
 
 void SocketNetwork::attach(const std::shared_ptr<StreamLink>& link,
                            std::shared_ptr<Stream> stream) {
-  if (stream->rings_doorbell()) rings_->add(link);
+  if (stream->rings_doorbell()) doorbell_poller_->add(link);
   try {
     link->attach(std::move(stream));
   } catch (const std::exception& error) {
@@ -186,37 +186,38 @@ void SocketNetwork::deliver(StreamLink& link, Frame frame) {
 }
 
 void SocketNetwork::remove(StreamLink& link, const std::string& reason) {
-  if (rings_) rings_->remove(link);
+  if (doorbell_poller_) doorbell_poller_->remove(link);
   const auto entry = links_.find(&link);
-  const std::string unreached = entry == links_.end() ? "" : entry->second.unreached;
+  const std::string dial_error = entry == links_.end() ? "" : entry->second.dial_error;
   links_.erase(&link);
   if (stopped_) return;
-  listener_->on_closed(link.peer(), link, unreached.empty() ? reason : reason + "; " + unreached);
+  listener_->on_closed(link.peer(), link, dial_error.empty() ? reason : reason + "; " + dial_error);
 }
 
 void SocketNetwork::begin_polling() {
-  if (rings_) rings_->begin_polling();
+  if (doorbell_poller_) doorbell_poller_->begin_polling();
   sockets_.begin_polling();
 }
 
 void SocketNetwork::end_polling() {
   sockets_.end_polling();
-  if (rings_) rings_->end_polling();
+  if (doorbell_poller_) doorbell_poller_->end_polling();
 }
 
 bool SocketNetwork::poll() {
-  const bool rung = rings_ && rings_->poll();
+  const bool rung = doorbell_poller_ && doorbell_poller_->poll();
   return sockets_.poll() || rung;
 }
 
-void SocketNetwork::tidy() {
+void SocketNetwork::clean_up() {
   const TimePoint now = Clock::now();
-  if (rings_)
-    rings_->poll();  // a peer may have stopped between setting a shared slot and signalling
+  if (doorbell_poller_)
+    doorbell_poller_
+        ->poll();  // a peer may have stopped between setting a shared slot and signalling
   pages_->trim();
   for (auto& [link, entry] : links_) link->trim();
   for (Acceptor& acceptor : acceptors_) acceptor.expire(now - settings_.handshake_timeout);
-  loop_.at(now + kTidyInterval, [this] { tidy(); });
+  loop_.at(now + kCleanUpInterval, [this] { clean_up(); });
 }
 
 }  // namespace gradwire

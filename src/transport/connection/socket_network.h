@@ -61,7 +61,7 @@ class SocketNetwork final : public Network, public Poller, private StreamLink::O
     std::shared_ptr<StreamLink> link;
     std::unique_ptr<Handshake> dialing = nullptr;
     /// Says where it dials, until the link is up.
-    std::string unreached = {};
+    std::string dial_error = {};
   };
 
   void deliver(StreamLink& link, Frame frame) override;
@@ -73,13 +73,13 @@ class SocketNetwork final : public Network, public Poller, private StreamLink::O
                                              const std::string& token,
                                              Handshake::Callbacks callbacks);
   void attach(const std::shared_ptr<StreamLink>& link, std::shared_ptr<Stream> stream);
-  void tidy();
+  void clean_up();
 
   const Settings settings_;
   const TlsContext tls_;
   const std::shared_ptr<PagePool> pages_ = std::make_shared<PagePool>();
   Address address_;
-  std::optional<DoorbellPoller> rings_;  // empty if shared memory is off or unavailable
+  std::optional<DoorbellPoller> doorbell_poller_;  // empty if shared memory is off or unavailable
 
   // Set by `start`.
   PeerId self_ = 0;

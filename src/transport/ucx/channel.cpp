@@ -36,7 +36,7 @@ void Channel::end() {
 void Channel::open(bool peer_has_ucx) {
   if (peer_has_ucx) {
     const MutexLock lock(mutex_);
-    greet();
+    send_hello();
   } else {
     fail(kPeerHasNone, false);
   }
@@ -51,9 +51,9 @@ void Channel::await_set_up(TimePoint deadline) {
 
 void Channel::on_frame(Frame frame) {
   const MutexLock delivering(delivery_mutex_);
-  if (!frame.head.starts_with(kMark)) {
+  if (!frame.head.starts_with(kControlPrefix)) {
     // A dialer that has UCX begins with its Hello.
-    if (!up_ && !has_greeted()) fail(kPeerHasNone, false);
+    if (!up_ && !has_sent_hello()) fail(kPeerHasNone, false);
     context_.listener->on_frame(peer_, std::move(frame));
     return;
   }
@@ -65,7 +65,7 @@ void Channel::on_frame(Frame frame) {
   } else if (const auto* offer = std::get_if<Offer>(&message)) {
     on_offer(*offer);
   } else if (std::holds_alternative<Ready>(message)) {
-    note_proof(&Channel::peer_ready_);
+    note_set_up_step(&Channel::peer_ready_);
   } else if (const auto* decline = std::get_if<Decline>(&message)) {
     fail(decline->reason, false);
   } else if (auto* announce = std::get_if<Announce>(&message)) {
@@ -80,14 +80,14 @@ void Channel::on_frame(Frame frame) {
   if (whole) context_.listener->on_frame(peer_, std::move(*whole));
 }
 
-bool Channel::has_greeted() {
+bool Channel::has_sent_hello() {
   const MutexLock lock(mutex_);
-  return greeted_;
+  return hello_sent_;
 }
 
-void Channel::greet() {
-  if (failure_ || std::exchange(greeted_, true)) return;
-  tell(Hello{context_.fabric.machine()});
+void Channel::send_hello() {
+  if (failure_ || std::exchange(hello_sent_, true)) return;
+  send_control(Hello{context_.fabric.machine()});
 }
 
 void Channel::on_hello(const Hello& theirs) {
@@ -95,7 +95,7 @@ void Channel::on_hello(const Hello& theirs) {
                                                  const std::string& error) {
     if (!error.empty()) return self->fail(error);
     const MutexLock lock(self->mutex_);
-    if (!self->failure_) self->tell(Offer{address});
+    if (!self->failure_) self->send_control(Offer{address});
   };
 
   MutexLock lock(mutex_);
@@ -105,7 +105,7 @@ void Channel::on_hello(const Hello& theirs) {
   }
   if (failure_) return;
   if (std::exchange(expecting_, true)) throw ProtocolError("a second hello about UCX");
-  greet();
+  send_hello();
   context_.fabric.expect(peer_, theirs.machine, offer);
 }
 
@@ -118,38 +118,38 @@ void Channel::on_offer(const Offer& theirs) {
     incoming->note_piece();
     {
       const MutexLock lock(self->mutex_);
-      self->tell(Ready{});
+      self->send_control(Ready{});
     }
-    self->note_proof(&Channel::probe_arrived_);
+    self->note_set_up_step(&Channel::probe_arrived_);
   };
 
   const MutexLock lock(mutex_);
   if (failure_) return;
   if (!expecting_ || std::exchange(connected_, true))
     throw ProtocolError("an unexpected offer of UCX");
-  const Fabric::Piece landing =
+  const Fabric::Piece target =
       incoming->prepare([&](const Part& part) { return allocate(part); })[0];
   Fabric& fabric = context_.fabric;
   fabric.connect(peer_, theirs.address, [self](const std::string& error) { self->fail(error); });
-  fabric.receive(peer_, landing, track(arrived));
+  fabric.receive(peer_, target, track(arrived));
   fabric.send(context_.self, peer_, {0, {outgoing->data(), kProbeBytes}}, track([outgoing] {}));
 }
 
-void Channel::tell(const Message& message) {
+void Channel::send_control(const Message& message) {
   if (!links_.empty()) links_.front()->send({encode(message)});
 }
 
-void Channel::note_proof(bool Channel::*proof) {
+void Channel::note_set_up_step(bool Channel::*step) {
   const MutexLock lock(mutex_);
-  this->*proof = true;
+  this->*step = true;
   up_ = probe_arrived_ && peer_ready_ && !failure_;
   if (!up_) return;
-  missed_ = false;
+  fell_back_ = false;
   set_up_over_.set();
 }
 
 /// With no frame under way the links go on alone. Otherwise that frame is lost, and so is the peer.
-void Channel::fail(const std::string& reason, bool tell_peer) {
+void Channel::fail(const std::string& reason, bool notify_peer) {
   decltype(incoming_) abandoned;  // freed after the lock is released
   const MutexLock lock(mutex_);
   if (failure_) return;
@@ -158,7 +158,7 @@ void Channel::fail(const std::string& reason, bool tell_peer) {
   set_up_over_.set();
   abandoned.swap(incoming_);
   if (expecting_) context_.fabric.disconnect(peer_);
-  if (tell_peer) tell(Decline{reason});
+  if (notify_peer) send_control(Decline{reason});
   if (outgoing_count_ > 0 || !abandoned.empty()) close_links("a transfer by UCX failed: " + reason);
 }
 
@@ -191,13 +191,13 @@ void Channel::tick(int64_t timeout) {
   const bool stalled = timeout > 0 && stalled_ticks_ > timeout;
   lock.unlock();
   if (stalled) fail("nothing moved for the failure timeout");
-  warn_if_missed();
+  warn_of_fallback();
 }
 
 /// Only once a large blob has taken the link, so that a peer's ordinary exit warns of nothing.
-void Channel::warn_if_missed() {
+void Channel::warn_of_fallback() {
   MutexLock lock(mutex_);
-  if (!failure_ || !std::exchange(missed_, false) || ended_) return;
+  if (!failure_ || !std::exchange(fell_back_, false) || ended_) return;
   const std::string cause = *failure_;
   lock.unlock();
   context_.note_fallback(cause, concat("large tensors for worker ", peer_,

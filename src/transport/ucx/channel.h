@@ -58,15 +58,15 @@ class Channel : public std::enable_shared_from_this<Channel> {
 
  private:
   // Setting up and ending, in channel.cpp.
-  bool has_greeted();
-  void greet() REQUIRES(mutex_);
+  bool has_sent_hello();
+  void send_hello() REQUIRES(mutex_);
   void on_hello(const Hello& theirs);
   void on_offer(const Offer& theirs);
-  void tell(const Message& message) REQUIRES(mutex_);
-  void note_proof(bool Channel::*proof);
-  void fail(const std::string& reason, bool tell_peer = true);
+  void send_control(const Message& message) REQUIRES(mutex_);
+  void note_set_up_step(bool Channel::*step);
+  void fail(const std::string& reason, bool notify_peer = true);
   void close_links(const std::string& reason) REQUIRES(mutex_);
-  void warn_if_missed();
+  void warn_of_fallback();
   Fabric::Done track(std::function<void()> succeeded) REQUIRES(mutex_);
 
   // Moving frames, in channel_transfers.cpp.
@@ -92,13 +92,13 @@ class Channel : public std::enable_shared_from_this<Channel> {
 
   Mutex mutex_;
   std::vector<std::shared_ptr<Link>> links_ GUARDED_BY(mutex_);
-  bool greeted_ GUARDED_BY(mutex_) = false;
+  bool hello_sent_ GUARDED_BY(mutex_) = false;
   bool expecting_ GUARDED_BY(mutex_) = false;  // the fabric knows of the peer
   bool connected_ GUARDED_BY(mutex_) = false;
   bool probe_arrived_ GUARDED_BY(mutex_) = false;
   bool peer_ready_ GUARDED_BY(mutex_) = false;
   std::optional<std::string> failure_ GUARDED_BY(mutex_);
-  bool missed_ GUARDED_BY(mutex_) =
+  bool fell_back_ GUARDED_BY(mutex_) =
       false;  // a large blob has taken the link, and the user has not been told
   uint64_t next_number_ GUARDED_BY(mutex_) = 1;
   size_t outgoing_count_ GUARDED_BY(mutex_) = 0;

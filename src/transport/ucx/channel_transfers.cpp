@@ -63,9 +63,9 @@ bool Channel::admit(Announce& announce) {
     ++outgoing_count_;
     return true;
   }
-  missed_ = true;
+  fell_back_ = true;
   lock.unlock();
-  warn_if_missed();
+  warn_of_fallback();
   return false;
 }
 

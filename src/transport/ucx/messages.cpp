@@ -72,7 +72,7 @@ uint64_t Announce::pieces() const {
 
 std::string encode(const Message& message) {
   Writer out;
-  out.put(kMark).put(static_cast<Kind>(message.index()));
+  out.put(kControlPrefix).put(static_cast<Kind>(message.index()));
   std::visit([&](const auto& fields) { write(out, fields); }, message);
   std::string head = out.take();
   if (const auto* remainder = std::get_if<FrameRemainder>(&message)) head += remainder->head;
@@ -81,7 +81,7 @@ std::string encode(const Message& message) {
 
 Message decode(std::string_view head) {
   Reader in(head);
-  if (in.get<char>() != kMark) throw ProtocolError("it is not about UCX");
+  if (in.get<char>() != kControlPrefix) throw ProtocolError("it is not about UCX");
   switch (in.get_enum(Kind::kSent)) {
     case Kind::kHello:
       return Hello{std::string(in.get_text())};

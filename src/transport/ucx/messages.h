@@ -60,7 +60,7 @@ struct Sent {
 using Message = std::variant<Hello, Offer, Ready, Decline, Announce, FrameRemainder, Sent>;
 
 /// The first byte of these heads, and of no other.
-inline constexpr char kMark = '\xff';
+inline constexpr char kControlPrefix = '\xff';
 /// What a FrameRemainder adds to a head.
 inline constexpr size_t kRemainderBytes = 2 + sizeof(uint64_t);
 

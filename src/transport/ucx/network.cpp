@@ -9,7 +9,7 @@ namespace gradwire::ucx {
 namespace {
 
 /// Ends the address of a worker that has UCX. One that has none does not read so far.
-constexpr std::string_view kAddressMark = "\xffUCX";
+constexpr std::string_view kAddressSuffix = "\xffUCX";
 
 }  // namespace
 
@@ -51,7 +51,7 @@ UcxNetwork::~UcxNetwork() {
 }
 
 std::string UcxNetwork::address() const {
-  return inner_.address().append(kAddressMark);
+  return inner_.address().append(kAddressSuffix);
 }
 
 void UcxNetwork::start(PeerId self, std::string greeting, Network::Listener& listener) {
@@ -64,7 +64,7 @@ void UcxNetwork::start(PeerId self, std::string greeting, Network::Listener& lis
 std::shared_ptr<Link> UcxNetwork::connect(PeerId peer, const std::string& address) {
   const MutexLock lock(mutex_);  // from before the link can close
   const std::shared_ptr<UcxLink> link = wrap(peer, inner_.connect(peer, address));
-  link->channel().open(address.ends_with(kAddressMark));
+  link->channel().open(address.ends_with(kAddressSuffix));
   return link;
 }
 
@@ -139,7 +139,7 @@ std::vector<std::shared_ptr<Channel>> UcxNetwork::channels() {
 
 void UcxNetwork::note_fallback(const std::string& cause, const std::string& message) {
   MutexLock lock(mutex_);
-  if (!told_causes_.insert(cause).second) return;
+  if (!reported_causes_.insert(cause).second) return;
   lock.unlock();
   settings_.warn(message);
 }

@@ -18,7 +18,7 @@ struct ChannelContext;
 
 /// A Network that wraps another, and moves the large blobs of its frames by UCX wherever the peer
 /// has that too. All else, UCX's control messages too, stays on the inner network's links. No head
-/// may begin with kMark.
+/// may begin with kControlPrefix.
 class UcxNetwork final : public Network, private Network::Listener {
  public:
   struct Settings {
@@ -65,7 +65,7 @@ class UcxNetwork final : public Network, private Network::Listener {
   std::unordered_map<PeerId, std::shared_ptr<Channel>> channels_ GUARDED_BY(mutex_);
   std::unordered_map<const Link*, std::shared_ptr<UcxLink>> links_
       GUARDED_BY(mutex_);  // by the inner link
-  std::set<std::string> told_causes_ GUARDED_BY(mutex_);
+  std::set<std::string> reported_causes_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire::ucx

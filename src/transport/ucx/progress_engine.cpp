@@ -21,8 +21,8 @@ constexpr int kProgressBudget = 64;
 /// UCX refuses to sleep while a peer's queue is full, which a dead peer's is for ever. After so
 /// many turns in vain the engine naps, and for longer if nobody waits.
 constexpr int kIdleRounds = 256;
-constexpr Duration kShortNap = std::chrono::milliseconds(1);
-constexpr Duration kLongestNap = std::chrono::seconds(1);
+constexpr Duration kShortestBackoff = std::chrono::milliseconds(1);
+constexpr Duration kLongestBackoff = std::chrono::seconds(1);
 /// Bounds what peers that come and go during set-up can cost.
 constexpr size_t kMaxHalfOpen = 64;
 
@@ -231,7 +231,7 @@ void ProgressEngine::drive() {
   if (steps > 0) note_activity();
   if (steps < kProgressBudget && ucx_.ucp_worker_arm(worker_.handle()) == UCS_OK) {
     // UCX's shared memory wakes a peer by a socket, which no other network namespace can reach.
-    if (is_awaited()) nap(growing_nap());
+    if (is_awaited()) drive_after(poll_backoff());
     if (std::exchange(watching_, true)) return;
     watch_->when_readable([this] {
       watching_ = false;
@@ -241,7 +241,7 @@ void ProgressEngine::drive() {
     ++idle_rounds_;
     wake();
   } else {
-    nap(is_awaited() ? kShortNap : growing_nap());
+    drive_after(is_awaited() ? kShortestBackoff : poll_backoff());
   }
 }
 
@@ -254,18 +254,18 @@ bool ProgressEngine::is_awaited() const {
   return !std::ranges::all_of(running_, &Operation::abandoned);
 }
 
-Duration ProgressEngine::growing_nap() const {
-  return std::clamp(Clock::now() - last_activity_, kShortNap, kLongestNap);
+Duration ProgressEngine::poll_backoff() const {
+  return std::clamp(Clock::now() - last_activity_, kShortestBackoff, kLongestBackoff);
 }
 
 /// Drives UCX again after `longest`, if nothing does so sooner.
-void ProgressEngine::nap(Duration longest) {
+void ProgressEngine::drive_after(Duration longest) {
   const TimePoint end = Clock::now() + longest;
-  if (end >= nap_end_) return;
-  nap_end_ = end;
+  if (end >= next_poll_) return;
+  next_poll_ = end;
   const auto awake = [this, end] {
-    if (end != nap_end_) return;
-    nap_end_ = kNever;
+    if (end != next_poll_) return;
+    next_poll_ = kNever;
     drive();
   };
   loop_.at(end, while_alive(awake));

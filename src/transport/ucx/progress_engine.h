@@ -66,8 +66,8 @@ class ProgressEngine {
   void drive();
   void note_activity();
   bool is_awaited() const;
-  Duration growing_nap() const;
-  void nap(Duration longest);
+  Duration poll_backoff() const;
+  void drive_after(Duration longest);
 
   const UcpContext& context_;
   const Library& ucx_ = context_.library();
@@ -83,7 +83,7 @@ class ProgressEngine {
   bool watching_ = false;
   bool woken_ = false;
   TimePoint last_activity_ = Clock::now();
-  TimePoint nap_end_ = kNever;
+  TimePoint next_poll_ = kNever;
   int idle_rounds_ = 0;
 };
 

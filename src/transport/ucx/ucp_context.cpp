@@ -13,7 +13,7 @@ namespace gradwire::ucx {
 namespace {
 
 std::atomic<int> live_contexts = 0;
-std::atomic<pid_t> their_process = 0;
+std::atomic<pid_t> owning_process = 0;
 
 using Config = std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)>;
 
@@ -72,10 +72,10 @@ std::optional<ucs_memory_type_t> find_gpu_memory(const Library& ucx, const LogCa
 }  // namespace
 
 UcpContext::ForkGuard::ForkGuard() {
-  if (live_contexts > 0 && their_process != getpid()) {
+  if (live_contexts > 0 && owning_process != getpid()) {
     throw Error("this process was forked from one that was using UCX");
   }
-  their_process = getpid();
+  owning_process = getpid();
   ++live_contexts;
 }
 

@@ -34,7 +34,7 @@ WorkerPool::WorkerPool(const std::string& host, EventLoop& loop)
 WorkerPool::~WorkerPool() {
   const TimePoint deadline = Clock::now() + kTimeToClose;
   common_.close(deadline);
-  while (!neighbours_.empty()) disconnect(neighbours_.begin()->first);
+  while (!local_engines_.empty()) disconnect(local_engines_.begin()->first);
   for (const auto& engine : closing_) engine->close(deadline);
   while (!unreached_.empty()) drop_oldest_unreached();
 }
@@ -47,9 +47,9 @@ std::vector<std::string> WorkerPool::warnings() const {
 
 void WorkerPool::expect(PeerId peer, const std::string& machine,
                         const Fabric::Addressed& addressed) {
-  if (!machine.empty() && machine == machine_ && !neighbours_.contains(peer)) {
+  if (!machine.empty() && machine == machine_ && !local_engines_.contains(peer)) {
     try {
-      neighbours_.emplace(peer, std::make_unique<ProgressEngine>(context_, loop_));
+      local_engines_.emplace(peer, std::make_unique<ProgressEngine>(context_, loop_));
     } catch (const std::exception& error) {
       return addressed("", refused_[peer] = error.what());
     }
@@ -66,7 +66,7 @@ void WorkerPool::connect(PeerId peer, const std::string& address, const Fabric::
 void WorkerPool::disconnect(PeerId peer) {
   refused_.erase(peer);
   const bool reached = engine_for(peer).disconnect(peer);
-  const auto own = neighbours_.extract(peer);
+  const auto own = local_engines_.extract(peer);
   if (!own) return;
   if (reached) {
     const auto place = closing_.insert(closing_.end(), std::move(own.mapped()));
@@ -83,8 +83,8 @@ void WorkerPool::drop_oldest_unreached() {
 }
 
 ProgressEngine& WorkerPool::engine_for(PeerId peer) {
-  const auto own = neighbours_.find(peer);
-  return own != neighbours_.end() ? *own->second : common_;
+  const auto own = local_engines_.find(peer);
+  return own != local_engines_.end() ? *own->second : common_;
 }
 
 }  // namespace gradwire::ucx

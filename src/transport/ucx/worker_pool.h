@@ -41,7 +41,7 @@ class WorkerPool {
   const UcpContext context_;
   ProgressEngine common_{context_, loop_};
   const std::string machine_;
-  std::unordered_map<PeerId, std::unique_ptr<ProgressEngine>> neighbours_;
+  std::unordered_map<PeerId, std::unique_ptr<ProgressEngine>> local_engines_;
   std::unordered_map<PeerId, std::string> refused_;  // why these neighbours got no engine
   std::list<std::unique_ptr<ProgressEngine>> closing_;
   std::list<std::unique_ptr<ProgressEngine>> unreached_;  // the oldest first

@@ -103,7 +103,7 @@ TEST(Lifetime, ANameInADynamicGroupIsFreeOnceItsWorkerHasLeft) {
   const Ref<int> old = client.remote<int>("server", "which");
   EXPECT_EQ(old.to_here(), 1);
   EXPECT_TRUE(throws<Error>("not unique", [&] { second.join(); }));
-  first.shutdown(kPatience);
+  first.shutdown(kWaitLimit);
   second.join();
   EXPECT_EQ(client.call<int>("server", "which"), 2);
   EXPECT_TRUE(throws<WorkerLost>("Lost worker 'server'", [&] { old.to_here(); }));

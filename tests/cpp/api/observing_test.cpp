@@ -44,7 +44,7 @@ class Observing : public testing::Test {
 TEST_F(Observing, ATraceHasEveryWorkerAndLeavesNoneRecording) {
   b.define("not \xff\" UTF-8", [] {});
   {
-    const Trace trace(a, path, kPatience);
+    const Trace trace(a, path, kWaitLimit);
     EXPECT_TRUE(is_recording(1));
     a.call("b", "not \xff\" UTF-8");
   }
@@ -56,7 +56,7 @@ TEST_F(Observing, ATraceHasEveryWorkerAndLeavesNoneRecording) {
 }
 
 TEST_F(Observing, ATraceOutlivesItsWorkerWhoseLossEndsTheOthersRecording) {
-  Trace trace(a, path, kPatience);
+  Trace trace(a, path, kWaitLimit);
   a.call("b", "nothing");
   team.destroy(0);
   EXPECT_TRUE(eventually([&] { return !is_recording(1); }));
@@ -67,8 +67,8 @@ TEST_F(Observing, ATraceOutlivesItsWorkerWhoseLossEndsTheOthersRecording) {
 
 TEST_F(Observing, AWorkerStopsRecordingWhenItsShareOfMemoryIsFull) {
   TraceCollector& collector = runtime_of(a).observer().collector;
-  const uint64_t number = collector.begin(kPatience);
-  Trace trace(a, path, kPatience);
+  const uint64_t number = collector.begin(kWaitLimit);
+  Trace trace(a, path, kWaitLimit);
   const std::string name(500, 'x');
   const size_t marks = TraceRecorder::kMostBytes / name.size();
   for (size_t i = 0; i < marks; ++i) {
@@ -97,7 +97,7 @@ TEST_F(Observing, StatusShowsAStuckFunction) {
   });
   const Future<void> stuck = a.call_async("b", "stuck");
   ASSERT_TRUE(happens(entered));
-  const Status found = status(b, kPatience);
+  const Status found = status(b, kWaitLimit);
   released.set();
   stuck.get();
   ASSERT_EQ(found.calls.size(), 1U);

@@ -261,7 +261,7 @@ TEST(OptimizersInADynamicGroup, AnOwnerThatHasBeenReplacedIsLost) {
   first.join();
   const Parameters parameters{trainer.remote<Tensor>("server", "leaf")};
   Optimizer optimizer(trainer, parameters, optim::SGDOptions(1));
-  first.shutdown(kPatience);
+  first.shutdown(kWaitLimit);
   second.join();
   EXPECT_TRUE(throws<WorkerLost>("Lost worker 'server'", [&] { optimizer.step(); }));
   EXPECT_TRUE(throws<WorkerLost>("Lost worker 'server'", [&] {

@@ -8,7 +8,7 @@ namespace gradwire {
 namespace {
 
 /// Runs nothing until it is told to.
-struct Stalled final : Scheduler, Embedder {
+struct ManualScheduler final : Scheduler, Embedder {
   TimePoint now() override { return {}; }
   void at(TimePoint /*when*/, Job job) override { jobs.push_back(std::move(job)); }
   void post(Lane /*lane*/, Job job) override { jobs.push_back(std::move(job)); }
@@ -20,19 +20,19 @@ struct Stalled final : Scheduler, Embedder {
   std::vector<std::string> warnings;
 };
 
-TEST(Log, KeepsTheFirstMessagesInOrderAndCountsTheRestWhileTheHostIsBusy) {
-  Stalled stalled;
-  Log log(stalled, stalled);
+TEST(Log, KeepsTheFirstMessagesInOrderAndCountsTheRestWhileTheEmbedderIsBusy) {
+  ManualScheduler scheduler;
+  Log log(scheduler, scheduler);
   for (size_t i = 0; i < Log::kMostWaiting + 7; ++i) log.warn(std::to_string(i));
-  ASSERT_EQ(stalled.jobs.size(), 1U);
-  stalled.jobs[0]();
-  ASSERT_EQ(stalled.warnings.size(), Log::kMostWaiting + 1);
-  EXPECT_EQ(stalled.warnings[5], "5");
-  EXPECT_EQ(stalled.warnings.back(), "7 more warnings came faster than they could be logged");
+  ASSERT_EQ(scheduler.jobs.size(), 1U);
+  scheduler.jobs[0]();
+  ASSERT_EQ(scheduler.warnings.size(), Log::kMostWaiting + 1);
+  EXPECT_EQ(scheduler.warnings[5], "5");
+  EXPECT_EQ(scheduler.warnings.back(), "7 more warnings came faster than they could be logged");
 
   log.warn("later");
-  stalled.jobs.at(1)();
-  EXPECT_EQ(stalled.warnings.back(), "later");
+  scheduler.jobs.at(1)();
+  EXPECT_EQ(scheduler.warnings.back(), "later");
 }
 
 }  // namespace

@@ -18,7 +18,7 @@ class Pool : public testing::Test {
   static constexpr int kSlots = 2;
   static constexpr int kThreads = 32;
 
-  explicit Pool(Duration stall_timeout = kPatience)
+  explicit Pool(Duration stall_timeout = kWaitLimit)
       : pool(
             {kSlots, kThreads, stall_timeout},
             [this](TimePoint when, Job job) { loop.at(when, std::move(job)); }, spinner, embedder) {
@@ -71,9 +71,9 @@ class Pool : public testing::Test {
   ThreadPool pool;
 };
 
-class ImpatientPool : public Pool {
+class PoolWithShortTimeout : public Pool {
  protected:
-  ImpatientPool() : Pool(std::chrono::milliseconds(500)) {}
+  PoolWithShortTimeout() : Pool(std::chrono::milliseconds(500)) {}
 };
 
 TEST_F(Pool, HandlersWaitForASlotAndPromptJobsDoNot) {
@@ -103,14 +103,14 @@ TEST_F(Pool, ABurstOfNestedCallsLeavesThreadsForTheDeeperOnes) {
   EXPECT_EQ(refused, 0);
 }
 
-TEST_F(ImpatientPool, ACallNestedDeeperThanThereAreThreadsIsRefused) {
+TEST_F(PoolWithShortTimeout, ACallNestedDeeperThanThereAreThreadsIsRefused) {
   const auto ended = std::make_shared<Event>();
   post_nested(1, 2 * kThreads, ended);
   ASSERT_TRUE(happens(*ended));
   EXPECT_EQ(refused, 1);
 }
 
-TEST_F(ImpatientPool, WaitsFailWhenTheJobThatWouldEndThemGetsNoThread) {
+TEST_F(PoolWithShortTimeout, WaitsFailWhenTheJobThatWouldEndThemGetsNoThread) {
   for (int i = 0; i < kThreads; ++i) {
     pool.post(Lane::kPrompt, [this] {
       if (throws<Error>("out of threads", [this] { pool.wait(release, kNever); })) ++refused;

@@ -11,15 +11,15 @@ namespace {
 struct CountingLink final : Link {
   void send(FrameView /*frame*/) override { ++frames_sent; }
   void close(std::string /*reason*/) override {}
-  uint64_t bytes_received() const override { return bytes_heard; }
+  uint64_t bytes_received() const override { return bytes_in; }
   std::string_view kind() const override { return "counting"; }
 
   int frames_sent = 0;
-  uint64_t bytes_heard = 0;
+  uint64_t bytes_in = 0;
 };
 
 /// One link, and a timer that the test fires.
-struct Rig final : Network, Scheduler {
+struct FakePlatform final : Network, Scheduler {
   std::string address() const override { return ""; }
   void start(PeerId /*self*/, std::string /*greeting*/, Listener& /*listener*/) override {}
   std::shared_ptr<Link> connect(PeerId /*peer*/, const std::string& /*address*/) override {
@@ -44,21 +44,21 @@ struct Rig final : Network, Scheduler {
   std::pair<TimePoint, Job> timer;
 };
 
-TEST(Liveness, AReceiverShowsLifeWhileTheSendersPingIsStuckBehindItsBacklog) {
+TEST(FailureDetection, AReceiverShowsLifeWhileTheSendersPingIsStuckBehindItsBacklog) {
   constexpr Duration kFailureTimeout = std::chrono::seconds(4);
-  Rig rig;
+  FakePlatform platform;
   Embedder embedder;
-  const Environment env{rig, embedder};
-  Peers peers(env, rig, {0, {{0, 0, "receiver", ""}, {1, 1, "sender", ""}}}, kFailureTimeout);
+  const Environment env{platform, embedder};
+  Peers peers(env, platform, {0, {{0, 0, "receiver", ""}, {1, 1, "sender", ""}}}, kFailureTimeout);
   peers.start();
   ASSERT_TRUE(peers.watch(1));
 
-  TimePoint last_sent = rig.time;
-  while (rig.time < TimePoint(3 * kFailureTimeout)) {
-    ++rig.link->bytes_heard;
-    rig.fire_timer();
-    ASSERT_LE(rig.time - last_sent, kFailureTimeout / 4);
-    if (std::exchange(rig.link->frames_sent, 0) > 0) last_sent = rig.time;
+  TimePoint last_sent = platform.time;
+  while (platform.time < TimePoint(3 * kFailureTimeout)) {
+    ++platform.link->bytes_in;
+    platform.fire_timer();
+    ASSERT_LE(platform.time - last_sent, kFailureTimeout / 4);
+    if (std::exchange(platform.link->frames_sent, 0) > 0) last_sent = platform.time;
   }
   EXPECT_FALSE(peers.end_reason(1));
 }

@@ -7,7 +7,7 @@ namespace gradwire::simulation {
 namespace {
 
 /// Each peer hangs up at the first frame, before the sender takes its next step.
-class HastyNetwork final : public Network {
+class ClosingNetwork final : public Network {
  public:
   bool stopped = false;
 
@@ -16,14 +16,14 @@ class HastyNetwork final : public Network {
     listener_ = &listener;
   }
   std::shared_ptr<Link> connect(PeerId peer, const std::string& /*address*/) override {
-    return std::make_shared<HastyLink>(*listener_, peer);
+    return std::make_shared<ClosingLink>(*listener_, peer);
   }
   Blob allocate(size_t size) override { return Blob::allocate(size); }
   void stop() override { stopped = true; }
 
  private:
-  struct HastyLink final : Link {
-    HastyLink(Listener& listener, PeerId peer) : listener(listener), peer(peer) {}
+  struct ClosingLink final : Link {
+    ClosingLink(Listener& listener, PeerId peer) : listener(listener), peer(peer) {}
     void send(FrameView /*frame*/) override { listener.on_closed(peer, *this, "it hung up"); }
     void close(std::string /*reason*/) override {}
     uint64_t bytes_received() const override { return 0; }
@@ -38,8 +38,8 @@ class HastyNetwork final : public Network {
 
 TEST(Stopping, APeerThatHangsUpAtTheCloseMessageIsNotLostWhileOthersCouldBeToldSo) {
   SimFixture fixture(3, false, {});
-  HastyNetwork network;
-  Peers peers(fixture.cast(0).env(), network, {0, fixture.members}, Duration::zero());
+  ClosingNetwork network;
+  Peers peers(fixture.create(0).env(), network, {0, fixture.members}, Duration::zero());
   std::vector<PeerId> lost;
   peers.on_lost([&](PeerId id) {
     EXPECT_TRUE(network.stopped);

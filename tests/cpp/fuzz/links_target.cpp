@@ -22,7 +22,7 @@ namespace {
 enum class Subject : uint8_t { kAddress, kHello, kStream, kSharedMemory };
 
 /// What the other end of a shared-memory link does next.
-enum class Move : uint8_t {
+enum class PeerAction : uint8_t {
   kRead,
   kSendBytes,
   kWriteBlock,
@@ -33,7 +33,7 @@ enum class Move : uint8_t {
   kWrite,
   kShutDown,
 };
-enum class Enclosure : uint8_t { kNothing, kMemory, kSocket };
+enum class PassedDescriptor : uint8_t { kNothing, kMemory, kSocket };
 
 /// Covers a ring's counters, and the first of its bytes.
 constexpr size_t kRingStart = 1024;
@@ -46,7 +46,7 @@ void check_round_trip(std::string_view bytes) {
 }
 
 /// Gives back what was written to it, at most `step` bytes at a time.
-struct Tape final : Stream {
+struct LoopbackStream final : Stream {
   size_t read(std::span<char> into) override {
     const size_t size = bytes.copy(into.data(), std::min(into.size(), step), position);
     position += size;
@@ -56,7 +56,7 @@ struct Tape final : Stream {
     bytes.append(first).append(second);
     return first.size() + second.size();
   }
-  std::string_view kind() const override { return "tape"; }
+  std::string_view kind() const override { return "loopback"; }
   int socket() const override { return -1; }
 
   std::string bytes;
@@ -76,20 +76,21 @@ void read_frames(FrameReader& reader, Stream& stream, std::vector<Frame>& frames
 }
 
 void read_stream(Reader in) {
-  Tape tape;
-  tape.step = in.get<uint8_t>() + 1;
-  tape.bytes = in.rest();
+  LoopbackStream loopback;
+  loopback.step = in.get<uint8_t>() + 1;
+  loopback.bytes = in.rest();
   const auto pages = std::make_shared<PagePool>();
   FrameReader reader(*pages);
   std::vector<Frame> frames;
-  read_frames(reader, tape, frames);
-  require(reader.bytes_read() == tape.bytes.size(), "a reader takes all that it does not refuse");
+  read_frames(reader, loopback, frames);
+  require(reader.bytes_read() == loopback.bytes.size(),
+          "a reader takes all that it does not refuse");
   size_t delivered = 0;
   for (const Frame& frame : frames) {
     delivered += frame.head.size();
     for (const Blob& blob : frame.blobs) delivered += blob.size();
   }
-  require(delivered <= tape.bytes.size(), "a frame holds only bytes that were sent");
+  require(delivered <= loopback.bytes.size(), "a frame holds only bytes that were sent");
 }
 
 /// A ring's memory, made once because that is slow.
@@ -118,11 +119,11 @@ std::vector<Descriptor> socket_pair() {
 
 void announce(int socket, Reader& in) {
   const std::string_view bytes = in.get_text();
-  const auto enclosure = in.get_enum(Enclosure::kSocket);
+  const auto enclosure = in.get_enum(PassedDescriptor::kSocket);
   Descriptor enclosed;
-  if (enclosure == Enclosure::kMemory) {
+  if (enclosure == PassedDescriptor::kMemory) {
     enclosed = create_shared_memory(in.get<uint16_t>() % kMostBlockBytes);
-  } else if (enclosure == Enclosure::kSocket) {
+  } else if (enclosure == PassedDescriptor::kSocket) {
     enclosed = std::move(socket_pair()[0]);
   }
   const std::array numbers{enclosed.get()};
@@ -146,36 +147,36 @@ void read_shared_memory(Reader in) {
   std::vector<Frame> frames;
 
   while (!in.at_end()) {
-    switch (in.get_enum(Move::kShutDown)) {
-      case Move::kRead:
+    switch (in.get_enum(PeerAction::kShutDown)) {
+      case PeerAction::kRead:
         frames.clear();
         if (in.get<bool>()) stream.notice_readable();
         read_frames(reader, stream, frames);
         break;
-      case Move::kSendBytes:
+      case PeerAction::kSendBytes:
         far_ring.write(in.get_text());
         break;
-      case Move::kWriteBlock:
+      case PeerAction::kWriteBlock:
         far_writer.write_block(in.get_text());
         break;
-      case Move::kTrim:
+      case PeerAction::kTrim:
         far_writer.trim();
         break;
-      case Move::kAnnounce:
+      case PeerAction::kAnnounce:
         announce(far_socket, in);
         break;
-      case Move::kOverwriteIncomingRing:
+      case PeerAction::kOverwriteIncomingRing:
         incoming.overwrite(in);
         break;
-      case Move::kOverwriteOutgoingRing:
+      case PeerAction::kOverwriteOutgoingRing:
         outgoing.overwrite(in);
         break;
-      case Move::kWrite: {
+      case PeerAction::kWrite: {
         static const std::string filler(limits::kMiB, 'x');
         stream.write("head", std::string_view(filler).substr(0, in.get<uint8_t>() * 4099));
         break;
       }
-      case Move::kShutDown:
+      case PeerAction::kShutDown:
         shutdown_socket(far_socket);
         break;
     }
@@ -202,10 +203,10 @@ std::string frames_with(const std::vector<uint64_t>& places) {
   FrameWriter writer;
   writer.add({"first", blobs}, places);
   writer.add({"second"}, {});
-  Tape tape;
-  while (writer.write_some(tape) != FrameWriter::Progress::kDone) {
+  LoopbackStream loopback;
+  while (writer.write_some(loopback) != FrameWriter::Progress::kDone) {
   }
-  return tape.bytes;
+  return loopback.bytes;
 }
 
 std::string resend_of(uint64_t block) {
@@ -213,9 +214,9 @@ std::string resend_of(uint64_t block) {
   FrameWriter writer;
   writer.add({bytes_of(BlobEntry{blobs[0].size(), block}), blobs}, std::array{BlobEntry::kChunked},
              RecordHeader::Kind::kResend);
-  Tape tape;
-  writer.write_some(tape);
-  return tape.bytes;
+  LoopbackStream loopback;
+  writer.write_some(loopback);
+  return loopback.bytes;
 }
 
 std::vector<std::string> seeds() {
@@ -229,32 +230,47 @@ std::vector<std::string> seeds() {
   for (const std::string& frames :
        {frames_with({}), frames_with({kInline}), frames_with({kChunked, kInline, kChunked})}) {
     seeds.push_back(about(Subject::kStream).put(uint8_t{6}).take() + frames);
-    Writer moves = about(Subject::kSharedMemory);
-    seeds.push_back(moves.put(Move::kSendBytes).put(frames).put(Move::kRead).put(true).take());
+    Writer actions = about(Subject::kSharedMemory);
+    seeds.push_back(
+        actions.put(PeerAction::kSendBytes).put(frames).put(PeerAction::kRead).put(true).take());
   }
 
   Writer written = about(Subject::kSharedMemory);
-  written.put(Move::kWriteBlock).put("a blob").put(Move::kSendBytes).put(frames_with({1, kInline}));
-  written.put(Move::kRead).put(false).put(Move::kRead).put(false);
-  seeds.push_back(written.put(Move::kTrim).put(Move::kTrim).put(Move::kRead).put(true).take());
+  written.put(PeerAction::kWriteBlock)
+      .put("a blob")
+      .put(PeerAction::kSendBytes)
+      .put(frames_with({1, kInline}));
+  written.put(PeerAction::kRead).put(false).put(PeerAction::kRead).put(false);
+  seeds.push_back(written.put(PeerAction::kTrim)
+                      .put(PeerAction::kTrim)
+                      .put(PeerAction::kRead)
+                      .put(true)
+                      .take());
 
   Writer announced = about(Subject::kSharedMemory);
-  announced.put(Move::kAnnounce).put(Writer().put(int64_t{7}).view());
-  announced.put(Enclosure::kMemory).put(uint16_t{4096});
-  announced.put(Move::kSendBytes).put(frames_with({7})).put(Move::kRead).put(true);
-  seeds.push_back(announced.put(Move::kShutDown).take());
+  announced.put(PeerAction::kAnnounce).put(Writer().put(int64_t{7}).view());
+  announced.put(PassedDescriptor::kMemory).put(uint16_t{4096});
+  announced.put(PeerAction::kSendBytes).put(frames_with({7})).put(PeerAction::kRead).put(true);
+  seeds.push_back(announced.put(PeerAction::kShutDown).take());
 
   Writer resent = about(Subject::kSharedMemory);
-  resent.put(Move::kAnnounce).put(Writer().put(int64_t{7}).view()).put(Enclosure::kNothing);
-  resent.put(Move::kSendBytes).put(frames_with({7})).put(Move::kSendBytes).put(resend_of(7));
-  seeds.push_back(resent.put(Move::kRead).put(true).take());
+  resent.put(PeerAction::kAnnounce)
+      .put(Writer().put(int64_t{7}).view())
+      .put(PassedDescriptor::kNothing);
+  resent.put(PeerAction::kSendBytes)
+      .put(frames_with({7}))
+      .put(PeerAction::kSendBytes)
+      .put(resend_of(7));
+  seeds.push_back(resent.put(PeerAction::kRead).put(true).take());
 
   Writer counters = about(Subject::kSharedMemory);
-  for (const Move move : {Move::kOverwriteIncomingRing, Move::kOverwriteOutgoingRing}) {
-    counters.put(move).put(uint8_t{0}).put(uint64_t{0});
-    counters.put(move).put(uint8_t{16}).put(uint64_t{0});
+  for (const PeerAction action :
+       {PeerAction::kOverwriteIncomingRing, PeerAction::kOverwriteOutgoingRing}) {
+    counters.put(action).put(uint8_t{0}).put(uint64_t{0});
+    counters.put(action).put(uint8_t{16}).put(uint64_t{0});
   }
-  seeds.push_back(counters.put(Move::kWrite).put(uint8_t{200}).put(Move::kRead).put(true).take());
+  seeds.push_back(
+      counters.put(PeerAction::kWrite).put(uint8_t{200}).put(PeerAction::kRead).put(true).take());
   return seeds;
 }
 

@@ -8,7 +8,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr int kDeepestNesting = 3;
-constexpr size_t kMostHoldings = 6;
+constexpr size_t kMostHeld = 6;
 /// Enough to make a message travel as a blob.
 constexpr size_t kBlobPadding = 17'000;
 
@@ -74,9 +74,9 @@ void Actor::act() {
   const CallScopeGuard scope({in_context ? contexts_[world_.below(contexts_.size())] : 0});
   if (choice <= 3) return call(any_member(), 0, any_padding(), [] {});
   if (choice == 4) return make();
-  if (choice <= 6 || holdings_.empty()) return create(any_member());
-  const auto holding = holdings_.begin() + static_cast<int>(world_.below(holdings_.size()));
-  choice == 7 ? fetch(holding->handle) : void(holdings_.erase(holding));
+  if (choice <= 6 || held_.empty()) return create(any_member());
+  const auto held = held_.begin() + static_cast<int>(world_.below(held_.size()));
+  choice == 7 ? fetch(held->handle) : void(held_.erase(held));
 }
 
 void Actor::flood() {
@@ -87,9 +87,9 @@ void Actor::flood() {
   if (runtime_->client.held_back() > 0) ++oracle_.seen["held back"];
 }
 
-void Actor::let_go() {
+void Actor::release_all() {
   keeping_ = false;
-  std::exchange(holdings_, {});
+  std::exchange(held_, {});
   for (const GlobalId id : std::exchange(contexts_, {})) {
     oracle_.live_contexts.erase(id);
     runtime_->contexts.leave(id);
@@ -103,9 +103,9 @@ void Actor::leave() {
     return node_.at(world_.now() + 2 * world_.delay(), [this] { leave(); });
   }
   ++oracle_.seen[oracle_.dynamic ? "departure" : "shutdown"];
-  oracle_.require(!is_undisturbed() || runtime_->client.in_flight() == 0,
+  oracle_.require(!is_fault_free() || runtime_->client.in_flight() == 0,
                   "a graceful shutdown waits for the worker's calls");
-  oracle_.require(!is_undisturbed() || runtime_->counts().at("transfers") == 0,
+  oracle_.require(!is_fault_free() || runtime_->counts().at("transfers") == 0,
                   "a graceful shutdown waits until the references that it sent are taken over");
   stop();
 }
@@ -121,7 +121,7 @@ void Actor::kill(bool silent) {
 void Actor::stop() {
   gone_ = true;
   runtime_->stop();
-  let_go();
+  release_all();
 }
 
 bool Actor::holds_nothing() {
@@ -145,10 +145,10 @@ size_t Actor::any_padding() {
 Payload Actor::payload(uint64_t ticket, int depth, size_t padding) {
   Payload made{.bytes = Writer().put(ticket).put(depth).take()};
   made.bytes.append(padding, ' ');
-  while (!holdings_.empty() && world_.one_in(2)) {
-    const auto holding = holdings_.begin() + static_cast<int>(world_.below(holdings_.size()));
-    made.references.push_back(holding->handle);
-    if (world_.one_in(2)) holdings_.erase(holding);
+  while (!held_.empty() && world_.one_in(2)) {
+    const auto held = held_.begin() + static_cast<int>(world_.below(held_.size()));
+    made.references.push_back(held->handle);
+    if (world_.one_in(2)) held_.erase(held);
   }
   return made;
 }
@@ -189,13 +189,13 @@ void Actor::fetch(const Handle& handle) {
         [this, id = handle->id(), weak = std::weak_ptr(handle)](Call& ended) {
           if (ended.failure()) {
             oracle_.require(ended.failure()->kind != Failure::Kind::kLost || oracle_.dynamic ||
-                                !is_undisturbed(),
+                                !is_fault_free(),
                             "no value is lost without a fault");
             return;
           }
           ++oracle_.seen["value fetched"];
           oracle_.require(open_reply(ended) == id, "a fetch gets its own value");
-          for (Holding& holding : holdings_) holding.registered |= holding.handle == weak.lock();
+          for (HeldReference& held : held_) held.registered |= held.handle == weak.lock();
         });
 }
 
@@ -218,8 +218,8 @@ uint64_t Actor::open_reply(Call& call) {
 
 void Actor::keep(const std::vector<Handle>& handles, bool registered) {
   if (!keeping_) return;
-  for (const Handle& handle : handles) holdings_.push_back({handle, registered});
-  while (holdings_.size() > kMostHoldings) holdings_.erase(holdings_.begin());
+  for (const Handle& handle : handles) held_.push_back({handle, registered});
+  while (held_.size() > kMostHeld) held_.erase(held_.begin());
 }
 
 void Actor::toggle_context() {
@@ -235,14 +235,14 @@ void Actor::toggle_context() {
   contexts_.pop_back();
 }
 
-void Actor::run(const Serving& invocation) {
+void Actor::run(const InvocationPtr& invocation) {
   const Payload arguments = invocation->take_arguments();
   Reader in(arguments.bytes);
   const auto ticket = in.get<uint64_t>();
   const auto depth = in.get<int>();
   oracle_.require(++oracle_.calls[ticket].runs == 1, "a function runs at most once");
   if (const GlobalId context = CallScope::current().context;
-      is_undisturbed() && oracle_.live_contexts.contains(context)) {
+      is_fault_free() && oracle_.live_contexts.contains(context)) {
     oracle_.require(runtime_->contexts.contains(context), "a live context is there for its calls");
   }
   if (!world_.one_in(3)) keep(arguments.references, false);
@@ -262,7 +262,7 @@ void Actor::run(const Serving& invocation) {
   }
 }
 
-void Actor::answer(const Serving& invocation, uint64_t ticket,
+void Actor::answer(const InvocationPtr& invocation, uint64_t ticket,
                    const std::vector<Handle>& arguments) {
   if (invocation->keeps_result()) {
     invocation->finish(std::make_shared<Value>(*this, invocation->request().subject, arguments));
@@ -278,9 +278,9 @@ void Actor::check_freeing(GlobalId id) {
   oracle_.require(node_.is_pool_thread(), "a value is freed on a pool thread");
   for (const auto& holder : oracle_.actors) {
     if (holder->gone_ || runtime_->peers.is_lost(holder->id_)) continue;
-    for (const Holding& holding : holder->holdings_) {
-      const bool counts = holding.registered || is_undisturbed();
-      oracle_.require(!counts || holding.handle->id() != id, "a value outlives its holders");
+    for (const HeldReference& held : holder->held_) {
+      const bool counts = held.registered || is_fault_free();
+      oracle_.require(!counts || held.handle->id() != id, "a value outlives its holders");
     }
   }
 }

@@ -23,7 +23,7 @@ class Actor final : public Runner, public std::enable_shared_from_this<Actor> {
   /// Sends more than the callee will take at once.
   void flood();
   /// Drops its references and contexts, and keeps no more.
-  void let_go();
+  void release_all();
   /// Shuts down gracefully, as soon as it has joined.
   void leave();
   void kill(bool silent);
@@ -35,8 +35,8 @@ class Actor final : public Runner, public std::enable_shared_from_this<Actor> {
  private:
   class Value;
   using Handle = std::shared_ptr<Reference>;
-  using Serving = std::shared_ptr<Invocation>;
-  struct Holding {
+  using InvocationPtr = std::shared_ptr<Invocation>;
+  struct HeldReference {
     Handle handle;
     /// Whether the owner is known to count this holder.
     bool registered = false;
@@ -57,19 +57,20 @@ class Actor final : public Runner, public std::enable_shared_from_this<Actor> {
   void toggle_context();
 
   // As a callee.
-  void run(const Serving& invocation) override;
-  void answer(const Serving& invocation, uint64_t ticket, const std::vector<Handle>& arguments);
+  void run(const InvocationPtr& invocation) override;
+  void answer(const InvocationPtr& invocation, uint64_t ticket,
+              const std::vector<Handle>& arguments);
   void check_freeing(GlobalId id);
 
   void stop();
-  bool is_undisturbed() const { return !oracle_.killed && !oracle_.partitioned; }
+  bool is_fault_free() const { return !oracle_.killed && !oracle_.partitioned; }
 
   World& world_;
   Oracle& oracle_;
   Node& node_;
   const PeerId id_;
   const std::shared_ptr<Runtime> runtime_;
-  std::vector<Holding> holdings_;
+  std::vector<HeldReference> held_;
   std::vector<GlobalId> contexts_;
   Event* finished_ = nullptr;
   bool joined_ = false;

@@ -18,13 +18,14 @@ class BadMessages : public testing::Test {
     fixture.settle();
   }
 
-  SimFixture fixture{
-      2, false, [](Runtime&, const SimFixture::Serving& invocation) { invocation->reply({}); }};
+  SimFixture fixture{2, false, [](Runtime&, const SimFixture::InvocationPtr& invocation) {
+                       invocation->reply({});
+                     }};
   Runtime& receiver = fixture.start(0);
   Runtime& sender = fixture.start(1);
 };
 
-TEST_F(BadMessages, AFetchOfAValueWhoseCreatorIsNoMemberLeavesNoShareBehind) {
+TEST_F(BadMessages, AFetchOfAValueWhoseCreatorIsNoMemberLeavesNoReferenceCountBehind) {
   receive(Request{.service = Request::Service::kFetch, .subject = make_id(7, 1)});
   EXPECT_EQ(receiver.counts().at("values"), 0);
 }

@@ -15,13 +15,13 @@ bool succeeded(Call& call) {
 
 TEST(DynamicGroups, AWorkerCanUseANewcomerThatItHasOnlyHeardOfFromAThird) {
   std::shared_ptr<Reference> passed;
-  SimFixture fixture(3, true, [&](Runtime&, const SimFixture::Serving& invocation) {
+  SimFixture fixture(3, true, [&](Runtime&, const SimFixture::InvocationPtr& invocation) {
     passed = invocation->take_arguments().references.at(0);
     invocation->reply({});
   });
   Runtime& oldest = fixture.start(0);
   Runtime& middle = fixture.start(1);
-  Runtime& newcomer = fixture.cast(2);
+  Runtime& newcomer = fixture.create(2);
   newcomer.peers.start();  // it serves, but has asked nobody for admission
 
   const auto value = std::make_shared<BoxedObject>(detail::Box::of(7));
@@ -40,8 +40,9 @@ TEST(DynamicGroups, AWorkerCanUseANewcomerThatItHasOnlyHeardOfFromAThird) {
 }
 
 TEST(DynamicGroups, AWorkerIsToldOfEachNewcomerOnceAndOnlyWhenThereIsWork) {
-  SimFixture fixture(
-      4, true, [](Runtime&, const SimFixture::Serving& invocation) { invocation->reply({}); });
+  SimFixture fixture(4, true, [](Runtime&, const SimFixture::InvocationPtr& invocation) {
+    invocation->reply({});
+  });
   std::vector<std::string> introduced;
   fixture.nodes[1].tap = [&](PeerId, const Frame& frame) {
     Reader in(frame.head);
@@ -58,9 +59,9 @@ TEST(DynamicGroups, AWorkerIsToldOfEachNewcomerOnceAndOnlyWhenThereIsWork) {
 }
 
 TEST(DynamicGroups, AWorkerThatLeavesServesTheCallsOfOneThatBeganToLeaveBefore) {
-  SimFixture::Serving held;
-  SimFixture fixture(2, true,
-                     [&](Runtime&, const SimFixture::Serving& invocation) { held = invocation; });
+  SimFixture::InvocationPtr held;
+  SimFixture fixture(
+      2, true, [&](Runtime&, const SimFixture::InvocationPtr& invocation) { held = invocation; });
   Runtime& first = fixture.start(0);
   Runtime& second = fixture.start(1);
   first.begin_shutdown();

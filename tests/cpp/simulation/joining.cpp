@@ -36,7 +36,7 @@ class Client final : public Store {
     text = std::to_string(std::stoll(text) + amount);
     return std::stoll(text);
   }
-  bool hosted_here() const override { return false; }
+  bool is_server() const override { return false; }
 
  private:
   Server& server_;

@@ -19,8 +19,9 @@ class StatedLimits : public testing::Test {
     return caller.client.start(1, {.function = std::move(function)}, arguments, std::nullopt);
   }
 
-  SimFixture fixture{
-      2, false, [](Runtime&, const SimFixture::Serving& invocation) { invocation->reply({}); }};
+  SimFixture fixture{2, false, [](Runtime&, const SimFixture::InvocationPtr& invocation) {
+                       invocation->reply({});
+                     }};
   Runtime& caller = fixture.start(0);
 };
 

@@ -13,10 +13,10 @@ std::shared_ptr<LinkEnd> LinkEnd::dial(Node& dialer, Node& acceptor) {
   dialer.linked_.insert(acceptor.id_);
   acceptor.linked_.insert(dialer.id_);
   if (acceptor.stopped_) far->abandon();
-  near->carry(true, [&dialer, &acceptor, far] {
+  near->deliver(true, [&dialer, &acceptor, far] {
     if (far->other_->closing_) return;  // it gave up during the handshake, with all its frames
     far->open_ = acceptor.listener_->on_accept(dialer.id_, dialer.greeting_, far);
-    if (!far->open_) far->hang_up();
+    if (!far->open_) far->close_other_end();
   });
   return near;
 }
@@ -36,7 +36,7 @@ void LinkEnd::send(FrameView frame) {
   for (const std::string_view blob : frame.blobs) {
     std::ranges::copy(blob, copy->blobs.emplace_back(Blob::allocate(blob.size())).data());
   }
-  carry(frame.blobs.empty(), [this, copy] {
+  deliver(frame.blobs.empty(), [this, copy] {
     if (!other_->open_) return;
     other_->bytes_received_ += copy->head.size();
     if (other_->node_.tap) other_->node_.tap(node_.id_, *copy);
@@ -48,14 +48,14 @@ void LinkEnd::close(std::string reason) {
   if (!open_ || std::exchange(closing_, true)) return;
   node_.at(node_.now() + node_.world_.delay(), [this, reason = std::move(reason)] {
     open_ = false;
-    hang_up();
+    close_other_end();
     node_.listener_->on_closed(peer_, *this, reason);
   });
 }
 
 void LinkEnd::abandon() {
   closing_ = true;
-  if (!node_.silent_) hang_up();
+  if (!node_.silent_) close_other_end();
 }
 
 TimePoint LinkEnd::arrival(bool ordered) {
@@ -63,13 +63,13 @@ TimePoint LinkEnd::arrival(bool ordered) {
   return ordered ? ordered_until_ = earliest : earliest + 4 * node_.world_.delay();
 }
 
-void LinkEnd::carry(bool ordered, Job job) {
+void LinkEnd::deliver(bool ordered, Job job) {
   node_.world_.at(arrival(ordered), [this, job = std::move(job)]() mutable {
     if (node_.now() <= node_.cut_) other_->node_.run_or_defer(std::move(job));
   });
 }
 
-void LinkEnd::hang_up() {
+void LinkEnd::close_other_end() {
   other_->node_.at(arrival(true), [this] { other_->close("the connection was closed"); });
 }
 

@@ -27,8 +27,8 @@ class LinkEnd final : public Link {
  private:
   TimePoint arrival(bool ordered);
   /// Runs `job` on the other node, unless a crash of this one loses it.
-  void carry(bool ordered, Job job);
-  void hang_up();
+  void deliver(bool ordered, Job job);
+  void close_other_end();
 
   Node& node_;
   const PeerId peer_;

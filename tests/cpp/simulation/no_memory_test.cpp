@@ -27,7 +27,7 @@ class NoMemory : public testing::Test {
     for (const auto& [what, count] : worker.counts()) EXPECT_EQ(count, 0) << what;
   }
 
-  SimFixture fixture{1, false, [](Runtime& runtime, const SimFixture::Serving& invocation) {
+  SimFixture fixture{1, false, [](Runtime& runtime, const SimFixture::InvocationPtr& invocation) {
                        invocation->reply(large_payload(runtime));
                      }};
   Runtime& worker = fixture.start(0);

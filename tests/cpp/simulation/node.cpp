@@ -9,9 +9,9 @@
 
 namespace gradwire::simulation {
 
-class Node::Hardware final : public Platform {
+class Node::SimPlatform final : public Platform {
  public:
-  explicit Hardware(Node& node) : node_(node) {}
+  explicit SimPlatform(Node& node) : node_(node) {}
 
   Scheduler& scheduler() override { return node_; }
   Network& network() override { return node_; }
@@ -23,7 +23,7 @@ class Node::Hardware final : public Platform {
 };
 
 std::unique_ptr<Platform> Node::platform() {
-  return std::make_unique<Hardware>(*this);
+  return std::make_unique<SimPlatform>(*this);
 }
 
 void Node::stall(Duration span) {

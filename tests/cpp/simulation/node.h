@@ -64,7 +64,7 @@ class Node final : public Scheduler, public Network {
 
  private:
   friend class LinkEnd;
-  class Hardware;
+  class SimPlatform;
 
   void run_or_defer(Job job);
   void run_any_job();

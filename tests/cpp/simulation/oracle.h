@@ -21,12 +21,12 @@ struct Oracle {
     int ends = 0;
   };
 
-  void require(bool kept, const char* promise) {
-    if (!kept && broken.empty()) broken = promise;
+  void require(bool kept, const char* invariant) {
+    if (!kept && violation.empty()) violation = invariant;
   }
 
   /// The first promise that was not kept.
-  std::string broken;
+  std::string violation;
 
   std::vector<std::shared_ptr<Actor>> actors;  // by id
   bool dynamic = false;

@@ -20,7 +20,7 @@ class Passes : public testing::Test {
   }
   size_t count() { return w0.counts().at("passes"); }
 
-  SimFixture fixture{3, false, [](Runtime&, const SimFixture::Serving& invocation) {
+  SimFixture fixture{3, false, [](Runtime&, const SimFixture::InvocationPtr& invocation) {
                        invocation->reply(invocation->take_arguments());
                      }};
   Runtime& w0 = fixture.start(0);

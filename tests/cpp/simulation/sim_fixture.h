@@ -13,8 +13,8 @@ namespace gradwire::simulation {
 /// Simulated workers w0, w1... for a test that directs them itself. They have no timeouts.
 class SimFixture {
  public:
-  using Serving = std::shared_ptr<Invocation>;
-  using Function = std::function<void(Runtime&, const Serving&)>;
+  using InvocationPtr = std::shared_ptr<Invocation>;
+  using Function = std::function<void(Runtime&, const InvocationPtr&)>;
 
   /// Every call, to any worker, runs `function`.
   SimFixture(PeerId size, bool dynamic, Function function, uint64_t seed = 1)
@@ -27,23 +27,23 @@ class SimFixture {
   SimFixture(const SimFixture&) = delete;
   SimFixture& operator=(const SimFixture&) = delete;
   ~SimFixture() {
-    for (const auto& player : players_) player->runtime->stop();
+    for (const auto& worker : workers_) worker->runtime->stop();
     settle();
   }
 
   /// Makes the worker `id`, which has yet to start.
-  Runtime& cast(PeerId id) {
+  Runtime& create(PeerId id) {
     MemberList member_list{id, members, dynamic_};
     if (dynamic_) member_list.members.resize(id + 1);
-    const auto& player = players_.emplace_back(std::make_shared<Player>(function_));
-    player->runtime = Runtime::create(
+    const auto& worker = workers_.emplace_back(std::make_shared<SimWorker>(function_));
+    worker->runtime = Runtime::create(
         nodes[id].platform(), std::make_shared<QuietEmbedder>(), std::move(member_list),
         {.rpc_timeout = Timeout::zero(), .failure_timeout = Timeout::zero()});
-    player->runtime->server.set_runner(Request::Language::kCrossLanguage, player);
-    return *player->runtime;
+    worker->runtime->server.set_runner(Request::Language::kCrossLanguage, worker);
+    return *worker->runtime;
   }
   Runtime& start(PeerId id) {
-    Runtime& runtime = cast(id);
+    Runtime& runtime = create(id);
     runtime.start();
     return runtime;
   }
@@ -59,9 +59,9 @@ class SimFixture {
   struct QuietEmbedder final : Embedder {
     void warn(const std::string& /*message*/) override {}
   };
-  struct Player final : Runner {
-    explicit Player(const Function& function) : function(function) {}
-    void run(const Serving& invocation) override { function(*runtime, invocation); }
+  struct SimWorker final : Runner {
+    explicit SimWorker(const Function& function) : function(function) {}
+    void run(const InvocationPtr& invocation) override { function(*runtime, invocation); }
 
     const Function& function;
     std::shared_ptr<Runtime> runtime;
@@ -69,7 +69,7 @@ class SimFixture {
 
   const bool dynamic_;
   const Function function_;
-  std::vector<std::shared_ptr<Player>> players_;
+  std::vector<std::shared_ptr<SimWorker>> workers_;
 };
 
 }  // namespace gradwire::simulation

@@ -12,24 +12,24 @@ namespace {
 using namespace std::chrono_literals;
 
 /// Longer than any run needs.
-constexpr Duration kForEver = 60 * kFailureTimeout;
+constexpr Duration kLongestRun = 60 * kFailureTimeout;
 
 /// One seed's job: a busy period with faults, then a shutdown.
-class Story {
+class Scenario {
  public:
-  explicit Story(uint64_t seed) : world_(seed), floods_(seed % 50 == 0) {}
-  Story(const Story&) = delete;
-  Story& operator=(const Story&) = delete;
-  ~Story() { stop_everything(); }
+  explicit Scenario(uint64_t seed) : world_(seed), floods_(seed % 50 == 0) {}
+  Scenario(const Scenario&) = delete;
+  Scenario& operator=(const Scenario&) = delete;
+  ~Scenario() { stop_everything(); }
 
-  const Oracle& play() {
+  const Oracle& run() {
     oracle_.dynamic = world_.one_in(3);
     oracle_.dynamic ? plan_dynamic_group() : start_fixed_group();
     plan_work();
     if (!world_.one_in(3)) plan_faults();
     const bool shuts_down_while_busy = !oracle_.dynamic && world_.one_in(2);
     if (shuts_down_while_busy) {
-      for (const auto& actor : oracle_.actors) sometime([this, actor] { leave(*actor); });
+      for (const auto& actor : oracle_.actors) at_random_time([this, actor] { leave(*actor); });
     }
     world_.run_for(span_);
     if (!shuts_down_while_busy && world_.one_in(2)) check_at_rest();
@@ -39,15 +39,15 @@ class Story {
   }
 
  private:
-  void sometime(Job job) { world_.after(world_.up_to(span_), std::move(job)); }
+  void at_random_time(Job job) { world_.after(world_.up_to(span_), std::move(job)); }
   Node& node_of(Actor& actor) { return nodes_[actor.runtime().peers.self().id]; }
-  Actor& anyone() { return *oracle_.actors[world_.below(oracle_.actors.size())]; }
+  Actor& any_actor() { return *oracle_.actors[world_.below(oracle_.actors.size())]; }
 
   /// Through its node, which may be stalled.
-  void tell(Actor& actor, void (Actor::*action)()) {
+  void post_action(Actor& actor, void (Actor::*action)()) {
     node_of(actor).at(world_.now(), [&actor, action] { (actor.*action)(); });
   }
-  void leave(Actor& actor) { tell(actor, &Actor::leave); }
+  void leave(Actor& actor) { post_action(actor, &Actor::leave); }
 
   void add_member(int rank) {
     const auto id = static_cast<PeerId>(members_.size());
@@ -83,33 +83,35 @@ class Story {
 
   void plan_dynamic_group() {
     for (size_t count = 1 + world_.below(3); count > 0; --count) join();
-    for (size_t count = 1 + world_.below(3); count > 0; --count) sometime([this] { join(); });
-    for (size_t count = world_.below(4); count > 0; --count) sometime([this] { leave(anyone()); });
+    for (size_t count = 1 + world_.below(3); count > 0; --count) at_random_time([this] { join(); });
+    for (size_t count = world_.below(4); count > 0; --count)
+      at_random_time([this] { leave(any_actor()); });
   }
 
   void plan_work() {
     for (size_t count = 10 + world_.below(70); count > 0; --count) {
-      sometime([this] { tell(anyone(), &Actor::act); });
+      at_random_time([this] { post_action(any_actor(), &Actor::act); });
     }
-    if (floods_) sometime([this] { tell(anyone(), &Actor::flood); });
+    if (floods_) at_random_time([this] { post_action(any_actor(), &Actor::flood); });
     if (world_.one_in(3))
-      sometime([this] { node_of(anyone()).stall(world_.up_to(kFailureTimeout / 3)); });
+      at_random_time([this] { node_of(any_actor()).stall(world_.up_to(kFailureTimeout / 3)); });
   }
 
   void plan_faults() {
     for (size_t count = 1 + world_.below(2); count > 0; --count) {
       // Some strike late, during the shutdown.
       world_.after(world_.up_to(span_ + (world_.one_in(3) ? 50ms : 0ms)), [this] {
-        if (!world_.one_in(5)) return anyone().kill(world_.one_in(4));
+        if (!world_.one_in(5)) return any_actor().kill(world_.one_in(4));
         oracle_.partitioned = true;
-        node_of(anyone()).stall(kFailureTimeout / 2 + world_.up_to(kFailureTimeout));
+        node_of(any_actor()).stall(kFailureTimeout / 2 + world_.up_to(kFailureTimeout));
       });
     }
   }
 
   template <class Condition>
-  bool comes_true_for_all(const Condition& condition) {
-    for (const TimePoint end = world_.now() + kForEver; world_.now() < end; world_.run_for(20ms)) {
+  bool eventually_for_all(const Condition& condition) {
+    for (const TimePoint end = world_.now() + kLongestRun; world_.now() < end;
+         world_.run_for(20ms)) {
       if (std::ranges::all_of(oracle_.actors, [&](const auto& each) { return condition(*each); })) {
         return true;
       }
@@ -119,14 +121,14 @@ class Story {
 
   /// Before any shutdown, which would hide a leak.
   void check_at_rest() {
-    for (const auto& actor : oracle_.actors) actor->let_go();
-    oracle_.require(comes_true_for_all([](Actor& actor) { return actor.holds_nothing(); }),
+    for (const auto& actor : oracle_.actors) actor->release_all();
+    oracle_.require(eventually_for_all([](Actor& actor) { return actor.holds_nothing(); }),
                     "running workers come to hold nothing");
-    oracle_.require(comes_true_for_all([&](Actor& actor) { return finds_everyone(actor); }),
+    oracle_.require(eventually_for_all([&](Actor& actor) { return finds_all_members(actor); }),
                     "live workers find each other");
   }
 
-  bool finds_everyone(Actor& actor) {
+  bool finds_all_members(Actor& actor) {
     if (actor.gone() || oracle_.partitioned) return true;
     const std::vector<const Member*> found = actor.runtime().peers.members();
     return std::ranges::all_of(members_, [&](const Member& member) {
@@ -137,13 +139,13 @@ class Story {
 
   void shut_down() {
     for (const auto& actor : oracle_.actors) leave(*actor);
-    oracle_.require(comes_true_for_all([](Actor& actor) { return actor.gone(); }),
+    oracle_.require(eventually_for_all([](Actor& actor) { return actor.gone(); }),
                     "the survivors' shutdown ends");
   }
 
   void stop_everything() {
     for (const auto& actor : oracle_.actors) actor->kill(false);
-    world_.run_for(kForEver);
+    world_.run_for(kLongestRun);
   }
 
   void check_nothing_is_left() {
@@ -178,27 +180,27 @@ std::pair<uint64_t, uint64_t> chosen_seeds() {
   throw Error("GRADWIRE_SEEDS must be a range such as 0:500, not " + in.str());
 }
 
-TEST(Simulation, EveryPromiseHoldsUnderDelaysStallsAndKills) {
+TEST(Simulation, EveryInvariantHoldsUnderDelaysStallsAndKills) {
   const auto [start, stop] = chosen_seeds();
   int failures = 0;
   for (uint64_t seed = start; seed < stop && failures < 20; ++seed) {
-    std::string broken;
+    std::string violation;
     try {
-      broken = Story(seed).play().broken;
+      violation = Scenario(seed).run().violation;
     } catch (const std::exception& error) {
-      broken = concat("nothing throws, but: ", error.what());
+      violation = concat("nothing throws, but: ", error.what());
     }
-    if (broken.empty()) continue;
+    if (violation.empty()) continue;
     ++failures;
-    ADD_FAILURE() << "seed " << seed << " breaks the promise that " << broken;
+    ADD_FAILURE() << "seed " << seed << " breaks the promise that " << violation;
   }
 }
 
 TEST(Simulation, ASeedRepeatsAndTheSeedsReachEveryKindOfEvent) {
   std::set<std::string> kinds;
   for (uint64_t seed = 1; seed <= 200; ++seed) {
-    const std::map<std::string, size_t> seen = Story(seed).play().seen;
-    ASSERT_EQ(Story(seed).play().seen, seen) << "seed " << seed;
+    const std::map<std::string, size_t> seen = Scenario(seed).run().seen;
+    ASSERT_EQ(Scenario(seed).run().seen, seen) << "seed " << seed;
     for (const auto& [kind, count] : seen) kinds.insert(kind);
   }
   EXPECT_EQ(kinds, (std::set<std::string>{"call", "coordinator killed", "departure", "held back",

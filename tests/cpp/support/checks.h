@@ -14,15 +14,15 @@
 namespace gradwire::test {
 
 /// Only a test that fails waits this long.
-inline constexpr std::chrono::seconds kPatience(60);
+inline constexpr std::chrono::seconds kWaitLimit(60);
 
 inline bool happens(Event& event) {
-  return event.sleep_until(Clock::now() + kPatience);
+  return event.sleep_until(Clock::now() + kWaitLimit);
 }
 
 /// For what has no event to wait on.
 inline bool eventually(const std::function<bool()>& condition) {
-  const TimePoint deadline = Clock::now() + kPatience;
+  const TimePoint deadline = Clock::now() + kWaitLimit;
   while (!condition()) {
     if (Clock::now() > deadline) return false;
     std::this_thread::sleep_for(std::chrono::milliseconds(1));

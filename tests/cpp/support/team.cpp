@@ -34,7 +34,7 @@ Team::~Team() {
 
 void Team::shutdown() {
   shut_down_ = true;
-  on_all_at_once([](Worker& worker) { worker.shutdown(kPatience); });
+  on_all_at_once([](Worker& worker) { worker.shutdown(kWaitLimit); });
 }
 
 size_t Team::count(size_t rank, const std::string& what) {

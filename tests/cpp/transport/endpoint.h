@@ -50,7 +50,7 @@ class Endpoint final : public Network::Listener {
  public:
   /// `kind` is "shm", "tcp" or "tls". With a `fabric`, that network is wrapped in UCX.
   Endpoint(PeerId self, std::string_view kind, std::unique_ptr<ucx::Fabric> fabric = nullptr,
-           ucx::UcxNetwork::Settings settings = {.timeout = kPatience})
+           ucx::UcxNetwork::Settings settings = {.timeout = kWaitLimit})
       : sockets_({"127.0.0.1", kind == "shm", kind == "tls"}, Key("a key for the link tests", "")),
         network(wrap(std::move(fabric), std::move(settings))) {
     network.start(self, "greeting", *this);
@@ -58,7 +58,7 @@ class Endpoint final : public Network::Listener {
 
   Frame next() {
     MutexLock lock(mutex_);
-    if (!arrived_.wait_for(lock, kPatience, [&]() REQUIRES(mutex_) { return !frames_.empty(); })) {
+    if (!arrived_.wait_for(lock, kWaitLimit, [&]() REQUIRES(mutex_) { return !frames_.empty(); })) {
       throw std::runtime_error("no frame came");
     }
     Frame frame = std::move(frames_.front());

@@ -12,14 +12,14 @@ using limits::kKiB;
 using limits::kMiB;
 
 /// A kind of link, and for UCX the transports that it may use.
-struct Way {
+struct LinkConfig {
   const char* name;
   std::string_view link;
   const char* ucx = nullptr;
 };
 
-void PrintTo(const Way& way, std::ostream* out) {
-  *out << way.name;
+void PrintTo(const LinkConfig& config, std::ostream* out) {
+  *out << config.name;
 }
 
 /// What a link reports when its peer has closed it for `reason`.
@@ -27,7 +27,7 @@ std::string quoting(const std::string& reason) {
   return "it closed the link to this worker, reporting \"" + reason + "\"";
 }
 
-class Links : public testing::TestWithParam<Way> {
+class Links : public testing::TestWithParam<LinkConfig> {
  protected:
   void SetUp() override {
     if (GetParam().ucx == nullptr) return;
@@ -53,9 +53,10 @@ class Links : public testing::TestWithParam<Way> {
 };
 
 INSTANTIATE_TEST_SUITE_P(, Links,
-                         testing::Values(Way{"shm", "shm"}, Way{"tcp", "tcp"}, Way{"tls", "tls"},
-                                         Way{"ucx_tcp", "tcp", "tcp"},
-                                         Way{"ucx_shm", "tcp", "posix,cma"}),
+                         testing::Values(LinkConfig{"shm", "shm"}, LinkConfig{"tcp", "tcp"},
+                                         LinkConfig{"tls", "tls"},
+                                         LinkConfig{"ucx_tcp", "tcp", "tcp"},
+                                         LinkConfig{"ucx_shm", "tcp", "posix,cma"}),
                          testing::PrintToStringParamName());
 
 TEST_P(Links, CarryFramesBothWays) {
@@ -275,11 +276,11 @@ TEST_P(Links, GiveTheReasonForACloseToAPeerThatIsStillWriting) {
 }
 
 TEST_P(Links, TellTheDialerWhyItIsRefused) {
-  Endpoint stranger(2, GetParam().link);
+  Endpoint outsider(2, GetParam().link);
   receiver.refused = 2;
-  stranger.network.connect(1, receiver.network.address());
-  ASSERT_TRUE(happens(stranger.closed));
-  EXPECT_EQ(stranger.close_reason, quoting("it is not a member of this job"));
+  outsider.network.connect(1, receiver.network.address());
+  ASSERT_TRUE(happens(outsider.closed));
+  EXPECT_EQ(outsider.close_reason, quoting("it is not a member of this job"));
 }
 
 TEST_P(Links, CloseWhenTheListenerThrows) {

@@ -12,12 +12,12 @@ struct OneValue final : Store {
   void append(const std::string& /*key*/, const std::string& /*bytes*/) override {}
   std::string get(const std::string& /*key*/) override { return value; }
   int64_t add(const std::string& /*key*/, int64_t /*amount*/) override { return 0; }
-  bool hosted_here() const override { return false; }
+  bool is_server() const override { return false; }
 
   std::string value;
 };
 
-TEST(StoreCounters, WhateverAStrangerWritesReadsAsANumberThatCanBeAddedTo) {
+TEST(StoreCounters, AnyValueReadsAsANumberThatCanBeAddedTo) {
   const auto read = [](const char* text) {
     OneValue store(text);
     return read_counter(store, "tally");

@@ -25,12 +25,12 @@ std::string additions(int count) {
   return bytes;
 }
 
-TEST(HostedStore, OutlivesAClientThatLeavesBeforeItsAnswers) {
+TEST(StoreServer, OutlivesAClientThatLeavesBeforeItsAnswers) {
   RendezvousConfig config;
   config.host = "127.0.0.1";
   config.port = port_of(listen_tcp(config.host, 0));
-  const auto store = Store::open(config, Clock::now() + kPatience, [] {});
-  ASSERT_TRUE(store->hosted_here());
+  const auto store = Store::open(config, Clock::now() + kWaitLimit, [] {});
+  ASSERT_TRUE(store->is_server());
   {
     const Descriptor client = connect_tcp(config.host, config.port);
     pollfd connected{client.get(), POLLOUT, 0};

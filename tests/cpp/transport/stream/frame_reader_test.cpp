@@ -7,7 +7,7 @@ namespace gradwire::test {
 namespace {
 
 /// Gives back what was written to it, a few bytes at a time.
-struct Trickle final : Stream {
+struct FragmentingStream final : Stream {
   size_t read(std::span<char> into) override {
     const size_t size = bytes.copy(into.data(), std::min<size_t>(into.size(), 3));
     bytes.erase(0, size);
@@ -27,7 +27,7 @@ class FrameReading : public testing::Test {
  protected:
   template <class... Records>
   testing::AssertionResult refuses(std::string_view why, const Records&... records) {
-    Trickle stream;
+    FragmentingStream stream;
     (stream.write({reinterpret_cast<const char*>(&records), sizeof records}, {}), ...);
     return throws<ProtocolError>(why, [&] { FrameReader(*pages).next(stream, UINT64_MAX); });
   }
@@ -40,7 +40,7 @@ TEST_F(FrameReading, PutsFramesTogetherFromPiecesWithTheChunkedOneLast) {
   FrameWriter writer;
   writer.add({"first", blobs}, std::vector{BlobEntry::kChunked, BlobEntry::kInline});
   writer.add({"second"}, {});
-  Trickle stream;
+  FragmentingStream stream;
   ASSERT_EQ(writer.write_some(stream), FrameWriter::Progress::kDone);
 
   FrameReader reader(*pages);

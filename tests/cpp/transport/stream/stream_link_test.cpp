@@ -30,13 +30,13 @@ class EndlessStream final : public Stream {
   size_t offset_ = 0;
 };
 
-struct Nobody final : StreamLink::Owner {
+struct NullOwner final : StreamLink::Owner {
   void deliver(StreamLink& /*link*/, Frame /*frame*/) override {}
   void remove(StreamLink& /*link*/, const std::string& /*reason*/) override {}
 };
 
 TEST(StreamLink, AnEndlessStreamHoldsNoReaderAndLeavesTheIoThreadOneTurn) {
-  Nobody owner;
+  NullOwner owner;
   const auto pages = std::make_shared<PagePool>();
   SocketSet sockets;
   Event counted;

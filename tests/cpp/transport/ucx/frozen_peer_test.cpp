@@ -13,38 +13,38 @@ namespace {
 
 using ucx::Fabric;
 
-/// Memory that stops whichever thread reads it, until `thaw`. One at a time.
-class Ice {
+/// Memory that stops whichever thread reads it, until `unblock`. One at a time.
+class BlockingPage {
  public:
   static constexpr size_t kSize = 1024;  // so small that UCX copies it into the slot
 
-  Ice() {
-    touched = thawed = false;
+  BlockingPage() {
+    touched = unblocked = false;
     struct sigaction action {};
     action.sa_handler = [](int /*signal*/) {
       touched = true;
-      while (!thawed) std::this_thread::yield();
+      while (!unblocked) std::this_thread::yield();
     };
     sigaction(SIGSEGV, &action, &before_);
   }
-  Ice(const Ice&) = delete;
-  Ice& operator=(const Ice&) = delete;
-  ~Ice() {
+  BlockingPage(const BlockingPage&) = delete;
+  BlockingPage& operator=(const BlockingPage&) = delete;
+  ~BlockingPage() {
     sigaction(SIGSEGV, &before_, nullptr);
     munmap(page_, kSize);
   }
 
   std::span<char> bytes() const { return {static_cast<char*>(page_), kSize}; }
 
-  void thaw() const {
+  void unblock() const {
     mprotect(page_, kSize, PROT_READ);
-    thawed = true;
+    unblocked = true;
   }
 
   static inline std::atomic<bool> touched;
 
  private:
-  static inline std::atomic<bool> thawed;
+  static inline std::atomic<bool> unblocked;
 
   void* const page_ = mmap(nullptr, kSize, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   struct sigaction before_ {};
@@ -62,14 +62,14 @@ TEST(UcxSharedMemory, CarriesOthersTensorsWhileOneSenderIsFrozenInMidWrite) {
   ASSERT_TRUE(ucx_comes_up(*link));
   ASSERT_TRUE(ucx_comes_up(*frozen.network.connect(0, receiver.network.address())));
 
-  const Ice ice;
+  const BlockingPage page;
   Event sent;
-  fabric.send(2, 0, {1, ice.bytes()}, [&](const std::string& /*error*/) { sent.set(); });
-  EXPECT_TRUE(eventually([] { return Ice::touched.load(); }));
+  fabric.send(2, 0, {1, page.bytes()}, [&](const std::string& /*error*/) { sent.set(); });
+  EXPECT_TRUE(eventually([] { return BlockingPage::touched.load(); }));
   const std::string large = pattern(limits::kMiB);
   send(*link, "large", {large});
   EXPECT_TRUE(eventually([&] { return receiver.has_frames(); }));
-  ice.thaw();
+  page.unblock();
   ASSERT_TRUE(happens(sent));
   EXPECT_TRUE(receiver.next().blobs.at(0).view() == large);
 }

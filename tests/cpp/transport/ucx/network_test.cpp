@@ -25,7 +25,7 @@ constexpr DeviceId kDevice = 20 << 8;
 constexpr DeviceId kFullDevice = kDevice + 1;
 
 /// Real UCX, with what passes through it counted, and faults on demand.
-class Tap final : public Fabric {
+class InstrumentedFabric final : public Fabric {
  public:
   std::vector<std::string> warnings() const override { return real_->warnings(); }
   std::string machine() const override { return real_->machine(); }
@@ -125,11 +125,12 @@ class PlainSource final : public BlobSource {
 /// A worker's network, with UCX behind a Tap.
 struct Side {
   Side(PeerId self, std::string_view kind, Duration timeout,
-       AllocateOnDevice allocate = allocate_plainly, Tap* made = new Tap)
+       AllocateOnDevice allocate = allocate_plainly,
+       InstrumentedFabric* made = new InstrumentedFabric)
       : tap(*made),
         end(self, kind, std::unique_ptr<Fabric>(made), {timeout, nullptr, allocate, timeout}) {}
 
-  Tap& tap;
+  InstrumentedFabric& tap;
   Endpoint end;
 };
 
@@ -141,7 +142,7 @@ class UcxLinks : public testing::Test {
     if (!Fabric::is_built()) GTEST_SKIP() << "gradwire was built without UCX";
   }
 
-  void make(std::string_view kind = "tcp", Duration timeout = kPatience) {
+  void make(std::string_view kind = "tcp", Duration timeout = kWaitLimit) {
     a.emplace(0, kind, timeout);
     b.emplace(1, kind, timeout);
   }
@@ -211,7 +212,7 @@ TEST_F(UcxLinks, WorkWhenBothEndsDialAtOnce) {
 
 TEST_F(UcxLinks, SayOnceThatAPeerHasNoUcxWhoeverDialed) {
   for (const bool ucx_dials : {true, false}) {
-    Side with(0, "tcp", kPatience);
+    Side with(0, "tcp", kWaitLimit);
     Endpoint without(1, "tcp");
     Endpoint& dialer = ucx_dials ? with.end : without;
     Endpoint& acceptor = ucx_dials ? without : with.end;
@@ -229,7 +230,7 @@ TEST_F(UcxLinks, SayOnceThatAPeerHasNoUcxWhoeverDialed) {
 
 TEST_F(UcxLinks, FallBackWhenNoProbeGetsThrough) {
   a.emplace(0, "tcp", std::chrono::milliseconds(50));
-  b.emplace(1, "tcp", kPatience);  // so that the reason is a's own
+  b.emplace(1, "tcp", kWaitLimit);  // so that the reason is a's own
   a->tap.drops_sends = true;
   link = a->end.network.connect(1, b->end.network.address());
   expect_to_carry(*link, b->end);
@@ -294,7 +295,7 @@ TEST_F(UcxLinks, CloseWhenATransferStallsThoughTheLinkLives) {
             std::string::npos);
 }
 
-TEST_F(UcxLinks, DeliverNothingUntilTheSenderVouchesForItsMemory) {
+TEST_F(UcxLinks, DeliverNothingUntilTheSenderConfirmsTheTransfer) {
   make();
   connect();
   const uint64_t before = b->end.accepted->bytes_received();
@@ -336,8 +337,8 @@ TEST_F(UcxLinks, MoveDeviceMemoryAsItWasAtTheSendWithNoStopOnTheHost) {
 
 TEST_F(UcxLinks, MoveATensorFromOneTestDeviceStraightIntoAnother) {
   fake_register();
-  a.emplace(0, "tcp", kPatience, allocate_on_device);
-  b.emplace(1, "tcp", kPatience, allocate_on_device);
+  a.emplace(0, "tcp", kWaitLimit, allocate_on_device);
+  b.emplace(1, "tcp", kWaitLimit, allocate_on_device);
   a->tap.has_devices = b->tap.has_devices = true;
   connect();
   const c10::Device target(c10::kPrivateUse1, 1);

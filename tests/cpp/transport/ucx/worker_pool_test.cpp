@@ -153,7 +153,7 @@ TEST_P(UcxSetUpInSharedMemory, ThatAPeerResumesAfterTheOtherHasStoppedHarmsNeith
 
 INSTANTIATE_TEST_SUITE_P(, UcxSetUpInSharedMemory, testing::Values("posix,cma"));
 
-class UcxNeighbours : public testing::Test {
+class UcxLocalPeers : public testing::Test {
  protected:
   void SetUp() override {
     if (!Fabric::is_built()) GTEST_SKIP() << "gradwire was built without UCX";
@@ -176,7 +176,7 @@ class UcxNeighbours : public testing::Test {
   std::unique_ptr<Fabric> b;
 };
 
-TEST_F(UcxNeighbours, OneThatConnectsAfterItWasGivenUpMapsNoOtherFile) {
+TEST_F(UcxLocalPeers, OneThatConnectsAfterItWasGivenUpMapsNoOtherFile) {
   ASSERT_EQ(expect(*b, 0).error, "");
   const std::string address = expect(*a, 1).address;
   a->disconnect(1);
@@ -184,14 +184,14 @@ TEST_F(UcxNeighbours, OneThatConnectsAfterItWasGivenUpMapsNoOtherFile) {
   EXPECT_EQ(connect_late(address), "");
 }
 
-TEST_F(UcxNeighbours, OneThatConnectsAfterTheOtherHasStoppedMapsNoOtherFile) {
+TEST_F(UcxLocalPeers, OneThatConnectsAfterTheOtherHasStoppedMapsNoOtherFile) {
   ASSERT_EQ(expect(*b, 0).error, "");
   const std::string address = expect(*a, 1).address;
   a->stop();
   EXPECT_NE(connect_late(address), "");
 }
 
-TEST_F(UcxNeighbours, OneThatConnectsAfterItsUcpWorkerMadeRoomMapsNoOtherFile) {
+TEST_F(UcxLocalPeers, OneThatConnectsAfterItsUcpWorkerMadeRoomMapsNoOtherFile) {
   ASSERT_EQ(expect(*b, 0).error, "");
   const std::string address = expect(*a, 1).address;
   for (PeerId peer = 1; peer <= 9; ++peer) {
@@ -202,7 +202,7 @@ TEST_F(UcxNeighbours, OneThatConnectsAfterItsUcpWorkerMadeRoomMapsNoOtherFile) {
   EXPECT_NE(connect_late(address), "");
 }
 
-TEST_F(UcxNeighbours, ThoseThatNeverConnectCostNoMoreThanEight) {
+TEST_F(UcxLocalPeers, ThoseThatNeverConnectCostNoMoreThanEight) {
   const size_t before = open_segments();
   ASSERT_EQ(expect(*a, 1).error, "");
   const size_t each = open_segments() - before;
@@ -216,7 +216,7 @@ TEST_F(UcxNeighbours, ThoseThatNeverConnectCostNoMoreThanEight) {
   EXPECT_EQ(open_segments() - before, 8 * each);
 }
 
-TEST_F(UcxNeighbours, OneThatGotNoUcpWorkerIsNotServedByTheCommonOne) {
+TEST_F(UcxLocalPeers, OneThatGotNoUcpWorkerIsNotServedByTheCommonOne) {
   const std::string address = expect(*b, 0).address;
   rlimit before{};
   ASSERT_EQ(getrlimit(RLIMIT_NOFILE, &before), 0);
