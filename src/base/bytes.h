@@ -14,7 +14,7 @@ namespace gradwire {
 
 static_assert(std::endian::native == std::endian::little, "the wire format is little-endian");
 
-/// Bytes from a peer that break the protocol.
+/// The error for bytes from a peer that break the protocol.
 class ProtocolError : public Error {
  public:
   explicit ProtocolError(const std::string& what) : Error("malformed message: " + what) {}
@@ -23,7 +23,7 @@ class ProtocolError : public Error {
 template <class T>
 concept Fixed = std::is_integral_v<T> || std::is_floating_point_v<T> || std::is_enum_v<T>;
 
-/// Appends fixed-width numbers, and strings and lists with a 32-bit length.
+/// An encoder of fixed-width numbers, and of strings and lists with a 32-bit length.
 class Writer {
  public:
   Writer() { bytes_.reserve(kUsualSize); }
@@ -67,7 +67,7 @@ class Writer {
   std::string bytes_;
 };
 
-/// Reads what a Writer wrote. Throws ProtocolError rather than read or allocate past its input.
+/// The decoder for Writer. Throws ProtocolError rather than read or allocate past its input.
 class Reader {
  public:
   explicit Reader(std::string_view bytes) : rest_(bytes) {}

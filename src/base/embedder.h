@@ -9,7 +9,7 @@
 
 namespace gradwire {
 
-/// What the core needs from the language that embeds it. As it stands, it serves C++.
+/// The interface to the language that embeds the core. The default methods serve C++.
 /// No method is called on the I/O thread or under a lock.
 class Embedder {
  public:

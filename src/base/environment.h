@@ -12,7 +12,7 @@
 
 namespace gradwire {
 
-/// What every layer of one worker shares.
+/// The services that every layer of one worker uses: scheduler, embedder, log and timeline.
 struct Environment {
   Scheduler& scheduler;
   Embedder& embedder;

@@ -15,7 +15,7 @@ struct Failure {
   /// Complete as it stands: names the worker, and holds the traceback if there is one.
   std::string message;
   std::string worker = {};
-  /// The original exception, for a host of the same language to rebuild. May be empty.
+  /// The original exception, for an embedder of the same language to rebuild. May be empty.
   std::string exception = {};
 
   /// Throws the class of gradwire/error.h that matches `kind`.

@@ -14,7 +14,7 @@ namespace gradwire {
 ///
 /// A job that waits for a nested call gives up its slot but keeps its thread. If a burst of such
 /// jobs took every thread, the calls that they wait for would find none. So jobs are grouped in
-/// levels by the depth of their call, and each level may take only a share of the threads that the
+/// levels by the depth of their call, and each level may take only a part of the threads that the
 /// others leave. The deepest level can therefore always run, and its end frees the one above.
 class JobQueue {
  public:
@@ -30,7 +30,7 @@ class JobQueue {
     std::deque<Entry> queued = {};
     /// Jobs that have a thread, whether they run or wait.
     size_t active = 0;
-    /// A share above the usual, granted because the level stalled.
+    /// A quota above the usual, granted because the level stalled.
     size_t raised_quota = 0;
     /// Consecutive calls of `find_stall` that saw it lack a thread, with no job started or ended.
     int stalled_checks = 0;
@@ -38,7 +38,7 @@ class JobQueue {
 
   JobQueue(size_t slots, size_t threads) : slots_(slots), threads_(threads) {}
 
-  /// The number of threads to share out.
+  /// The number of threads to divide among the levels.
   size_t threads() const { return threads_; }
   void set_threads(size_t threads) { threads_ = threads; }
 
@@ -55,10 +55,10 @@ class JobQueue {
   void count_running(Lane lane, int change);
   int running() const { return running_; }
 
-  /// Whether a queued job may be held back by its level's share.
+  /// Whether a queued job may be held back by its level's quota.
   bool is_crowded() const { return queued_ > 0 && active_ >= threads_ / 4; }
 
-  /// Called at regular intervals. Raises the share of each level that has stalled, since its active
+  /// Called at regular intervals. Raises the quota of each level that has stalled, since its active
   /// jobs may wait for its queued ones. Returns the level that has stalled for `checks` calls, if
   /// any: the prompt one, or else the deepest.
   Level* find_stall(bool has_free_thread, int checks);

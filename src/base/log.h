@@ -10,8 +10,8 @@
 
 namespace gradwire {
 
-/// Takes messages from any thread, the I/O thread too, and hands them to the Embedder on a pool
-/// thread, in order. What does not fit while the Embedder is busy is counted instead.
+/// A bounded queue of log messages. Any thread may add one, and a pool thread passes them to the
+/// Embedder in order. What does not fit while the Embedder is busy is counted instead.
 class Log {
  public:
   static constexpr size_t kMostWaiting = 1000;

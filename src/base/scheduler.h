@@ -21,7 +21,7 @@ enum class Lane : uint8_t {
   kHandler,
 };
 
-/// Time and threads, passed in so that a simulation can own both. Thread-safe.
+/// The interface to the clock, timers and threads, which a simulation can replace. Thread-safe.
 class Scheduler {
  public:
   virtual ~Scheduler() = default;

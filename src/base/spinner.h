@@ -7,7 +7,7 @@
 
 namespace gradwire {
 
-/// Lets a thread that would otherwise wait receive messages itself, which saves two hand-offs.
+/// The interface by which a waiting thread receives messages itself, saving two hand-offs.
 class Poller {
  public:
   virtual ~Poller() = default;
@@ -20,7 +20,7 @@ class Poller {
   virtual bool poll() = 0;
 };
 
-/// Learns whether one kind of wait is worth a long spin. Thread-safe.
+/// The adaptive spin time for one kind of wait. Thread-safe.
 ///
 /// Waking a thread on a core that went idle costs about 100 µs, which matters to a wait of a
 /// millisecond and not to one of ten. So spins are long only while such waits keep coming.
@@ -36,7 +36,8 @@ class SpinPolicy {
   std::atomic<int> long_spins_left_ = 0;
 };
 
-/// Polls for a while before a thread goes to sleep, unless the cores are needed elsewhere.
+/// A busy-wait loop that polls before a thread goes to sleep, unless the cores are needed
+/// elsewhere.
 class Spinner {
  public:
   /// Under a CPU quota even an idle core costs the job, so there every spin is short.

@@ -27,7 +27,7 @@ thread_local CurrentJob current;
 
 }  // namespace
 
-/// Takes the calling thread out of its pool's count of running jobs.
+/// A guard that takes the calling thread out of its pool's count of running jobs.
 class ThreadPool::WaitGuard {
  public:
   WaitGuard() : job_(std::exchange(current, {})) {
@@ -184,7 +184,7 @@ void ThreadPool::check_for_stall() {
   }
   JobQueue::Level* stalled =
       queue_.find_stall(has_free_thread, static_cast<int>(timeout / kStallCheckInterval));
-  if (stalled == nullptr) return ensure_searcher();  // a share may have risen
+  if (stalled == nullptr) return ensure_searcher();  // a quota may have risen
 
   const std::string reason = describe_shortage(timeout);
   std::vector<JobQueue::Entry> refused;

@@ -19,14 +19,15 @@
 
 namespace gradwire {
 
-/// Runs jobs on as few threads as keep up with them.
+/// A thread pool that runs jobs on as few threads as keep up with them.
 ///
 /// A stream of short jobs stays on one thread, since hand-offs (and the GIL) would cost more than
 /// the jobs. A second thread joins in as soon as no job has started for 100 µs, so a job that
 /// blocks or computes never holds up the others for longer than that.
 ///
-/// The threads are bounded, and JobQueue shares them out. When jobs get none for too long, the pool
-/// refuses the queued calls. If other jobs starve, it fails the waits of those that have threads.
+/// The threads are bounded, and JobQueue sets their quotas. When jobs get none for too long, the
+/// pool refuses the queued calls. If other jobs starve, it fails the waits of those that have
+/// threads.
 class ThreadPool {
  public:
   struct Settings {

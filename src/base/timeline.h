@@ -11,7 +11,7 @@ namespace gradwire {
 /// The beginning or the end of a piece of work.
 struct TracePoint {
   enum class Kind : uint8_t {
-    // These stay on one thread, and are marked with a Span.
+    // These stay on one thread, and are recorded with a Span.
     /// A frame goes to `peer`, or is taken in from it. `text` is its head.
     kSend,
     kReceive,
@@ -37,7 +37,7 @@ struct TracePoint {
   uint64_t bytes = 0;
 };
 
-/// Where the layers say what they are doing. While nobody listens, that costs them one branch.
+/// The sink for the layers' trace points. Without a listener, each costs one branch.
 /// Any thread may use it, under any lock.
 class Timeline {
  public:
@@ -45,7 +45,7 @@ class Timeline {
    public:
     virtual ~Listener() = default;
 
-    /// False if it has no use for this, and so expects no end.
+    /// False if the listener ignores the point, and so expects no end.
     virtual bool begin(const TracePoint& point) noexcept = 0;
     virtual void end(const TracePoint& point) noexcept = 0;
   };
@@ -65,7 +65,7 @@ class Timeline {
   std::atomic<Listener*> listener_ = nullptr;
 };
 
-/// Marks the work of its own scope.
+/// A guard that records a begin and an end trace point around its scope.
 class Span {
  public:
   Span(const Timeline& timeline, const TracePoint& point)

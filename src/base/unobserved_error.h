@@ -9,8 +9,7 @@
 
 namespace gradwire {
 
-/// Sits beside an error that waits to be read, and logs it if it is dropped unread: only then is it
-/// certain that nobody will. Any thread may drop it.
+/// A guard that logs an error on destruction if no caller retrieved it. Any thread may destroy it.
 class UnobservedError {
  public:
   UnobservedError() = default;
@@ -23,7 +22,7 @@ class UnobservedError {
   /// `what` has failed with `error`. Call it at most once.
   void hold(const Environment& env, std::string_view what, std::string_view error);
 
-  /// Somebody has the error, or has taken on the duty to report it. May come before `hold`.
+  /// A caller has the error, or will report it. May come before `hold`.
   void mark_observed() { observed_ = true; }
 
  private:

@@ -18,11 +18,11 @@ namespace gradwire {
 
 /// The barrier protocol among any subset of the workers. Thread-safe.
 ///
-/// The member with the lowest id leads. It counts each member's arrivals, so that the n-th of one
-/// meets the n-th of the others in a round, and it alone decides how a round ends.
+/// The member with the lowest id leads. It counts each member's arrivals, so that the n-th arrivals
+/// of all form a round, and it alone decides how a round ends.
 class Barriers {
  public:
-  /// Only arrivals with the same members, in any order, and the same topic meet.
+  /// The identity of a barrier: its members, in any order, and its topic.
   struct Id {
     std::vector<PeerId> members;
     uint64_t topic = 0;
@@ -38,7 +38,7 @@ class Barriers {
   /// If any member `has_more`, all get one new topic, under which they must go on. Else zero.
   uint64_t wait(Id barrier, Duration timeout, bool has_more = false);
 
-  /// Takes this worker's turn, and fails that round with `failure`.
+  /// Arrives at the next round, and fails that round with `failure`.
   void abandon(Id barrier, const Failure& failure);
 
   struct Wait {
@@ -75,7 +75,7 @@ class Barriers {
   };
   using Round = std::map<PeerId, Arrival>;
 
-  /// A meeting's rounds. It is forgotten whenever all members have been to all of them.
+  /// The rounds of one barrier. They are erased whenever all members have arrived at all of them.
   struct Series {
     std::map<PeerId, uint64_t> arrivals;
     uint64_t all_arrivals = 0;

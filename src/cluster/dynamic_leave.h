@@ -19,7 +19,7 @@ class DynamicLeave {
   /// Set when this worker may stop. Call it once.
   Event& begin();
 
-  /// Who is holding things up.
+  /// A worker that the leave still waits for.
   PeerId awaited();
 
  private:

@@ -22,7 +22,7 @@ struct Member {
   std::string name;
   /// For Network::connect.
   std::string address;
-  /// The host language's summary of the code that this worker has. The core does not read it.
+  /// The embedder's summary of the code that this worker has. The core does not read it.
   std::string program = {};
 
   /// A member must fit in the greeting of a link.

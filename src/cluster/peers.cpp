@@ -42,7 +42,7 @@ void Peers::start() {
 }
 
 void Peers::stop() {
-  network_.prepare_to_stop();  // before the Close messages, at which peers hang up
+  network_.prepare_to_stop();  // before the Close messages, at which peers close their links
   stopping_ = true;
   std::vector<PeerId> linked;
   {
@@ -100,7 +100,7 @@ Peers::Peer& Peers::peer(PeerId id) {
   throw ProtocolError(concat("there is no member ", id));
 }
 
-/// Keeps what it knows of that id already.
+/// Keeps the existing record, if that id has one.
 Peers::Peer& Peers::add(Member member) {
   const PeerId id = member.id;
   if (const auto found = peers_.find(id); found != peers_.end()) return found->second;
@@ -284,8 +284,8 @@ void Peers::on_closed(PeerId id, const Link& link, const std::string& reason) {
     const MutexLock lock(mutex_);
     Peer& ending = peers_.at(id);
     std::erase_if(ending.links, [&](const auto& each) { return each.get() == &link; });
-    // One that hangs up at this worker's Close lives, and no routine may tell others otherwise.
-    // `stop` runs them once nothing can be sent.
+    // A peer that disconnects at this worker's Close lives, and no callback may tell others
+    // otherwise. `stop` runs them once nothing can be sent.
     if (!ending.links.empty() || stopping_ || std::exchange(ending.lost, true)) return;
     std::erase(linked_, id);
   }

@@ -24,7 +24,7 @@ namespace gradwire {
 ///
 /// A link that breaks or stays silent ends that incarnation of the peer for this worker, for good.
 /// A layer that keeps state for a peer checks `is_lost` under its own lock before it adds any, and
-/// drops it in its `on_lost` routine, which runs after the peer's last frame.
+/// drops it in its `on_lost` callback, which runs after the peer's last frame.
 class Peers final : private Network::Listener, private FailureDetector::Links {
  public:
   Peers(const Environment& env, Network& network, MemberList member_list, Duration failure_timeout);
@@ -38,7 +38,7 @@ class Peers final : private Network::Listener, private FailureDetector::Links {
   void on_admitted(std::function<void(PeerId)> callback) { on_admitted_ = std::move(callback); }
 
   void start();
-  /// Closes all links, then runs the `on_lost` routines for every member, this one too.
+  /// Closes all links, then runs the `on_lost` callbacks for every member, this one too.
   void stop();
 
   const Member& self() const { return self_; }
@@ -100,7 +100,7 @@ class Peers final : private Network::Listener, private FailureDetector::Links {
     std::optional<std::string> end_reason = std::nullopt;
     bool lost = false;
     bool leaving = false;
-    /// How many of the directory's records it need not be told of.
+    /// How many of the directory's records the peer has been sent, or does not need.
     size_t records_sent = 0;
   };
 

@@ -13,7 +13,7 @@ namespace gradwire {
 /// The termination detection protocol that ends a fixed group gracefully.
 ///
 /// The lowest live rank probes everyone in rounds. A worker answers once it has begun to shut down
-/// and is idle, with its WorkTracker mark. A call keeps its caller busy until the reply is in, so
+/// and is idle, with its WorkTracker epoch. A call keeps its caller busy until the reply is in, so
 /// two equal rounds in a row mean that no work is left anywhere, in a queue or on a link.
 class Shutdown {
  public:
@@ -22,7 +22,7 @@ class Shutdown {
   /// Set when this worker may stop. Call it once.
   Event& begin();
 
-  /// Who is holding things up, as far as this worker knows.
+  /// A worker that the shutdown still waits for, as far as this worker knows.
   PeerId awaited();
 
  private:

@@ -6,8 +6,8 @@
 
 namespace gradwire {
 
-/// One worker's part in seeing inside a job. It answers on the thread that reads the question, so
-/// it needs neither a pool thread nor the GIL, and a graceful shutdown does not wait for it.
+/// One worker's status and trace services. They answer on the thread that reads the query, so they
+/// need neither a pool thread nor the GIL, and a graceful shutdown does not wait for them.
 class Observer {
  public:
   Observer(const Environment& env, Peers& peers, const StatusService::Sources& sources);

@@ -14,7 +14,7 @@
 namespace gradwire {
 namespace {
 
-/// Tells a descriptor from a later one with the same number.
+/// A device and an inode, which tell a descriptor from a later one with the same number.
 using Identity = std::pair<dev_t, ino_t>;
 
 std::optional<Identity> identity_of(int number) {

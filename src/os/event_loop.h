@@ -10,8 +10,8 @@ namespace gradwire {
 /// place that sees Asio, whose headers are slow to compile.
 class EventLoop {
  public:
-  /// Reports once when a descriptor is ready. For the loop's thread only. It does not own the
-  /// descriptor and must die before that closes; what it waits for is then dropped.
+  /// A one-shot readiness notification for a descriptor. For the loop's thread only. It does not
+  /// own the descriptor and must be destroyed before that closes, which drops its pending jobs.
   class Watch {
    public:
     Watch(EventLoop& loop, int descriptor);

@@ -36,7 +36,7 @@ PrivatizableMapping::~PrivatizableMapping() {
 }
 
 /// Grows and moves in separate calls, since a call that does both may fail after it has unmapped
-/// its target. Near `ulimit -v` it goes in pieces, and leaves one page as the next piece's seed.
+/// its target. Near `ulimit -v` it goes in pieces, and leaves one page as the next piece's tail.
 bool PrivatizableMapping::make_private() {
   if (tail_ == nullptr) return true;
   if (process_.inherited()) return false;

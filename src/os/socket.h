@@ -10,7 +10,7 @@
 
 struct sockaddr;  // NOLINT(readability-identifier-naming): the system's
 
-/// Sockets as gradwire uses them: non-blocking, closed on exec and on fork. Errors are IoErrors.
+/// Socket functions. All sockets are non-blocking, closed on exec and on fork. Errors are IoErrors.
 namespace gradwire {
 
 /// A name or a numeric address, as numeric addresses in the resolver's order.
@@ -31,10 +31,10 @@ void accept_only_loopback(int listener);
 uint16_t port_of(const Descriptor& socket);
 
 /// Listens under a name in the abstract namespace, which leaves no file behind and is visible to
-/// exactly the processes that share this host's network.
+/// exactly the processes in this network namespace.
 Descriptor listen_local(const std::string& name);
 
-/// Empty if nobody is waiting.
+/// Empty if no connection is waiting.
 Descriptor accept_connection(const Descriptor& listener);
 
 /// The text of the error when a connection fails as it does in an outage, and may succeed later.

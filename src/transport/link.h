@@ -76,7 +76,8 @@ class Link {
 /// One worker's transport, which dials and accepts its links. Thread-safe.
 class Network {
  public:
-  /// Its methods must not block, run user code or free a user's object.
+  /// The receiver of a network's events. Its methods must not block, run user code or free a user's
+  /// object.
   class Listener {
    public:
     virtual ~Listener() = default;

@@ -21,10 +21,10 @@ class PagePool : public std::enable_shared_from_this<PagePool> {
  public:
   Blob allocate(size_t size);
 
-  /// Gives back what has been idle since the call before.
+  /// Unmaps what has been idle since the call before.
   void trim();
 
-  /// Gives back what is idle, and from now on whatever becomes so.
+  /// Unmaps what is idle, and from now on whatever becomes so.
   void close();
 
  private:

@@ -28,7 +28,7 @@ struct RendezvousConfig {
 
   /// Takes `env://`, `tcp://HOST:PORT` or `file://PATH`. The rank and the world size come from the
   /// arguments, else from `?rank=R&world_size=N`, else from RANK and WORLD_SIZE, else from the
-  /// launcher, which may also stand in for MASTER_ADDR and MASTER_PORT.
+  /// launcher, which may also supply MASTER_ADDR and MASTER_PORT.
   static RendezvousConfig parse(const std::string& init_method, std::optional<int> rank,
                                 std::optional<int> world_size,
                                 const Variables& variables = environment);

@@ -167,8 +167,8 @@ std::string Rendezvous::explain_timeout(const Group& group) const {
   return reason;
 }
 
-/// The host must not take the store away, by exiting, from workers that have yet to read it.
-/// They may have died, so it waits only briefly here, where it cannot answer those that live.
+/// The store's worker must not take the store away, by exiting, from workers that have yet to read
+/// it. They may have died, so it waits only briefly here, where it cannot answer those that live.
 void Rendezvous::note_read(const Group& group) {
   if (!config_.path.empty()) return;
   const Readers readers{key_of(concat("readers/", group.start)), std::ssize(group.records),

@@ -12,8 +12,8 @@
 namespace gradwire {
 
 /// The start-up protocol by which workers find each other through the store. It keeps the store
-/// open while it lives, so that init_process_group can share it, but a fixed group has no more use
-/// for it.
+/// open while it lives, so that init_process_group can use it too, but a fixed group has no more
+/// use for it.
 class Rendezvous {
  public:
   using OpenStore = std::function<decltype(Store::open)>;
@@ -32,7 +32,7 @@ class Rendezvous {
   void keep_to_loopback() { store_->keep_to_loopback(); }
 
  private:
-  /// Counts, under `key`, the workers that know their group.
+  /// The counter, under `key`, of the workers that know their group.
   struct Readers {
     std::string key;
     int64_t count = 0;

@@ -9,7 +9,7 @@
 
 namespace gradwire {
 
-/// What one worker says of itself.
+/// One worker's reply to a status query: its counts, links and calls.
 struct StatusReport {
   struct Entry {
     /// These two name a call in the whole job. A backward pass has the number 0.
@@ -27,7 +27,7 @@ struct StatusReport {
   static StatusReport read(Reader& in);
 };
 
-/// Makes one row of what a call's two ends say of it. The oldest come first.
+/// Merges the caller's and the callee's entry for each call into one row. The oldest come first.
 std::vector<CallStatus> merge_calls(const std::vector<StatusReport>& reports);
 
 }  // namespace gradwire

@@ -17,7 +17,7 @@ class RpcServer;
 class Contexts;
 class References;
 
-/// Asks all workers what they are doing, and answers them. Thread-safe.
+/// The client and server of status queries. Thread-safe.
 class StatusService {
  public:
   struct Sources {
@@ -34,7 +34,7 @@ class StatusService {
   /// Waits until each worker has answered or is lost, or else for `timeout`.
   Status gather(Duration timeout);
 
-  /// This worker's own. It asks nobody.
+  /// This worker's own links. Sends no query.
   std::vector<LinkStatus> links();
 
  private:

@@ -7,8 +7,8 @@
 
 namespace gradwire {
 
-/// Turns the times of another worker's clock into this one's, from round trips to it. The fastest
-/// trip of each second counts, so it follows a clock that drifts. With none, it changes nothing.
+/// A map from another worker's clock to this one's, estimated from round trips. The fastest trip of
+/// each second counts, so the map follows drift. With no trips it is the identity.
 class ClockMap {
  public:
   /// The other clock showed `remote` between `asked` and `answered`. Trips must not overlap.
@@ -17,8 +17,8 @@ class ClockMap {
   /// Never turns a later time into an earlier one.
   TimePoint to_local(TimePoint remote) const;
 
-  /// Whether `other` explains these trips as well as it can know. Workers of one host share a
-  /// clock, and must share a map too: their messages are faster than two maps would agree.
+  /// Whether `other` explains these trips as well as it can know. Workers of one host have one
+  /// clock, and must have one map too: their messages are faster than two maps would agree.
   bool agrees_with(const ClockMap& other) const;
 
   /// The fastest round trip, which is twice the most that the map is wrong by there.

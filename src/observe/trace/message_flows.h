@@ -11,10 +11,10 @@
 
 namespace gradwire {
 
-/// Puts the tracks of a recording on one clock, and joins the two ends of each message.
+/// An index of a recording's messages, which joins each send to its receipt on one clock.
 class MessageFlows {
  public:
-  /// Its times count from the start of the trace, and are missing where nobody recorded them.
+  /// One message's times since the start of the trace. Those that were not recorded are empty.
   struct MessageFlow {
     uint64_t number = 0;
     std::optional<Duration> sent = std::nullopt;

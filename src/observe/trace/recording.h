@@ -10,7 +10,7 @@
 
 namespace gradwire {
 
-/// What one worker has sent for a trace.
+/// The events and clock samples of one worker in a trace.
 struct Track {
   std::string name;
   int32_t rank = 0;

@@ -13,8 +13,8 @@
 
 namespace gradwire {
 
-/// Has all workers record for this one's traces. It polls them ten times a second, which compares
-/// the clocks too, and so has nearly all that a worker did before it died. Thread-safe.
+/// The client of the trace protocol. It polls every worker for events ten times a second, which
+/// also compares the clocks, and so has nearly all that a worker did before it died. Thread-safe.
 class TraceCollector {
  public:
   TraceCollector(const Environment& env, Peers& peers);

@@ -18,8 +18,8 @@ class FileError : public Error {
   int code_;
 };
 
-/// Where a trace goes. It is opened first, so that a bad path fails before the work is done, but
-/// keeps what it holds until `replace`. All of these throw FileError.
+/// The output file of a trace. It is opened first, so that a bad path fails before the work is
+/// done, but keeps its contents until `replace`. All of these throw FileError.
 class TraceFile {
  public:
   explicit TraceFile(std::string path);

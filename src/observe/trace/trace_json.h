@@ -21,7 +21,7 @@ class Details {
   std::string json_;
 };
 
-/// Writes the Trace Event Format, which Perfetto and Chrome read. Any bytes may be given as text.
+/// A writer of the Trace Event Format, which Perfetto and Chrome read. Text may hold any bytes.
 class TraceJson {
  public:
   using Output = std::function<void(std::string_view)>;

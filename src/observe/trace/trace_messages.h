@@ -9,10 +9,10 @@
 #include "base/timeline.h"
 #include "protocol/message_type.h"
 
-/// What goes between the worker that writes a trace and those that record for it.
+/// The messages between a TraceCollector and the TraceRecorders.
 namespace gradwire {
 
-/// Tells a frame from all others between the same two workers.
+/// The identity of a frame among those between the same two workers.
 struct MessageName {
   MessageType kind = MessageType::kRequest;
   /// The call's number, or the pass.
@@ -27,8 +27,7 @@ struct MessageName {
   static MessageName from_prefix(std::string_view prefix);
 };
 
-/// A TracePoint, when and where it was made. The text of a frame's mark is the prefix that names
-/// it.
+/// A TracePoint with its time and thread. For a frame, the text is the prefix that names it.
 struct TraceEvent {
   bool begins = true;
   uint32_t thread = 0;
@@ -57,7 +56,7 @@ struct TracePoll {
   static TracePoll read(Reader& in);
 };
 
-/// Answers a poll with the events since the one before. A worker that stops sends the last unasked.
+/// The reply to a poll: the events since the one before. A worker that stops sends one unasked.
 struct TraceBatch {
   uint64_t trace = 0;
   bool is_last = false;

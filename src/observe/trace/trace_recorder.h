@@ -11,8 +11,8 @@
 
 namespace gradwire {
 
-/// Keeps this worker's marks until the workers that are tracing it fetch them. It listens to the
-/// timeline only while there are any. Thread-safe.
+/// The server of the trace protocol. It buffers this worker's trace points until a collector polls,
+/// and listens to the timeline only while a trace runs. Thread-safe.
 class TraceRecorder final : private Timeline::Listener {
  public:
   /// Of one worker's events in one trace. A call takes about 200 bytes at either end.

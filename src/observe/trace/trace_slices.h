@@ -5,7 +5,7 @@
 
 namespace gradwire {
 
-/// Writes each worker as a process, with its marks paired into the slices that
+/// Writes each worker as a process, with its trace points paired into the slices that
 /// docs/guide/observing.md lists. What began before the trace is left out, and what outlasts it is
 /// cut at its end.
 void write_trace(const Recording& recording, TraceJson& json);

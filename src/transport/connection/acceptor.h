@@ -10,7 +10,7 @@
 namespace gradwire {
 
 /// A listening socket and its pending handshakes. It bounds them in number and time, so that
-/// strangers can neither exhaust the worker nor keep its peers out. For the I/O thread only.
+/// outsiders can neither exhaust the worker nor keep its peers out. For the I/O thread only.
 class Acceptor {
  public:
   using Begin = std::function<std::unique_ptr<Handshake>(Descriptor, Handshake::Callbacks)>;

@@ -119,7 +119,7 @@ std::shared_ptr<Link> SocketNetwork::connect(PeerId peer, const std::string& add
   return link;
 }
 
-/// Whether a peer shares this host is settled by trying, which no hostname can get wrong.
+/// Whether a peer is on this host is settled by trying, which no hostname can get wrong.
 void SocketNetwork::dial(const std::shared_ptr<StreamLink>& link, const Address& address,
                          Medium medium) {
   const std::string& host = address.host.empty() ? settings_.master : address.host;

@@ -26,7 +26,7 @@ class SocketNetwork final : public Network, public Poller, private StreamLink::O
     Duration handshake_timeout = std::chrono::seconds(30);
     /// What to dial for a peer on the master's host.
     std::string master = {};
-    /// Someone else closes a link that is silent for so long. Zero if nobody does.
+    /// The failure detector closes a link that is silent for so long. Zero if it never does.
     Duration longest_outage = {};
   };
   struct Address {
@@ -60,7 +60,7 @@ class SocketNetwork final : public Network, public Poller, private StreamLink::O
   struct Entry {
     std::shared_ptr<StreamLink> link;
     std::unique_ptr<Handshake> dialing = nullptr;
-    /// Says where it dials, until the link is up.
+    /// Names the address that does not answer, until the link is up.
     std::string dial_error = {};
   };
 

@@ -14,8 +14,8 @@
 #include "transport/blob_source.h"
 
 /// Long-lived shared blocks for large blobs. The sender copies into one, and the receiver's tensor
-/// uses it in place. A word at the block's start says who has it, so giving it back takes no
-/// message. New and retired blocks are announced on the link's Unix socket.
+/// uses it in place. A word at the block's start says which end owns the block, so a release takes
+/// no message. New and retired blocks are announced on the link's Unix socket.
 ///
 /// Either end may do without a block. A sender that has none streams the blob, and a receiver that
 /// has not mapped one asks the sender to stream its bytes.

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string_view>
 
-/// How frames lie in a stream.
+/// The encoding of frames in a stream.
 ///
 /// A frame record is a RecordHeader, a BlobEntry per blob, the head, and the inline blobs. Chunk
 /// records follow later, between other frames, and fill the chunked blobs in the order announced.

@@ -46,7 +46,7 @@ class Stream {
     throw ProtocolError("this link has no shared memory");
   }
 
-  /// Gives back memory that has been idle since the call before. Any thread may call it.
+  /// Unmaps memory that has been idle since the call before. Any thread may call it.
   virtual void trim() {}
 };
 

@@ -15,11 +15,11 @@
 
 namespace gradwire {
 
-/// A Link over any Stream. Senders write on their own threads, and whichever thread hears of
+/// A Link over any Stream. Senders write on their own threads, and whichever thread notices
 /// incoming bytes first reads them; the I/O thread only picks up what they leave.
 class StreamLink final : public Link, public std::enable_shared_from_this<StreamLink> {
  public:
-  /// Its methods are those of Network::Listener, with the same rules.
+  /// The link's network. Its methods have the rules of Network::Listener.
   class Owner {
    public:
     virtual ~Owner() = default;

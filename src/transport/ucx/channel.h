@@ -15,7 +15,7 @@
 
 namespace gradwire::ucx {
 
-/// The state that all the channels of one worker share.
+/// The state that is common to all the channels of one worker.
 struct ChannelContext {
   Network& network;
   Fabric& fabric;
@@ -29,7 +29,7 @@ struct ChannelContext {
   std::atomic<bool> stopping = false;
 };
 
-/// The UCX connection to one peer, which all the links to it share. It is up once a probe has
+/// The UCX connection to one peer, common to all the links to that peer. It is up once a probe has
 /// crossed each way; until then, and after a failure, frames take the link. Thread-safe.
 class Channel : public std::enable_shared_from_this<Channel> {
  public:

@@ -19,7 +19,7 @@ namespace gradwire::ucx {
 /// order.
 class Fabric {
  public:
-  /// A send and a receive meet by their numbers, which are below kNumbers.
+  /// The buffer of one send or receive. The two match by `number`, which is below kNumbers.
   struct Piece {
     uint64_t number = 0;
     std::span<char> bytes;

@@ -19,7 +19,7 @@ static_assert(kMaxPeers - 1 <= kWholeTag / Fabric::kNumbers);
 /// How often UCX is driven before other jobs get a turn.
 constexpr int kProgressBudget = 64;
 /// UCX refuses to sleep while a peer's queue is full, which a dead peer's is for ever. After so
-/// many turns in vain the engine naps, and for longer if nobody waits.
+/// many idle rounds the engine backs off, and for longer if no operation is pending.
 constexpr int kIdleRounds = 256;
 constexpr Duration kShortestBackoff = std::chrono::milliseconds(1);
 constexpr Duration kLongestBackoff = std::chrono::seconds(1);

@@ -32,7 +32,7 @@ class UcpContext {
   static std::vector<std::string> warnings_in(const LogCapture& log);
 
  private:
-  /// UCX's own thread is missing in a child that was forked while it ran.
+  /// A guard that refuses UCX in a child that was forked while UCX ran, and so lacks its thread.
   struct ForkGuard {
     ForkGuard();
     ForkGuard(const ForkGuard&) = delete;

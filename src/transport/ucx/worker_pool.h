@@ -15,7 +15,7 @@ namespace gradwire::ucx {
 ///
 /// In UCX's shared memory, all senders to a UCP worker write to one queue, and one that is stopped
 /// or killed between taking a slot and filling it blocks the rest. So each peer on this machine
-/// gets an engine of its own. Networks have no such flaw, and the other peers share one.
+/// gets an engine of its own. Networks have no such flaw, and the other peers use a common one.
 class WorkerPool {
  public:
   /// Throws Error, with what UCX had to say.
@@ -42,7 +42,7 @@ class WorkerPool {
   ProgressEngine common_{context_, loop_};
   const std::string machine_;
   std::unordered_map<PeerId, std::unique_ptr<ProgressEngine>> local_engines_;
-  std::unordered_map<PeerId, std::string> refused_;  // why these neighbours got no engine
+  std::unordered_map<PeerId, std::string> refused_;  // why these local peers got no engine
   std::list<std::unique_ptr<ProgressEngine>> closing_;
   std::list<std::unique_ptr<ProgressEngine>> unreached_;  // the oldest first
 };

@@ -6,7 +6,7 @@
 namespace gradwire::simulation {
 namespace {
 
-/// Each peer hangs up at the first frame, before the sender takes its next step.
+/// A network whose peers disconnect at the first frame, before the sender takes its next step.
 class ClosingNetwork final : public Network {
  public:
   bool stopped = false;
@@ -36,7 +36,7 @@ class ClosingNetwork final : public Network {
   Listener* listener_ = nullptr;
 };
 
-TEST(Stopping, APeerThatHangsUpAtTheCloseMessageIsNotLostWhileOthersCouldBeToldSo) {
+TEST(Stopping, APeerThatDisconnectsAtTheCloseMessageIsNotLostWhileOthersCouldBeToldSo) {
   SimFixture fixture(3, false, {});
   ClosingNetwork network;
   Peers peers(fixture.create(0).env(), network, {0, fixture.members}, Duration::zero());

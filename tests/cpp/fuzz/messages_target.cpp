@@ -1,4 +1,4 @@
-// Every kind of message, with its attachments, fed to a real worker that is busy with calls,
+// Every kind of message, with its extensions, fed to a real worker that is busy with calls,
 // references and backward passes. An input is a script: what arrives, and what the worker does.
 #include <ATen/ops/ones.h>
 
@@ -181,7 +181,7 @@ class Program {
   at::Tensor result_;
 };
 
-/// Stands in for a peer, and hears nothing.
+/// A fake peer's listener, which drops everything.
 struct NullListener final : Network::Listener {
   bool on_accept(PeerId, std::string_view, std::shared_ptr<Link>) override { return true; }
   void on_frame(PeerId, Frame) override {}
@@ -269,7 +269,7 @@ struct Command {
   PeerId peer = kTarget;
 };
 
-/// What the victim does and receives while three real workers follow `commands`.
+/// What the target does and receives while three real workers follow `commands`.
 std::string record(bool dynamic, const std::vector<Command>& commands) {
   std::vector<Step> steps;
   SimFixture fixture(kWorkers, dynamic, echo);
@@ -290,7 +290,7 @@ std::string record(bool dynamic, const std::vector<Command>& commands) {
   return script_of(dynamic, steps);
 }
 
-/// Rounds that the victim leads: two that are given up, and one that a death ends.
+/// Rounds that the target leads: two that are given up, and one that a death ends.
 std::string barrier_script() {
   std::vector<Step> steps;
   enum : uint8_t { kArrive, kAbandon, kGiveUp };
@@ -348,7 +348,7 @@ std::vector<std::string> seeds() {
   Failure{Failure::Kind::kRemote, "it failed", "w1", "pickled"}.write(failure.put(uint64_t{1}));
   seeds.push_back(script_of(false, {{kCall, 1}, {kSend, 1, failure.take()}}));
   seeds.push_back(barrier_script());
-  // Whatever kinds these plays lack.
+  // Whatever kinds these scenarios lack.
   for (uint8_t kind = 0; kind <= static_cast<uint8_t>(kLastMessageType); ++kind) {
     const Step unchecked{kSendUnchecked, 1,
                          message(MessageType{kind}).take() + std::string(40, '\0')};

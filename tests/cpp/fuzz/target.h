@@ -11,7 +11,7 @@
 /// with libFuzzer, and the ordinary tests run all of them on their seeds.
 namespace gradwire::fuzz {
 
-/// A broken promise. It is no gradwire::Error, so nothing takes it for a refusal.
+/// A violated invariant. It is no gradwire::Error, so nothing takes it for a refusal.
 struct Finding {
   std::string promise;
 };

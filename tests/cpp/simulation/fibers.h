@@ -10,8 +10,8 @@
 
 namespace gradwire::simulation {
 
-/// Lets jobs block, as a backward pass does. Each has a thread, but runs only while whoever started
-/// or resumed it stands still, so the simulation stays as repeatable as on one thread.
+/// Cooperative threads for jobs that block, as a backward pass does. Each runs only while the
+/// thread that started or resumed it waits, so the simulation stays as repeatable as on one thread.
 class Fibers {
  public:
   /// Returns when `job` has ended or waits. Every job must end before this object does.

@@ -6,7 +6,7 @@
 
 namespace gradwire::simulation {
 
-/// What one worker asked of the store.
+/// Counters of one worker's requests to the store.
 struct StoreTraffic {
   size_t requests = 0;
   size_t bytes_read = 0;

@@ -6,7 +6,7 @@
 
 namespace gradwire::simulation {
 
-/// How one worker of a large job fared. Messages are those that it sent.
+/// The results of one worker of a large job. Messages are those that it sent.
 struct Outcome {
   StoreTraffic store;
   size_t links_after_start = 0;

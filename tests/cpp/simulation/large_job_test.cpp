@@ -16,7 +16,7 @@ void check_job_of(size_t size) {
     ASSERT_EQ(each.links_after_start, 0);
     ASSERT_EQ(each.messages_of_start, 0);
     ASSERT_EQ(each.links_after_training, 2);
-    // Rank 0 sends everyone two probes, a stop and a goodbye, and the others answer.
+    // Rank 0 sends everyone two probes, a stop and a close, and the others answer.
     ASSERT_LE(each.links_of_shutdown, rank == 0 ? size - 1 : 3);
     ASSERT_LE(each.messages_of_shutdown, rank == 0 ? 4 * (size - 1) : 6);
   }

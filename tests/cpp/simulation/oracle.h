@@ -14,7 +14,7 @@ namespace gradwire::simulation {
 
 class Actor;
 
-/// What really happened in one run, to hold against what the workers believe.
+/// The true history of one run, against which the workers' states are checked.
 struct Oracle {
   struct CallRecord {
     int runs = 0;
@@ -25,7 +25,7 @@ struct Oracle {
     if (!kept && violation.empty()) violation = invariant;
   }
 
-  /// The first promise that was not kept.
+  /// The first invariant that was violated.
   std::string violation;
 
   std::vector<std::shared_ptr<Actor>> actors;  // by id
@@ -37,7 +37,7 @@ struct Oracle {
   std::deque<CallRecord> calls;  // by ticket
   std::set<GlobalId> live_contexts;
   size_t live_values = 0;
-  /// How often each kind of thing came to pass.
+  /// How often each kind of event occurred.
   std::map<std::string, size_t> seen;
 };
 

@@ -99,7 +99,7 @@ class Scenario {
 
   void plan_faults() {
     for (size_t count = 1 + world_.below(2); count > 0; --count) {
-      // Some strike late, during the shutdown.
+      // Some come late, during the shutdown.
       world_.after(world_.up_to(span_ + (world_.one_in(3) ? 50ms : 0ms)), [this] {
         if (!world_.one_in(5)) return any_actor().kill(world_.one_in(4));
         oracle_.partitioned = true;
@@ -192,7 +192,7 @@ TEST(Simulation, EveryInvariantHoldsUnderDelaysStallsAndKills) {
     }
     if (violation.empty()) continue;
     ++failures;
-    ADD_FAILURE() << "seed " << seed << " breaks the promise that " << violation;
+    ADD_FAILURE() << "seed " << seed << " violates the invariant that " << violation;
   }
 }
 

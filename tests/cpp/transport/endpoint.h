@@ -45,7 +45,7 @@ inline bool ucx_comes_up(const Link& link) {
   return eventually([&] { return link.kind().ends_with("+ucx"); });
 }
 
-/// One worker's network, on loopback, and what it hears.
+/// One worker's network, on loopback, with a listener that records its events.
 class Endpoint final : public Network::Listener {
  public:
   /// `kind` is "shm", "tcp" or "tls". With a `fabric`, that network is wrapped in UCX.

@@ -84,7 +84,7 @@ TEST_P(Links, KeepEachThreadsFramesWithoutBlobsInOrder) {
   }
 }
 
-/// Stands for a device: its bytes are only to be had a piece at a time, in one buffer.
+/// A fake device: its bytes are only to be had a piece at a time, in one buffer.
 class PiecewiseSource final : public BlobSource {
  public:
   explicit PiecewiseSource(std::string bytes) : bytes_(std::move(bytes)) {}

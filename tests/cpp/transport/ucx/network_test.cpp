@@ -122,7 +122,7 @@ class PlainSource final : public BlobSource {
   const std::string decoy_;
 };
 
-/// A worker's network, with UCX behind a Tap.
+/// A worker's network, with UCX behind an InstrumentedFabric.
 struct Side {
   Side(PeerId self, std::string_view kind, Duration timeout,
        AllocateOnDevice allocate = allocate_plainly,
