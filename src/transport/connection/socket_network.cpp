@@ -211,9 +211,8 @@ bool SocketNetwork::poll() {
 
 void SocketNetwork::clean_up() {
   const TimePoint now = Clock::now();
-  if (doorbell_poller_)
-    doorbell_poller_
-        ->poll();  // a peer may have stopped between setting a shared slot and signalling
+  // A peer may have stopped between setting its bit in the doorbell and signalling.
+  if (doorbell_poller_) doorbell_poller_->poll();
   pages_->trim();
   for (auto& [link, entry] : links_) link->trim();
   for (Acceptor& acceptor : acceptors_) acceptor.expire(now - settings_.handshake_timeout);

@@ -80,7 +80,7 @@ TEST_F(Observing, AWorkerStopsRecordingWhenItsShareOfMemoryIsFull) {
   size_t kept = 0;
   for (const std::string& batch : recording.tracks.at(1).batches) {
     bytes += batch.size();
-    for (Reader in(batch); !in.at_end(); ++kept) ASSERT_EQ(TraceEvent::read(in).mark.id, kept);
+    for (Reader in(batch); !in.at_end(); ++kept) ASSERT_EQ(TraceEvent::read(in).point.id, kept);
   }
   EXPECT_LE(bytes, TraceRecorder::kMostBytes);
   EXPECT_GT(bytes, TraceRecorder::kMostBytes - 1000);
