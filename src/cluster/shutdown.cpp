@@ -15,7 +15,6 @@ Shutdown::Shutdown(Peers& peers, WorkTracker& work_tracker)
     const auto epoch = in.get<uint64_t>();
     update([&] {
       mutex_.assume_held();
-
       if (unreported_.erase(from) != 0) epochs_[from] = epoch;
     });
   });
