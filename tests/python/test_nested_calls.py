@@ -18,6 +18,7 @@ BOUND = 1024
 BURST = 2 * BOUND
 arrivals = []
 arrivals_lock = threading.Lock()
+burst_is_made = threading.Event()
 
 
 def bounce(hops):
@@ -27,8 +28,13 @@ def bounce(hops):
     return rpc.rpc_sync(1 - rpc.get_worker_info().id, bounce, (hops - 1,))
 
 
+def bounce_after_the_burst():
+    burst_is_made.wait()
+    return bounce(1)
+
+
 def bounce_with(_ballast):
-    return bounce(2)
+    return rpc.rpc_sync("w0", bounce_after_the_burst)
 
 
 def bounce_in_callback(hops):
@@ -83,6 +89,7 @@ def test_a_burst_of_nested_calls_completes_within_the_bound(function):
 def test_inner_calls_are_not_held_back_behind_a_burst_that_fills_the_flow_control_window():
     ballast = bytes(MIB // 32)
     futures = [rpc.rpc_async("w1", bounce_with, (ballast,), timeout=0) for _ in range(BURST)]
+    burst_is_made.set()
     assert max(future.wait() for future in futures) < BOUND
 
 
