@@ -60,7 +60,7 @@ bool uses_device_threads(const LocalSubgraph& part) {
 }
 
 TracePoint mark_of_task(int task) {
-  return {TracePoint::Kind::kLinkedBackward, 0, static_cast<uint64_t>(task)};
+  return {TracePoint::Kind::kEngineDrivenBackward, 0, static_cast<uint64_t>(task)};
 }
 
 /// Gives a stopped pass's failure the form that the user's own engine call should throw.

@@ -2,16 +2,16 @@
 
 #include <cstddef>
 #include <deque>
-#include <mutex>
 #include <string>
 
 #include "base/embedder.h"
+#include "base/mutex.h"
 #include "base/scheduler.h"
 
 namespace gradwire {
 
-/// Takes messages from any thread, the I/O thread too, and hands them to the Embedder on a pool
-/// thread, in order. What does not fit while the Embedder is busy is counted instead.
+/// A bounded queue of log messages. Any thread may add one, and a pool thread passes them to the
+/// Embedder in order. What does not fit while the Embedder is busy is counted instead.
 class Log {
  public:
   static constexpr size_t kMostWaiting = 1000;
@@ -34,10 +34,10 @@ class Log {
   Scheduler& scheduler_;
   Embedder& embedder_;
 
-  std::mutex mutex_;  // guards everything below
-  std::deque<Entry> waiting_;
-  size_t left_out_ = 0;
-  bool draining_ = false;
+  Mutex mutex_;
+  std::deque<Entry> waiting_ GUARDED_BY(mutex_);
+  size_t left_out_ GUARDED_BY(mutex_) = 0;
+  bool draining_ GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace gradwire

@@ -7,7 +7,7 @@
 
 namespace gradwire {
 
-/// Lets a thread that would otherwise wait receive messages itself, which saves two hand-offs.
+/// The interface by which a waiting thread receives messages itself, saving two hand-offs.
 class Poller {
  public:
   virtual ~Poller() = default;
@@ -20,7 +20,7 @@ class Poller {
   virtual bool poll() = 0;
 };
 
-/// Learns whether one kind of wait is worth a long spin. Thread-safe.
+/// The adaptive spin time for one kind of wait. Thread-safe.
 ///
 /// Waking a thread on a core that went idle costs about 100 µs, which matters to a wait of a
 /// millisecond and not to one of ten. So spins are long only while such waits keep coming.
@@ -36,7 +36,8 @@ class SpinPolicy {
   std::atomic<int> long_spins_left_ = 0;
 };
 
-/// Polls for a while before a thread goes to sleep, unless the cores are needed elsewhere.
+/// A busy-wait loop that polls before a thread goes to sleep, unless the cores are needed
+/// elsewhere.
 class Spinner {
  public:
   /// Under a CPU quota even an idle core costs the job, so there every spin is short.
@@ -45,20 +46,20 @@ class Spinner {
   /// Whether `done` became true within about `limit` from `start`.
   template <class Done>
   bool spin_until(const Done& done, TimePoint start, Duration limit) {
-    Turn turn(*this, start, limit);
+    Spin spin(*this, start, limit);
     while (!done()) {
-      if (!turn.step()) return done();
+      if (!spin.step()) return done();
     }
     return true;
   }
 
  private:
-  class Turn {
+  class Spin {
    public:
-    Turn(Spinner& spinner, TimePoint start, Duration limit);
-    Turn(const Turn&) = delete;
-    Turn& operator=(const Turn&) = delete;
-    ~Turn();
+    Spin(Spinner& spinner, TimePoint start, Duration limit);
+    Spin(const Spin&) = delete;
+    Spin& operator=(const Spin&) = delete;
+    ~Spin();
 
     /// Polls once. False when it is time to sleep.
     bool step();
@@ -67,16 +68,16 @@ class Spinner {
     Spinner& spinner_;
     const TimePoint start_;
     Duration limit_;
-    Duration given_away_{};
+    Duration yielded_{};
     bool admitted_ = false;
     uint32_t steps_ = 0;
   };
 
   Poller& poller_;
-  const int max_turns_;
+  const int max_spins_;
   const Duration longest_spin_;
-  std::atomic<int> turns_ = 0;
-  std::atomic<TimePoint> crowded_until_{};
+  std::atomic<int> spins_ = 0;
+  std::atomic<TimePoint> contended_until_{};
 };
 
 }  // namespace gradwire

@@ -15,41 +15,49 @@ constexpr Duration kStartDelay = 100us;
 constexpr Duration kIdleThreadLife = 10s;
 constexpr Duration kInterruptCheckInterval = 50ms;
 constexpr Duration kStallCheckInterval = 50ms;
-/// The stall timeout when every thread waits and no other is to be had.
-constexpr Duration kDeadlockTimeout = 1s;
+/// How long the pool keeps to the threads that it has after the system refused one.
+constexpr Duration kThreadErrorLife = 20s;
 
-struct Membership {
+struct CurrentJob {
   ThreadPool* pool = nullptr;
   const Lane* lane = nullptr;
 };
 /// Set while this thread runs a job and counts as running.
-thread_local Membership current;
+thread_local CurrentJob current;
 
 }  // namespace
 
-/// Takes the calling thread out of its pool's count of running jobs.
-class ThreadPool::Waiting {
+/// A guard that takes the calling thread out of its pool's count of running jobs.
+class ThreadPool::WaitGuard {
  public:
-  Waiting() : left_(std::exchange(current, {})) {
-    if (left_.pool == nullptr) return;
-    const std::lock_guard lock(left_.pool->mutex_);
-    left_.pool->queue_.count_running(*left_.lane, -1);
-    left_.pool->ensure_searcher();
+  WaitGuard() : job_(std::exchange(current, {})) {
+    if (job_.pool == nullptr) return;
+    const MutexLock lock(job_.pool->mutex_);
+    job_.pool->queue_.count_running(*job_.lane, -1);
+    job_.pool->ensure_searcher();
   }
-  Waiting(const Waiting&) = delete;
-  Waiting& operator=(const Waiting&) = delete;
+  WaitGuard(const WaitGuard&) = delete;
+  WaitGuard& operator=(const WaitGuard&) = delete;
 
   // Takes the slot back even if all are taken: the job may hold a lock that their holders want.
-  ~Waiting() {
-    current = left_;
-    if (left_.pool == nullptr) return;
-    const std::lock_guard lock(left_.pool->mutex_);
-    left_.pool->queue_.count_running(*left_.lane, +1);
+  ~WaitGuard() {
+    current = job_;
+    if (job_.pool == nullptr) return;
+    const MutexLock lock(job_.pool->mutex_);
+    job_.pool->queue_.count_running(*job_.lane, +1);
   }
 
  private:
-  const Membership left_;
+  const CurrentJob job_;
 };
+
+ThreadPool::Settings ThreadPool::Settings::for_calls(size_t slots, Duration call_timeout) {
+  constexpr Duration kLongest = 30min;
+  if (call_timeout <= Duration::zero() || call_timeout > kLongest) call_timeout = kLongest;
+  return {.slots = slots,
+          .stall_timeout = std::max<Duration>(call_timeout / 3, 20s),
+          .deadlock_timeout = std::max<Duration>(call_timeout / 5, 1s)};
+}
 
 ThreadPool::ThreadPool(const Settings& settings, Timer timer, Spinner& spinner, Embedder& embedder)
     : settings_(settings),
@@ -59,7 +67,7 @@ ThreadPool::ThreadPool(const Settings& settings, Timer timer, Spinner& spinner, 
       queue_(settings.slots, settings.max_threads) {}
 
 void ThreadPool::post(Lane lane, Job job, uint32_t depth, Refusal refuse) {
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (stopped_) {
     lock.unlock();
     run(std::move(job));
@@ -72,18 +80,18 @@ void ThreadPool::post(Lane lane, Job job, uint32_t depth, Refusal refuse) {
 bool ThreadPool::wait(Event& event, TimePoint deadline) {
   if (event.is_set()) return true;
   const bool holds_thread = is_pool_thread();
-  const uint64_t evictions = evictions_;
-  const Waiting waiting;
+  const uint64_t aborts = wait_aborts_;
+  const WaitGuard waiting;
   const TimePoint start = Clock::now();
   const Duration spin_time = std::min(wait_spin_.spin_time(), deadline - start);
   if (!spinner_.spin_until([&] { return event.is_set(); }, start, spin_time)) {
     while (!event.sleep_until(std::min(deadline, Clock::now() + kInterruptCheckInterval))) {
       if (Clock::now() >= deadline) return false;
       embedder_.check_interrupt();
-      if (evictions_ == evictions) continue;
+      if (wait_aborts_ == aborts) continue;
       // With no thread at all, what a user's thread waits for may be among the starving jobs.
-      const std::lock_guard lock(mutex_);
-      if (holds_thread || threads_.empty()) throw Error("a wait was ended: " + eviction_reason_);
+      const MutexLock lock(mutex_);
+      if (holds_thread || threads_.empty()) throw Error("a wait was ended: " + wait_abort_reason_);
     }
   }
   wait_spin_.note_wait(Clock::now() - start);
@@ -95,13 +103,13 @@ bool ThreadPool::is_pool_thread() const {
 }
 
 void ThreadPool::stop(Duration grace) {
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   stopping_ = true;
-  ++news_;
+  ++queue_version_;
   for (Thread* sleeper : sleepers_) sleeper->wake.notify_one();
   const size_t own_threads = is_pool_thread() ? 1 : 0;
   thread_exited_.wait_until(lock, deadline_after(Clock::now(), grace),
-                            [&] { return threads_.size() <= own_threads; });
+                            [&]() REQUIRES(mutex_) { return threads_.size() <= own_threads; });
   stopped_ = true;
   for (Thread& thread : threads_) thread.handle.detach();
   Threads exited = std::exchange(exited_, {});
@@ -112,7 +120,7 @@ void ThreadPool::stop(Duration grace) {
 void ThreadPool::ensure_searcher() {
   if (queue_.is_crowded()) schedule_stall_check();
   if (queue_.next() == nullptr) return;
-  ++news_;
+  ++queue_version_;
   if (searching_ > 0) {
     if (standby_ != nullptr && queue_.running() == 0) standby_->wake.notify_one();
     return;
@@ -120,7 +128,7 @@ void ThreadPool::ensure_searcher() {
   if (!sleepers_.empty()) {
     Thread* sleeper = sleepers_.back();
     sleepers_.pop_back();
-    sleeper->called = true;
+    sleeper->notified = true;
     ++searching_;
     sleeper->wake.notify_one();
     return;
@@ -134,7 +142,7 @@ void ThreadPool::add_thread() {
   try {
     thread->handle = std::thread([this, thread, owner = owner_.lock()] {
       embedder_.run_thread([&] { work(thread); });
-      Lock lock(mutex_);
+      MutexLock lock(mutex_);
       if (stopped_) return;
       Threads earlier = std::exchange(exited_, {});
       exited_.splice(exited_.end(), threads_, thread);
@@ -160,9 +168,9 @@ void ThreadPool::schedule_stall_check() {
 
 /// Runs on the I/O thread, while jobs lack threads and for a while after the system refused one.
 void ThreadPool::check_for_stall() {
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   stall_check_scheduled_ = false;
-  if (!thread_error_.empty() && Clock::now() - thread_error_time_ > settings_.stall_timeout) {
+  if (!thread_error_.empty() && Clock::now() - thread_error_time_ > kThreadErrorLife) {
     thread_error_.clear();
     queue_.set_threads(settings_.max_threads);
   }
@@ -172,23 +180,23 @@ void ThreadPool::check_for_stall() {
   const bool has_free_thread = searching_ > 0 || !sleepers_.empty();
   Duration timeout = settings_.stall_timeout;
   if (!has_free_thread && !thread_error_.empty() && queue_.running() == 0) {
-    timeout = std::min(timeout, kDeadlockTimeout);
+    timeout = settings_.deadlock_timeout;
   }
   JobQueue::Level* stalled =
       queue_.find_stall(has_free_thread, static_cast<int>(timeout / kStallCheckInterval));
-  if (stalled == nullptr) return ensure_searcher();  // a share may have risen
+  if (stalled == nullptr) return ensure_searcher();  // a quota may have risen
 
-  const std::string reason = describe_shortage();
+  const std::string reason = describe_shortage(timeout);
   std::vector<JobQueue::Entry> refused;
   if (!queue_.take_refusable(*stalled, refused)) {
-    eviction_reason_ = reason;
-    ++evictions_;
+    wait_abort_reason_ = reason;
+    ++wait_aborts_;
   }
   lock.unlock();
   for (const JobQueue::Entry& entry : refused) entry.refuse("it was not started: " + reason);
 }
 
-std::string ThreadPool::describe_shortage() const {
+std::string ThreadPool::describe_shortage(Duration waited) const {
   const std::string cause =
       thread_error_.empty()
           ? concat("its limit is ", settings_.max_threads, ", or ", limits::kThreadsPerSlot,
@@ -196,20 +204,22 @@ std::string ThreadPool::describe_shortage() const {
           : concat("the system refuses another (", thread_error_,
                    "; see ulimit -u, ulimit -v and the container's limit on pids)");
   return concat("this worker is out of threads. It has ", threads_.size(), ", and ", cause,
-                ". A function or callback keeps its thread while it waits for a nested call. "
-                "Raise the limit, make fewer such calls at once, or return a future from an "
-                "async_execution function, which holds no thread");
+                ". None came free within ", to_milliseconds(waited),
+                " ms, which grows with the option rpc_timeout. A function or callback keeps its "
+                "thread while it waits for a nested call. Raise the limit, make fewer such calls "
+                "at once, or return a future from an async_execution function, which holds no "
+                "thread");
 }
 
 void ThreadPool::work(Threads::iterator self) {
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   Duration last_job{};
   bool may_spin = false;
   for (;;) {
     if (JobQueue::Level* level = queue_.next()) {
       const TimePoint overdue = last_start_ + kStartDelay;
       if (queue_.running() == 0 || last_job >= kStartDelay || Clock::now() >= overdue) {
-        last_job = run_next(*self, *level, lock);
+        last_job = run_next(*self, *level);
         may_spin = true;
         continue;
       }
@@ -221,7 +231,7 @@ void ThreadPool::work(Threads::iterator self) {
         continue;
       }
     } else if (may_spin && !spinning_ && !stopping_) {
-      may_spin = spin(lock);
+      may_spin = spin();
       continue;
     }
     last_job = {};
@@ -229,22 +239,22 @@ void ThreadPool::work(Threads::iterator self) {
   }
 }
 
-Duration ThreadPool::run_next(Thread& self, JobQueue::Level& level, Lock& lock) {
+Duration ThreadPool::run_next(Thread& self, JobQueue::Level& level) {
   self.lane = level.lane;
   --searching_;
   const TimePoint start = last_start_ = Clock::now();
   if (queue_.running() == 0) job_spin_.note_wait(start - last_end_);
   JobQueue::Entry entry = queue_.start(level);
   ensure_searcher();
-  lock.unlock();
-
-  current = {this, &self.lane};
-  entry.refuse = nullptr;
-  run(std::move(entry.job));
-  current = {};
-
-  const TimePoint end = Clock::now();
-  lock.lock();
+  TimePoint end;
+  {
+    const ScopedUnlock<Mutex> unlocked(mutex_);
+    current = {this, &self.lane};
+    entry.refuse = nullptr;
+    run(std::move(entry.job));
+    current = {};
+    end = Clock::now();
+  }
   last_end_ = end;
   queue_.finish(level);
   ++searching_;
@@ -259,29 +269,31 @@ void ThreadPool::run(Job job) {
   }
 }
 
-bool ThreadPool::spin(Lock& lock) {
+bool ThreadPool::spin() {
   spinning_ = true;
-  const uint64_t seen = news_;
+  const uint64_t seen = queue_version_;
   const TimePoint start = last_end_;
-  lock.unlock();
-  const bool found =
-      spinner_.spin_until([&] { return news_ != seen; }, start, job_spin_.spin_time());
-  lock.lock();
+  bool found = false;
+  {
+    const ScopedUnlock<Mutex> unlocked(mutex_);
+    found =
+        spinner_.spin_until([&] { return queue_version_ != seen; }, start, job_spin_.spin_time());
+  }
   spinning_ = false;
   return found;
 }
 
 /// False if the thread should exit.
-bool ThreadPool::sleep(Thread& self, Lock& lock) {
+bool ThreadPool::sleep(Thread& self, MutexLock& lock) {
   --searching_;
-  self.called = false;
+  self.notified = false;
   sleepers_.push_back(&self);
-  const auto woken = [&] { return self.called || stopping_; };
+  const auto woken = [&]() REQUIRES(mutex_) { return self.notified || stopping_; };
   if (!self.wake.wait_for(lock, kIdleThreadLife, woken) && sleepers_.size() <= settings_.slots) {
     self.wake.wait(lock, woken);
   }
-  if (!self.called) std::erase(sleepers_, &self);
-  return self.called;
+  if (!self.notified) std::erase(sleepers_, &self);
+  return self.notified;
 }
 
 }  // namespace gradwire

@@ -11,7 +11,7 @@ namespace gradwire {
 /// The beginning or the end of a piece of work.
 struct TracePoint {
   enum class Kind : uint8_t {
-    // These stay on one thread, and are marked with a Span.
+    // These stay on one thread, and are recorded with a Span.
     /// A frame goes to `peer`, or is taken in from it. `text` is its head.
     kSend,
     kReceive,
@@ -27,7 +27,7 @@ struct TracePoint {
     kCall,
     kHeldBack,
     /// A backward pass that the user's own engine call leads.
-    kLinkedBackward,
+    kEngineDrivenBackward,
   };
 
   Kind kind = Kind::kSend;
@@ -37,7 +37,7 @@ struct TracePoint {
   uint64_t bytes = 0;
 };
 
-/// Where the layers say what they are doing. While nobody listens, that costs them one branch.
+/// The sink for the layers' trace points. Without a listener, each costs one branch.
 /// Any thread may use it, under any lock.
 class Timeline {
  public:
@@ -45,32 +45,32 @@ class Timeline {
    public:
     virtual ~Listener() = default;
 
-    /// False if it has no use for this, and so expects no end.
-    virtual bool begin(const TracePoint& mark) noexcept = 0;
-    virtual void end(const TracePoint& mark) noexcept = 0;
+    /// False if the listener ignores the point, and so expects no end.
+    virtual bool begin(const TracePoint& point) noexcept = 0;
+    virtual void end(const TracePoint& point) noexcept = 0;
   };
 
   /// Null stops the listening. A listener must live as long as the worker all the same.
   void set_listener(Listener* listener) { listener_.store(listener, std::memory_order_release); }
   Listener* listener() const { return listener_.load(std::memory_order_acquire); }
 
-  void begin(const TracePoint& mark) const {
-    if (Listener* present = listener()) present->begin(mark);
+  void begin(const TracePoint& point) const {
+    if (Listener* present = listener()) present->begin(point);
   }
-  void end(const TracePoint& mark) const {
-    if (Listener* present = listener()) present->end(mark);
+  void end(const TracePoint& point) const {
+    if (Listener* present = listener()) present->end(point);
   }
 
  private:
   std::atomic<Listener*> listener_ = nullptr;
 };
 
-/// Marks the work of its own scope.
+/// A guard that records a begin and an end trace point around its scope.
 class Span {
  public:
-  Span(const Timeline& timeline, const TracePoint& mark)
-      : listener_(timeline.listener()), kind_(mark.kind) {
-    if (listener_ != nullptr && !listener_->begin(mark)) listener_ = nullptr;
+  Span(const Timeline& timeline, const TracePoint& point)
+      : listener_(timeline.listener()), kind_(point.kind) {
+    if (listener_ != nullptr && !listener_->begin(point)) listener_ = nullptr;
   }
   Span(const Span&) = delete;
   Span& operator=(const Span&) = delete;

@@ -3,7 +3,6 @@
 #include <atomic>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <unordered_map>
@@ -11,6 +10,7 @@
 #include <vector>
 
 #include "base/environment.h"
+#include "base/mutex.h"
 #include "cluster/failure_detector.h"
 #include "cluster/link_stats.h"
 #include "cluster/member_directory.h"
@@ -24,7 +24,7 @@ namespace gradwire {
 ///
 /// A link that breaks or stays silent ends that incarnation of the peer for this worker, for good.
 /// A layer that keeps state for a peer checks `is_lost` under its own lock before it adds any, and
-/// drops it in its `on_lost` routine, which runs after the peer's last frame.
+/// drops it in its `on_lost` callback, which runs after the peer's last frame.
 class Peers final : private Network::Listener, private FailureDetector::Links {
  public:
   Peers(const Environment& env, Network& network, MemberList member_list, Duration failure_timeout);
@@ -33,12 +33,12 @@ class Peers final : private Network::Listener, private FailureDetector::Links {
   void handle(MessageType type, Router::Handler handler) {
     router_.handle(type, std::move(handler));
   }
-  void on_lost(std::function<void(PeerId)> routine);
+  void on_lost(std::function<void(PeerId)> callback);
   /// Runs after `admit`, under the rules of Network::Listener.
-  void on_admitted(std::function<void(PeerId)> routine) { on_admitted_ = std::move(routine); }
+  void on_admitted(std::function<void(PeerId)> callback) { on_admitted_ = std::move(callback); }
 
   void start();
-  /// Closes all links, then runs the `on_lost` routines for every member, this one too.
+  /// Closes all links, then runs the `on_lost` callbacks for every member, this one too.
   void stop();
 
   const Member& self() const { return self_; }
@@ -100,10 +100,9 @@ class Peers final : private Network::Listener, private FailureDetector::Links {
     std::optional<std::string> end_reason = std::nullopt;
     bool lost = false;
     bool leaving = false;
-    /// How many of the directory's records it need not be told of.
-    size_t introduced = 0;
+    /// How many of the directory's records the peer has been sent, or does not need.
+    size_t records_sent = 0;
   };
-  using Lock = std::unique_lock<std::mutex>;
 
   bool on_accept(PeerId id, std::string_view greeting, std::shared_ptr<Link> link) override;
   std::string why_refused(PeerId id) override;
@@ -114,9 +113,9 @@ class Peers final : private Network::Listener, private FailureDetector::Links {
   void send_heartbeat(PeerId to, MessageType type) override { send(to, message(type)); }
   void disconnect(PeerId id, const std::string& reason) override;
 
-  Peer& peer(PeerId id, const Lock& lock);
-  Peer& add(Member member);
-  void introduce(Peer& target);
+  Peer& peer(PeerId id) REQUIRES(mutex_);
+  Peer& add(Member member) REQUIRES(mutex_);
+  void send_new_members(Peer& target) REQUIRES(mutex_);
   void on_members(Reader& in);
   std::shared_ptr<Link> link_to(PeerId id, bool may_name_others);
 
@@ -126,16 +125,16 @@ class Peers final : private Network::Listener, private FailureDetector::Links {
   const bool dynamic_;
   Router router_;
   FailureDetector failure_detector_;
-  std::vector<std::function<void(PeerId)>> lost_routines_;
+  std::vector<std::function<void(PeerId)>> lost_callbacks_;
   std::function<void(PeerId)> on_admitted_;
   LinkStats stats_;
   std::atomic<bool> stopping_ = false;
 
-  std::mutex mutex_;  // guards everything below
-  MemberDirectory directory_;
-  std::unordered_map<PeerId, Peer> peers_;  // never erased
-  std::vector<PeerId> linked_;
-  bool stopped_ = false;
+  Mutex mutex_;
+  MemberDirectory directory_ GUARDED_BY(mutex_);
+  std::unordered_map<PeerId, Peer> peers_ GUARDED_BY(mutex_);  // never erased
+  std::vector<PeerId> linked_ GUARDED_BY(mutex_);
+  bool stopped_ GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace gradwire

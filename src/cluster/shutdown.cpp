@@ -5,30 +5,43 @@ namespace gradwire {
 Shutdown::Shutdown(Peers& peers, WorkTracker& work_tracker)
     : peers_(peers), work_tracker_(work_tracker) {
   if (peers.is_dynamic()) return;
-  peers.handle(MessageType::kProbe,
-               [this](PeerId from, Reader&, Frame&) { update([&] { probed_by_.insert(from); }); });
-  peers.handle(MessageType::kReport, [this](PeerId from, Reader& in, Frame&) {
-    const auto mark = in.get<uint64_t>();
+  peers.handle(MessageType::kProbe, [this](PeerId from, Reader&, Frame&) {
     update([&] {
-      if (unreported_.erase(from) != 0) marks_[from] = mark;
+      mutex_.assume_held();
+      probed_by_.insert(from);
+    });
+  });
+  peers.handle(MessageType::kReport, [this](PeerId from, Reader& in, Frame&) {
+    const auto epoch = in.get<uint64_t>();
+    update([&] {
+      mutex_.assume_held();
+      if (unreported_.erase(from) != 0) epochs_[from] = epoch;
     });
   });
   peers.handle(MessageType::kStop, [this](PeerId from, Reader&, Frame&) {
     peers_.send(from, message(MessageType::kReport).put(uint64_t{0}));
     finished_.set();
   });
-  peers.on_lost([this](PeerId lost) { update([&] { unreported_.erase(lost); }); });
+  peers.on_lost([this](PeerId lost) {
+    update([&] {
+      mutex_.assume_held();
+      unreported_.erase(lost);
+    });
+  });
 }
 
 Event& Shutdown::begin() {
   work_tracker_.watch([this] { update([] {}); });
-  update([&] { begun_ = true; });
+  update([&] {
+    mutex_.assume_held();
+    begun_ = true;
+  });
   return finished_;
 }
 
 PeerId Shutdown::awaited() {
-  const std::lock_guard lock(mutex_);
-  if (!work_tracker_.idle_mark()) return peers_.self().id;
+  const MutexLock lock(mutex_);
+  if (!work_tracker_.idle_epoch()) return peers_.self().id;
   return unreported_.empty() ? coordinator_ : *unreported_.begin();
 }
 
@@ -38,7 +51,7 @@ void Shutdown::update(const Change& change) {
   Peers::Deferred deferred;
   bool finished = false;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     change();
     if (!begun_ || finished_.is_set()) return;
     while (coordinator_ != self && !peers_.watch(coordinator_)) ++coordinator_;
@@ -52,9 +65,9 @@ void Shutdown::update(const Change& change) {
 /// Only this worker's own coordinator gets an answer. A worker that the coordinator has given up
 /// on takes itself for the next one, and must not stop those that are still needed.
 void Shutdown::answer_probes(Peers::Deferred& deferred) {
-  const std::optional<uint64_t> mark = work_tracker_.idle_mark();
-  if (!mark || probed_by_.erase(coordinator_) == 0) return;
-  deferred.emplace_back(coordinator_, message(MessageType::kReport).put(*mark));
+  const std::optional<uint64_t> epoch = work_tracker_.idle_epoch();
+  if (!epoch || probed_by_.erase(coordinator_) == 0) return;
+  deferred.emplace_back(coordinator_, message(MessageType::kReport).put(*epoch));
 }
 
 /// Ends the round if it is complete. True if it was the last, in which everyone confirms the Stop.
@@ -63,8 +76,8 @@ void Shutdown::answer_probes(Peers::Deferred& deferred) {
 bool Shutdown::coordinate(Peers::Deferred& deferred) {
   if (!unreported_.empty()) return false;
   if (stopping_) return true;
-  stopping_ = !marks_.empty() && marks_ == previous_marks_;
-  previous_marks_ = std::exchange(marks_, {});
+  stopping_ = !epochs_.empty() && epochs_ == previous_epochs_;
+  previous_epochs_ = std::exchange(epochs_, {});
   for (const Member* member : peers_.members()) {
     const bool is_self = member->id == peers_.self().id;
     if (peers_.is_lost(member->id) || (stopping_ && is_self)) continue;

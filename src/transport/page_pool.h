@@ -1,11 +1,11 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <vector>
 
 #include "base/limits.h"
+#include "base/mutex.h"
 #include "os/mapping.h"
 #include "os/memory_cache.h"
 #include "transport/blob.h"
@@ -21,10 +21,10 @@ class PagePool : public std::enable_shared_from_this<PagePool> {
  public:
   Blob allocate(size_t size);
 
-  /// Gives back what has been idle since the call before.
+  /// Unmaps what has been idle since the call before.
   void trim();
 
-  /// Gives back what is idle, and from now on whatever becomes so.
+  /// Unmaps what is idle, and from now on whatever becomes so.
   void close();
 
  private:
@@ -37,14 +37,14 @@ class PagePool : public std::enable_shared_from_this<PagePool> {
   };
 
   Pages take(size_t capacity);
-  void give_back(Pages pages);
+  void recycle(Pages pages);
   void release_idle();
 
   const ForkDetector process_;
-  std::mutex mutex_;  // guards the next three
-  std::vector<Pages> idle_;
-  size_t idle_bytes_ = 0;
-  bool closed_ = false;
+  Mutex mutex_;
+  std::vector<Pages> idle_ GUARDED_BY(mutex_);
+  size_t idle_bytes_ GUARDED_BY(mutex_) = 0;
+  bool closed_ GUARDED_BY(mutex_) = false;
 
   const CacheRegistration registration_{[this] { release_idle(); }};
 };

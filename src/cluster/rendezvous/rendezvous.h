@@ -12,8 +12,8 @@
 namespace gradwire {
 
 /// The start-up protocol by which workers find each other through the store. It keeps the store
-/// open while it lives, so that init_process_group can share it, but a fixed group has no more use
-/// for it.
+/// open while it lives, so that init_process_group can use it too, but a fixed group has no more
+/// use for it.
 class Rendezvous {
  public:
   using OpenStore = std::function<decltype(Store::open)>;
@@ -32,7 +32,7 @@ class Rendezvous {
   void keep_to_loopback() { store_->keep_to_loopback(); }
 
  private:
-  /// Counts, under `key`, the workers that know their group.
+  /// The counter, under `key`, of the workers that know their group.
   struct Readers {
     std::string key;
     int64_t count = 0;
@@ -43,7 +43,7 @@ class Rendezvous {
   void choose_round();
   void append(const JoinRecord& record);
   std::optional<Group> await_group(const JoinRecord& own);
-  void await_tally(int64_t wanted);
+  void await_record_count(int64_t wanted);
   bool is_superseded();
   std::string key_of(std::string_view name) const;
   std::string explain_timeout(const Group& group) const;
@@ -61,7 +61,7 @@ class Rendezvous {
   /// Only for a fixed group under torchrun.
   std::optional<RendezvousRound> round_;
   bool in_log_ = false;
-  bool met_rank_zero_ = false;
+  bool saw_rank_zero_ = false;
   std::optional<Readers> late_;
 };
 

@@ -2,9 +2,9 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <set>
 
+#include "base/mutex.h"
 #include "cluster/peers.h"
 #include "observe/status/status_report.h"
 
@@ -17,7 +17,7 @@ class RpcServer;
 class Contexts;
 class References;
 
-/// Asks all workers what they are doing, and answers them. Thread-safe.
+/// The client and server of status queries. Thread-safe.
 class StatusService {
  public:
   struct Sources {
@@ -34,13 +34,13 @@ class StatusService {
   /// Waits until each worker has answered or is lost, or else for `timeout`.
   Status gather(Duration timeout);
 
-  /// This worker's own. It asks nobody.
+  /// This worker's own links. Sends no query.
   std::vector<LinkStatus> links();
 
  private:
-  struct Inquiry {
+  struct Query {
     Event complete;
-    // These two are guarded by `mutex_`.
+    // These two are guarded by StatusService::mutex_.
     std::set<PeerId> awaited;
     std::map<PeerId, StatusReport> reports;
   };
@@ -54,9 +54,9 @@ class StatusService {
   Peers& peers_;
   const Sources sources_;
 
-  std::mutex mutex_;  // guards everything below
-  std::map<uint64_t, std::shared_ptr<Inquiry>> inquiries_;
-  uint64_t next_number_ = 1;
+  Mutex mutex_;
+  std::map<uint64_t, std::shared_ptr<Query>> queries_ GUARDED_BY(mutex_);
+  uint64_t next_number_ GUARDED_BY(mutex_) = 1;
 };
 
 }  // namespace gradwire

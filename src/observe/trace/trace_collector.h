@@ -2,19 +2,19 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <vector>
 
 #include "base/limits.h"
+#include "base/mutex.h"
 #include "cluster/peers.h"
 #include "observe/trace/recording.h"
 #include "observe/trace/trace_messages.h"
 
 namespace gradwire {
 
-/// Has all workers record for this one's traces. It polls them ten times a second, which compares
-/// the clocks too, and so has nearly all that a worker did before it died. Thread-safe.
+/// The client of the trace protocol. It polls every worker for events ten times a second, which
+/// also compares the clocks, and so has nearly all that a worker did before it died. Thread-safe.
 class TraceCollector {
  public:
   TraceCollector(const Environment& env, Peers& peers);
@@ -46,12 +46,12 @@ class TraceCollector {
     Event begun;
     Event ended;
     Duration timeout = {};
-    // These are guarded by `mutex_`.
+    // These are guarded by TraceCollector::mutex_.
     Recording recording;
     std::map<PeerId, Progress> progress;
     size_t room = kMostBytes;
     size_t warming_up = 0;
-    size_t recording_still = 0;
+    size_t still_recording = 0;
     bool ending = false;
   };
 
@@ -61,15 +61,15 @@ class TraceCollector {
   void poll(PeerId worker, TracePoll poll);
   void on_batch(PeerId from, Reader& in);
   void on_lost(PeerId lost);
-  static void note_ended(Collection& trace, Progress& progress);
+  void note_ended(Collection& trace, Progress& progress) REQUIRES(mutex_);
   std::vector<uint64_t> numbers();
 
   const Environment& env_;
   Peers& peers_;
 
-  std::mutex mutex_;  // guards everything below
-  std::map<uint64_t, std::shared_ptr<Collection>> traces_;
-  uint64_t next_number_ = 1;
+  Mutex mutex_;
+  std::map<uint64_t, std::shared_ptr<Collection>> traces_ GUARDED_BY(mutex_);
+  uint64_t next_number_ GUARDED_BY(mutex_) = 1;
 };
 
 }  // namespace gradwire

@@ -1,18 +1,18 @@
 #pragma once
 
 #include <map>
-#include <mutex>
 #include <string>
 #include <utility>
 
 #include "base/limits.h"
+#include "base/mutex.h"
 #include "cluster/peers.h"
 #include "observe/trace/trace_messages.h"
 
 namespace gradwire {
 
-/// Keeps this worker's marks until the workers that are tracing it fetch them. It listens to the
-/// timeline only while there are any. Thread-safe.
+/// The server of the trace protocol. It buffers this worker's trace points until a collector polls,
+/// and listens to the timeline only while a trace runs. Thread-safe.
 class TraceRecorder final : private Timeline::Listener {
  public:
   /// Of one worker's events in one trace. A call takes about 200 bytes at either end.
@@ -21,7 +21,7 @@ class TraceRecorder final : private Timeline::Listener {
   TraceRecorder(const Environment& env, Peers& peers);
 
   /// Sends each trace its last events, since this worker is about to stop.
-  void hand_over();
+  void flush();
 
  private:
   /// The worker that writes it, and its number there.
@@ -32,20 +32,20 @@ class TraceRecorder final : private Timeline::Listener {
     std::string events = {};
   };
 
-  bool begin(const TracePoint& mark) noexcept override;
-  void end(const TracePoint& mark) noexcept override;
-  void record(bool begins, const TracePoint& mark) noexcept;
+  bool begin(const TracePoint& point) noexcept override;
+  void end(const TracePoint& point) noexcept override;
+  void record(bool begins, const TracePoint& point) noexcept;
 
   void on_poll(PeerId from, const TracePoll& poll);
-  void send_events(TraceId trace, bool is_last);
-  void update_listening();
+  void send_events(TraceId trace, bool is_last) REQUIRES(send_mutex_);
+  void update_listening() REQUIRES(mutex_);
 
   const Environment& env_;
   Peers& peers_;
 
-  std::mutex send_mutex_;  // keeps batches in order; taken before `mutex_`
-  std::mutex mutex_;
-  std::map<TraceId, Buffer> buffers_;  // guarded by `mutex_`
+  Mutex send_mutex_;  // keeps batches in order; taken before `mutex_`
+  Mutex mutex_;
+  std::map<TraceId, Buffer> buffers_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire

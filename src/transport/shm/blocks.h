@@ -3,19 +3,19 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
 
+#include "base/mutex.h"
 #include "os/mapping.h"
 #include "os/memory_cache.h"
 #include "transport/blob_source.h"
 
 /// Long-lived shared blocks for large blobs. The sender copies into one, and the receiver's tensor
-/// uses it in place. A word at the block's start says who has it, so giving it back takes no
-/// message. New and retired blocks are announced on the link's Unix socket.
+/// uses it in place. A word at the block's start says which end owns the block, so a release takes
+/// no message. New and retired blocks are announced on the link's Unix socket.
 ///
 /// Either end may do without a block. A sender that has none streams the blob, and a receiver that
 /// has not mapped one asks the sender to stream its bytes.
@@ -55,11 +55,11 @@ class ShmBlockWriter {
   void retire_idle();
 
   const int socket_;
-  std::mutex mutex_;  // guards the next three
-  std::vector<Block> blocks_;
-  uint64_t next_id_ = 1;
+  Mutex mutex_;
+  std::vector<Block> blocks_ GUARDED_BY(mutex_);
+  uint64_t next_id_ GUARDED_BY(mutex_) = 1;
   /// The largest block that was reclaimed since the last `trim`. None so small is made till then.
-  size_t refused_size_ = 0;
+  size_t refused_size_ GUARDED_BY(mutex_) = 0;
 
   const CacheRegistration registration_{[this] { retire_idle(); }};
 };
@@ -80,13 +80,13 @@ class ShmBlockReader {
   void read_announcements();
 
  private:
-  bool read_announcement();
+  bool read_announcement() REQUIRES(mutex_);
   void unmap_idle();
 
   const int socket_;
-  std::mutex mutex_;
-  /// Guarded by `mutex_`. Null for a block that is announced but not mapped.
-  std::unordered_map<uint64_t, std::shared_ptr<ReceivedBlock>> blocks_;
+  Mutex mutex_;
+  /// Null for a block that is announced but not mapped.
+  std::unordered_map<uint64_t, std::shared_ptr<ReceivedBlock>> blocks_ GUARDED_BY(mutex_);
 
   const CacheRegistration registration_{[this] { unmap_idle(); }};
 };

@@ -1,12 +1,13 @@
 #include <gtest/gtest.h>
 
+#include "simulation/link_end.h"
 #include "simulation/sim_fixture.h"
 
 namespace gradwire::simulation {
 namespace {
 
-/// Each peer hangs up at the first frame, before the sender takes its next step.
-class HastyNetwork final : public Network {
+/// A network whose peers disconnect at the first frame, before the sender takes its next step.
+class ClosingNetwork final : public Network {
  public:
   bool stopped = false;
 
@@ -15,14 +16,14 @@ class HastyNetwork final : public Network {
     listener_ = &listener;
   }
   std::shared_ptr<Link> connect(PeerId peer, const std::string& /*address*/) override {
-    return std::make_shared<HastyLink>(*listener_, peer);
+    return std::make_shared<ClosingLink>(*listener_, peer);
   }
   Blob allocate(size_t size) override { return Blob::allocate(size); }
   void stop() override { stopped = true; }
 
  private:
-  struct HastyLink final : Link {
-    HastyLink(Listener& listener, PeerId peer) : listener(listener), peer(peer) {}
+  struct ClosingLink final : Link {
+    ClosingLink(Listener& listener, PeerId peer) : listener(listener), peer(peer) {}
     void send(FrameView /*frame*/) override { listener.on_closed(peer, *this, "it hung up"); }
     void close(std::string /*reason*/) override {}
     uint64_t bytes_received() const override { return 0; }
@@ -35,10 +36,10 @@ class HastyNetwork final : public Network {
   Listener* listener_ = nullptr;
 };
 
-TEST(Stopping, APeerThatHangsUpAtTheCloseMessageIsNotLostWhileOthersCouldBeToldSo) {
+TEST(Stopping, APeerThatDisconnectsAtTheCloseMessageIsNotLostWhileOthersCouldBeToldSo) {
   SimFixture fixture(3, false, {});
-  HastyNetwork network;
-  Peers peers(fixture.cast(0).env(), network, {0, fixture.members}, Duration::zero());
+  ClosingNetwork network;
+  Peers peers(fixture.create(0).env(), network, {0, fixture.members}, Duration::zero());
   std::vector<PeerId> lost;
   peers.on_lost([&](PeerId id) {
     EXPECT_TRUE(network.stopped);
@@ -48,6 +49,20 @@ TEST(Stopping, APeerThatHangsUpAtTheCloseMessageIsNotLostWhileOthersCouldBeToldS
   ASSERT_TRUE(peers.watch(1) && peers.watch(2));
   peers.stop();
   EXPECT_EQ(lost, (std::vector<PeerId>{0, 1, 2}));
+}
+
+TEST(Stopping, AShutdownIsTheReasonEvenIfAnotherLinkEndsBeforeTheCloseMessageIsRead) {
+  SimFixture fixture(2, false, {});
+  Peers& peers = fixture.start(0).peers;
+  ASSERT_TRUE(fixture.start(1).peers.watch(0));
+  fixture.settle();
+  Network::Listener& listener = fixture.nodes[0].listener();
+  const LinkEnd half_open(fixture.nodes[0], 1);
+  listener.on_closed(1, half_open, "its connection closed");
+  listener.on_frame(1, {message(MessageType::kClose).take(), {}});
+  fixture.settle();
+  ASSERT_TRUE(peers.is_lost(1));
+  EXPECT_EQ(peers.end_reason(1), "it has shut down");
 }
 
 }  // namespace

@@ -3,15 +3,15 @@
 #include <condition_variable>
 #include <functional>
 #include <list>
-#include <mutex>
 #include <thread>
 
+#include "base/mutex.h"
 #include "base/scheduler.h"
 
 namespace gradwire::simulation {
 
-/// Lets jobs block, as a backward pass does. Each has a thread, but runs only while whoever started
-/// or resumed it stands still, so the simulation stays as repeatable as on one thread.
+/// Cooperative threads for jobs that block, as a backward pass does. Each runs only while the
+/// thread that started or resumed it waits, so the simulation stays as repeatable as on one thread.
 class Fibers {
  public:
   /// Returns when `job` has ended or waits. Every job must end before this object does.
@@ -28,9 +28,9 @@ class Fibers {
     std::thread thread;
     /// Empty while it runs, and once it has ended.
     std::function<bool()> is_over;
-    std::mutex mutex;
+    Mutex mutex;
     std::condition_variable changed;
-    bool has_turn = false;  // guarded by `mutex`; whoever has the turn owns the rest
+    bool has_turn GUARDED_BY(mutex) = false;  // whoever has the turn owns the rest
 
     void set_turn(bool turn);
     void await_turn(bool turn);
