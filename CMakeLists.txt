@@ -52,7 +52,7 @@ add_library(gradwire_core STATIC ${core_sources} $<TARGET_OBJECTS:gradwire_netwo
 target_include_directories(gradwire_core PUBLIC "${PROJECT_SOURCE_DIR}/include")
 target_link_libraries(gradwire_core PUBLIC Libtorch::core gradwire_internal)
 precompile_torch(gradwire_core)
-unity_build(gradwire_core EXCEPT "${PROJECT_SOURCE_DIR}/src/autograd/saved_fields.cpp")
+unity_build(gradwire_core EXCEPT "${PROJECT_SOURCE_DIR}/src/torch_internals/saved_fields.cpp")
 include(SavedFields)
 include(Ucx)
 

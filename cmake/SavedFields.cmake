@@ -1,5 +1,5 @@
 # torch's backward nodes keep their saved tensors in fields that only the generated header lists.
-# This writes that list for src/autograd/saved_fields.cpp, and a copy of the header that leaves out
+# This writes that list for src/torch_internals/saved_fields.cpp, and a copy of the header that leaves out
 # the declarations of all operators, which take ten times as long to parse.
 
 get_target_property(torch_includes Libtorch::core INTERFACE_INCLUDE_DIRECTORIES)

@@ -5,11 +5,11 @@
 #include <c10/core/AutogradState.h>
 #include <torch/csrc/autograd/engine.h>
 
-#include "autograd/anomaly.h"
 #include "autograd/context_state.h"
 #include "autograd/gates.h"
 #include "base/text.h"
 #include "device/streams.h"
+#include "torch_internals/anomaly.h"
 
 namespace gradwire {
 namespace {
@@ -174,8 +174,8 @@ std::shared_ptr<Pass> Backward::start_linked(Recv& first) {
   const std::lock_guard lock(link_mutex_);
   if (auto started = pass_of_current_task()) return started;
   PassOptions options = options_for(first.remote_edge.send.context,
-                                        torch::autograd::get_current_graph_task_keep_graph(),
-                                        c10::GradMode::is_enabled());
+                                    torch::autograd::get_current_graph_task_keep_graph(),
+                                    c10::GradMode::is_enabled());
   const LocalSubgraph part = discover_running(first, options);
   if (options.deterministic && uses_device_threads(part)) {
     // The peers' fixed order needs this worker's Sends to wait in theirs, which takes one thread.

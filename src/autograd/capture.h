@@ -6,8 +6,8 @@
 
 #include "autograd/discovery.h"
 #include "autograd/gradients.h"
-#include "autograd/torch_engine.h"
 #include "base/environment.h"
+#include "torch_internals/engine.h"
 
 namespace gradwire {
 

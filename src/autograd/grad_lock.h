@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
-#include "autograd/torch_engine.h"
 #include "base/environment.h"
+#include "torch_internals/engine.h"
 
 namespace gradwire {
 

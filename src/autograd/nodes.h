@@ -5,9 +5,9 @@
 #include <unordered_set>
 #include <vector>
 
-#include "autograd/node_ptr.h"
 #include "base/bytes.h"
 #include "base/ids.h"
+#include "torch_internals/node_ptr.h"
 #include "transport/blob.h"
 
 /// The nodes by which a tensor's history crosses workers. See docs/internals/backward.md.

@@ -34,7 +34,7 @@ struct PassOptions {
 
   static PassOptions read(Reader& in) {
     PassOptions options{in.get<GlobalId>(), in.get<bool>(), in.get<bool>(),
-                            in.get<bool>(),     in.get<bool>(), in.get<bool>()};
+                        in.get<bool>(),     in.get<bool>(), in.get<bool>()};
     if (in.get<bool>()) options.wanted = std::make_shared<WantedSends>(in.get_list<GlobalId>());
     return options;
   }

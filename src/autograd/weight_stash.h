@@ -7,8 +7,8 @@
 #include <unordered_set>
 #include <vector>
 
-#include "autograd/torch_engine.h"
 #include "base/ids.h"
+#include "torch_internals/engine.h"
 
 namespace gradwire {
 

@@ -7,7 +7,7 @@
 #include <mutex>
 #include <vector>
 
-#include "autograd/node_ptr.h"
+#include "torch_internals/node_ptr.h"
 
 /// What gradwire needs from torch's autograd engine beyond its public interface. Each assumption
 /// about the engine's behaviour has a test in tests/cpp/autograd/torch_engine_test.cpp.

@@ -1,4 +1,4 @@
-#include "autograd/saved_fields.h"
+#include "torch_internals/saved_fields.h"
 
 #include <torch_nodes.h>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "autograd/torch_engine.h"
+#include "torch_internals/engine.h"
 
 namespace gradwire {
 

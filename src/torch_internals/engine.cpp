@@ -1,4 +1,4 @@
-#include "autograd/torch_engine.h"
+#include "torch_internals/engine.h"
 
 #include <ATen/record_function.h>
 #include <torch/csrc/autograd/engine.h>
@@ -8,7 +8,7 @@
 #include <atomic>
 #include <string_view>
 
-#include "autograd/saved_fields.h"
+#include "torch_internals/saved_fields.h"
 
 namespace gradwire {
 namespace {
