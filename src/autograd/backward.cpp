@@ -52,32 +52,33 @@ edge_list edges_of(const std::vector<at::Tensor>& roots, std::vector<at::Tensor>
   return edges;
 }
 
-bool uses_device_threads(const LocalSubgraph& part) {
+bool uses_device_threads(const LocalSubgraph& subgraph) {
   const auto on_device = [](Node* node) { return node->stream().has_value(); };
   return c10::AutogradState::get_tls_state().get_multithreading_enabled() &&
-         (std::ranges::any_of(part.others, on_device) ||
-          std::ranges::any_of(part.recvs, on_device));
+         (std::ranges::any_of(subgraph.others, on_device) ||
+          std::ranges::any_of(subgraph.recvs, on_device));
 }
 
-TracePoint mark_of_task(int task) {
+TracePoint trace_point_of_task(int task) {
   return {TracePoint::Kind::kLinkedBackward, 0, static_cast<uint64_t>(task)};
 }
 
 /// Gives a stopped pass's failure the form that the user's own engine call should throw.
 template <class Action>
-auto raising(Embedder& embedder, Pass& pass, const Action& action) {
+auto with_failure_raised(Embedder& embedder, Pass& pass, const Action& action) {
   try {
     return action();
   } catch (const Pass::Stopped&) {
-    if (const auto failure = pass.failure(); failure && pass.linked) embedder.raise(*failure);
+    if (const auto failure = pass.failure(); failure && pass.engine_driven)
+      embedder.raise(*failure);
     throw;
   }
 }
 
 }  // namespace
 
-/// Ends a pass that the user's own engine call leads. The graph task owns it through a final
-/// callback, which does not run if the task fails; then the destructor stops the peers.
+/// The root's handle on a pass that the user's own engine call runs. The graph task owns it through
+/// a final callback, which does not run if the task fails; then the destructor stops the peers.
 class Backward::EngineDrivenPass {
  public:
   EngineDrivenPass(Backward& backward, std::shared_ptr<Pass> pass, WorkTracker::Token token)
@@ -91,7 +92,7 @@ class Backward::EngineDrivenPass {
 
   ~EngineDrivenPass() {
     backward_->set_pass_of_task(task_, nullptr);
-    backward_->env_.timeline.end(mark_of_task(task_));
+    backward_->env_.timeline.end(trace_point_of_task(task_));
     if (ended_) return;
     backward_->table_.fail(*pass_, {.message = "the backward pass failed on its root"});
     try {
@@ -145,19 +146,19 @@ void Backward::run(GlobalId context, const std::vector<at::Tensor>& roots,
   const edge_list edges = edges_of(roots, gradients);
   PassOptions options = options_for(context, retain_graph || create_graph, create_graph);
   options.into_context = true;
-  const LocalSubgraph part = discover(edges, options);
+  const LocalSubgraph subgraph = discover(edges, options);
 
   const WorkTracker::Token token = work_tracker_.begin();
   const CallScopeGuard scope({context, true});  // for calls that hooks and checkpoints make
   const ParameterLock::Reader reader(env_.parameter_lock, context, peers_.self().id);
-  const std::shared_ptr<Pass> pass = start(std::move(options), part);
-  run_part(pass, part, edges, std::move(gradients));
+  const std::shared_ptr<Pass> pass = start(std::move(options), subgraph);
+  run_subgraph(pass, subgraph, edges, std::move(gradients));
   table_.end_as_root(*pass);
   if (const auto failure = pass->failure()) env_.embedder.raise(*failure);
 }
 
-std::shared_ptr<Pass> Backward::start(PassOptions options, const LocalSubgraph& part) {
-  std::shared_ptr<Pass> pass = table_.start_as_root(std::move(options), part);
+std::shared_ptr<Pass> Backward::start(PassOptions options, const LocalSubgraph& subgraph) {
+  std::shared_ptr<Pass> pass = table_.start_as_root(std::move(options), subgraph);
   const Duration timeout = client_.default_timeout();
   pass->timeout = timeout;
   pass->timed_out = [this, timeout](const std::set<PeerId>& unfinished) {
@@ -169,15 +170,15 @@ std::shared_ptr<Pass> Backward::start(PassOptions options, const LocalSubgraph& 
   return pass;
 }
 
-std::shared_ptr<Pass> Backward::start_linked(Recv& first) {
+std::shared_ptr<Pass> Backward::start_engine_driven(Recv& first) {
   env_.refuse_if_inherited();
-  const std::lock_guard lock(link_mutex_);
+  const std::lock_guard lock(start_mutex_);
   if (auto started = pass_of_current_task()) return started;
   PassOptions options = options_for(first.remote_edge.send.context,
                                     torch::autograd::get_current_graph_task_keep_graph(),
                                     c10::GradMode::is_enabled());
-  const LocalSubgraph part = discover_running(first, options);
-  if (options.deterministic && uses_device_threads(part)) {
+  const LocalSubgraph subgraph = discover_running(first, options);
+  if (options.deterministic && uses_device_threads(subgraph)) {
     // The peers' fixed order needs this worker's Sends to wait in theirs, which takes one thread.
     options.deterministic = false;
     TORCH_WARN(
@@ -186,9 +187,9 @@ std::shared_ptr<Pass> Backward::start_linked(Recv& first) {
   }
   note_plain_pass(options);
   WorkTracker::Token token = work_tracker_.begin();
-  env_.timeline.begin(mark_of_task(torch::autograd::get_current_graph_task_id()));
-  std::shared_ptr<Pass> pass = start(std::move(options), part);
-  pass->linked = true;
+  env_.timeline.begin(trace_point_of_task(torch::autograd::get_current_graph_task_id()));
+  std::shared_ptr<Pass> pass = start(std::move(options), subgraph);
+  pass->engine_driven = true;
   torch::autograd::Engine::get_default_engine().queue_callback(
       [run = std::make_shared<EngineDrivenPass>(*this, pass, std::move(token))] { run->end(); });
   return pass;
@@ -203,19 +204,19 @@ void Backward::serve(const std::shared_ptr<Pass>& pass, const Frontier& seeds) {
       if (!send) contexts_.not_found(seed.context).raise();
       starts.emplace_back(std::move(send), 0);
     }
-    const LocalSubgraph part = discover(starts, pass->options);
-    table_.require(*pass, part);
+    const LocalSubgraph subgraph = discover(starts, pass->options);
+    table_.require(*pass, subgraph);
     std::optional<AnomalyCheck> anomaly_check;
     if (pass->options.check_nan) anomaly_check.emplace();
-    run_part(pass, part, {}, {});
+    run_subgraph(pass, subgraph, {}, {});
   } catch (const std::exception&) {
-    fail_here(*pass, std::current_exception());
+    fail_locally(*pass, std::current_exception());
   }
 }
 
 /// Leaves any error in `pass`.
-void Backward::run_part(const std::shared_ptr<Pass>& pass, const LocalSubgraph& part,
-                        const edge_list& roots, variable_list gradients) {
+void Backward::run_subgraph(const std::shared_ptr<Pass>& pass, const LocalSubgraph& subgraph,
+                            const edge_list& roots, variable_list gradients) {
   std::optional<int> task;
   const GateHooks hooks{
       .on_start = [&](int id) { set_pass_of_task(*(task = id), pass); },
@@ -228,15 +229,15 @@ void Backward::run_part(const std::shared_ptr<Pass>& pass, const LocalSubgraph& 
     std::optional<Capture> capture;
     if (pass->options.into_context) {
       state = contexts_.get(pass->options.context);
-      capture.emplace(env_, part, state->gradients, find_replicated_);
+      capture.emplace(env_, subgraph, state->gradients, find_replicated_);
       note_context_pass(pass->options.context, *state, *capture);
     } else {
       note_plain_pass(pass->options);
     }
-    run_gated(*pass, part, roots, std::move(gradients), capture ? &*capture : nullptr, hooks);
+    run_gated(*pass, subgraph, roots, std::move(gradients), capture ? &*capture : nullptr, hooks);
   } catch (const std::exception&) {
     failed = true;
-    fail_here(*pass, std::current_exception());
+    fail_locally(*pass, std::current_exception());
   }
   if (!task) return;
   set_pass_of_task(*task, nullptr);
@@ -251,7 +252,7 @@ void Backward::note_plain_pass(const PassOptions& options) {
 
 void Backward::note_context_pass(GlobalId context, ContextState& state, const Capture& capture) {
   state.had_context_pass = true;
-  if (capture.has_custom_function()) state.had_custom_function = true;
+  if (capture.has_custom_function()) state.had_user_backward = true;
   std::vector<const void*> leaves;
   leaves.reserve(capture.captured().size());
   for (const Edge& end : capture.captured()) {
@@ -260,7 +261,7 @@ void Backward::note_context_pass(GlobalId context, ContextState& state, const Ca
   contexts_.unused_gradients.add(context, leaves);
 }
 
-void Backward::fail_here(Pass& pass, const std::exception_ptr& error) {
+void Backward::fail_locally(Pass& pass, const std::exception_ptr& error) {
   Failure failure = env_.embedder.describe(error);
   failure.kind = Failure::Kind::kBackward;
   failure.worker = peers_.self().name;
@@ -272,8 +273,8 @@ void Backward::fail_here(Pass& pass, const std::exception_ptr& error) {
 at::Tensor Backward::run(const Send& send) {
   const std::shared_ptr<Pass> pass = pass_of_current_task();
   if (!pass) throw Error("a gradwire::Send can run only behind its Recv");
-  if (!pass->linked) return {};  // its gate brings the gradient
-  return raising(env_.embedder, *pass, [&] {
+  if (!pass->engine_driven) return {};  // its gate brings the gradient
+  return with_failure_raised(env_.embedder, *pass, [&] {
     return table_.open_gradient(pass->take(send.remote_edge.send.id).incoming);
   });
 }
@@ -283,8 +284,8 @@ void Backward::run(Recv& recv, const at::Tensor& gradient) {
     throw Error("a gradwire::Recv can run only in a backward pass");
   }
   std::shared_ptr<Pass> pass = pass_of_current_task();
-  if (!pass) pass = start_linked(recv);
-  raising(env_.embedder, *pass, [&] { pass->check(); });
+  if (!pass) pass = start_engine_driven(recv);
+  with_failure_raised(env_.embedder, *pass, [&] { pass->check(); });
   if (pass->options.includes(recv.remote_edge)) table_.post_gradient(*pass, recv, gradient);
 }
 

@@ -13,8 +13,8 @@
 
 namespace gradwire {
 
-/// Runs backward passes across workers: those that `run` starts, those that torch's engine starts
-/// by reaching a Recv, and this worker's part of other workers' passes. Thread-safe.
+/// The executor of backward passes across workers: those that `run` starts, those that torch's
+/// engine starts by reaching a Recv, and this worker's part of other workers' passes. Thread-safe.
 class Backward final : private NodeActions {
  public:
   Backward(const Environment& env, Peers& peers, MessageCodec& codec, RpcClient& client,
@@ -39,14 +39,14 @@ class Backward final : private NodeActions {
   at::Tensor run(const Send& send) override;
   void run(Recv& recv, const at::Tensor& gradient) override;
 
-  std::shared_ptr<Pass> start(PassOptions options, const LocalSubgraph& part);
-  std::shared_ptr<Pass> start_linked(Recv& first);
+  std::shared_ptr<Pass> start(PassOptions options, const LocalSubgraph& subgraph);
+  std::shared_ptr<Pass> start_engine_driven(Recv& first);
   void serve(const std::shared_ptr<Pass>& pass, const Frontier& seeds);
-  void run_part(const std::shared_ptr<Pass>& pass, const LocalSubgraph& part,
-                const edge_list& roots, variable_list gradients);
+  void run_subgraph(const std::shared_ptr<Pass>& pass, const LocalSubgraph& subgraph,
+                    const edge_list& roots, variable_list gradients);
   void note_plain_pass(const PassOptions& options);
   void note_context_pass(GlobalId context, ContextState& state, const Capture& capture);
-  void fail_here(Pass& pass, const std::exception_ptr& error);
+  void fail_locally(Pass& pass, const std::exception_ptr& error);
 
   std::shared_ptr<Pass> pass_of_current_task();
   void set_pass_of_task(int task, std::shared_ptr<Pass> pass);
@@ -61,7 +61,7 @@ class Backward final : private NodeActions {
   Recorder recorder_;
   FindReplicated find_replicated_;
 
-  std::mutex link_mutex_;  // lets one of the engine's threads start a task's pass
+  std::mutex start_mutex_;  // lets one of the engine's threads start a task's pass
   std::mutex mutex_;
   std::unordered_map<int, std::shared_ptr<Pass>> tasks_;  // guarded by `mutex_`
 };

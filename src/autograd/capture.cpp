@@ -28,17 +28,17 @@ bool has_been_resharded(const at::Tensor& leaf) {
 
 }  // namespace
 
-Capture::Capture(const Environment& env, const LocalSubgraph& part, Gradients& gradients,
+Capture::Capture(const Environment& env, const LocalSubgraph& subgraph, Gradients& gradients,
                  const FindReplicated& find_replicated)
     : env_(env), gradients_(gradients) {
-  if (std::ranges::any_of(part.others, [](Node* node) { return is_custom_function(*node); })) {
+  if (std::ranges::any_of(subgraph.others, [](Node* node) { return is_custom_function(*node); })) {
     observer_.emplace(NodeObserver::Reach::kThread, [this](Node& node, bool inner) {
       if (const at::Tensor* leaf = inner ? leaf_of(node) : nullptr)
         written_.emplace_back(leaf->getIntrusivePtr());
     });
   }
   std::vector<at::Tensor> replicated;
-  for (const Edge& end : part.ends) {
+  for (const Edge& end : subgraph.ends) {
     auto* accumulator = node_as<AccumulateGrad>(end.function.get());
     const bool ordinary_leaf = accumulator != nullptr && !is_replicated(*accumulator);
     (ordinary_leaf ? captured_ : executed_).push_back(end);
@@ -46,7 +46,7 @@ Capture::Capture(const Environment& env, const LocalSubgraph& part, Gradients& g
   }
   if (replicated.empty()) return;
   // DDP also writes the parameters that only other ranks used.
-  for (Node* node : find_replicated ? part.others : std::vector<Node*>()) {
+  for (Node* node : find_replicated ? subgraph.others : std::vector<Node*>()) {
     std::ranges::move(find_replicated(*node), std::back_inserter(replicated));
   }
   replicated_.emplace(gradients, std::move(replicated));

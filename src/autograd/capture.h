@@ -15,15 +15,15 @@ namespace gradwire {
 /// any.
 using FindReplicated = std::function<std::vector<at::Tensor>(Node&)>;
 
-/// Takes the gradients of a part's leaves into a context, and leaves `.grad` alone.
+/// The collector that adds the gradients of a subgraph's leaves to a context, and not to `.grad`.
 ///
-/// The engine captures them, so nodes that other passes share are never touched and a failed pass
-/// adds nothing. A leaf's hooks run afterwards, while its `.grad` stands in for the context's
+/// The engine captures the gradients, so nodes that other passes share are never touched and a
+/// failed pass adds nothing. A leaf's hooks run afterwards, while its `.grad` is the context's
 /// gradient. DDP is the exception: its hooks must run in the engine. Anything else that needs
-/// `.grad` during the pass is refused. It must live on the thread that runs the pass.
+/// `.grad` during the pass is refused. A Capture must live on the thread that runs the pass.
 class Capture {
  public:
-  Capture(const Environment& env, const LocalSubgraph& part, Gradients& gradients,
+  Capture(const Environment& env, const LocalSubgraph& subgraph, Gradients& gradients,
           const FindReplicated& find_replicated);
 
   /// The leaves that the engine must capture, and the ends that it must run.

@@ -9,8 +9,9 @@
 
 namespace gradwire {
 
-/// What one context holds on one worker. It is shared-owned, so that releasing the context never
-/// frees memory under a running pass. Thread-safe. It must not be dropped on the I/O thread.
+/// The Sends, gradients and stashed weights of one context on one worker. It is reference-counted,
+/// so that releasing the context never frees memory under a running pass. Thread-safe. It must not
+/// be dropped on the I/O thread.
 class ContextState {
  public:
   Frontiers frontiers;
@@ -18,10 +19,10 @@ class ContextState {
   WeightStash weights;
 
   /// Which passes have run here: into `.grad`, into `gradients`, and the latter through a custom
-  /// Function. An optimizer can tell from these that it was pointed at the wrong gradients.
+  /// Function or a hook. These flags show that a step was given the wrong gradients.
   std::atomic<bool> had_plain_pass = false;
   std::atomic<bool> had_context_pass = false;
-  std::atomic<bool> had_custom_function = false;
+  std::atomic<bool> had_user_backward = false;
 
   void add_send(GlobalId id, NodePtr send) {
     const std::lock_guard lock(mutex_);

@@ -18,7 +18,7 @@ void refuse_nesting() {
 
 }  // namespace
 
-bool Contexts::Census::is_released(GlobalId id) const {
+bool Contexts::LiveContexts::is_released(GlobalId id) const {
   return id < below && !std::ranges::binary_search(live, id);
 }
 
@@ -27,13 +27,13 @@ Contexts::Contexts(const Environment& env, Peers& peers) : env_(env), peers_(pee
     note_outgoing(from, in.get<GlobalId>());
   });
   peers.handle(MessageType::kRelease, [this](PeerId from, Reader& in, Frame&) {
-    on_census(from, {in.get<uint64_t>(), in.get<GlobalId>(), in.get_list<GlobalId>()});
+    on_release_message(from, {in.get<uint64_t>(), in.get<GlobalId>(), in.get_list<GlobalId>()});
   });
   peers.on_lost([this](PeerId lost) {
     drop_if(lost, [](GlobalId) { return true; });
     unused_gradients.forget(lost);
     const std::lock_guard lock(mutex_);
-    censuses_.erase(lost);
+    live_by_creator_.erase(lost);
   });
 }
 
@@ -64,32 +64,32 @@ void Contexts::release(GlobalId id) {
   std::unique_lock lock(mutex_);
   const auto entry = entries_.extract(id);
   if (!entry) return;
-  const Writer census = take_census();
+  const Writer snapshot = release_message();
   lock.unlock();
   on_release_(id);
-  for (const PeerId peer : entry.mapped().reached) peers_.send(peer, census);
+  for (const PeerId peer : entry.mapped().subscribers) peers_.send(peer, snapshot);
 }
 
 /// Needs `mutex_`.
-Writer Contexts::take_census() {
+Writer Contexts::release_message() {
   const GlobalId below = make_id(peers_.self().id, next_number_);
   std::vector<GlobalId> live;
   for (auto each = entries_.lower_bound(make_id(peers_.self().id, 0));
        each != entries_.end() && each->first < below; ++each) {
     live.push_back(each->first);
   }
-  Writer census = message(MessageType::kRelease);
-  census.put(++census_version_).put(below).put(live);
-  return census;
+  Writer snapshot = message(MessageType::kRelease);
+  snapshot.put(++live_version_).put(below).put(live);
+  return snapshot;
 }
 
-void Contexts::on_census(PeerId creator, Census census) {
+void Contexts::on_release_message(PeerId creator, LiveContexts snapshot) {
   {
     const std::lock_guard lock(mutex_);
-    Census& latest = censuses_[creator];
-    if (census.version > latest.version) latest = census;
+    LiveContexts& latest = live_by_creator_[creator];
+    if (snapshot.version > latest.version) latest = snapshot;
   }
-  drop_if(creator, [&](GlobalId id) { return census.is_released(id); });
+  drop_if(creator, [&](GlobalId id) { return snapshot.is_released(id); });
 }
 
 void Contexts::drop_if(PeerId creator, const std::function<bool(GlobalId)>& released) {
@@ -129,12 +129,12 @@ void Contexts::note_outgoing(PeerId to, GlobalId id) {
   if (to == self) return;
   std::unique_lock lock(mutex_);
   if (const auto entry = entries_.find(id); entry != entries_.end()) {
-    entry->second.reached.insert(to);
+    entry->second.subscribers.insert(to);
     return;
   }
-  const Writer census = take_census();
+  const Writer snapshot = release_message();
   lock.unlock();
-  peers_.send(to, census);
+  peers_.send(to, snapshot);
 }
 
 void Contexts::note_incoming(PeerId from, GlobalId id) {
@@ -142,8 +142,8 @@ void Contexts::note_incoming(PeerId from, GlobalId id) {
   if (creator == peers_.self().id || note_message(id) || !peers_.watch(creator)) return;
   {
     const std::lock_guard lock(mutex_);
-    const auto census = censuses_.find(creator);
-    if (census != censuses_.end() && census->second.is_released(id)) return;
+    const auto snapshot = live_by_creator_.find(creator);
+    if (snapshot != live_by_creator_.end() && snapshot->second.is_released(id)) return;
     if (peers_.is_lost(creator) || entries_.contains(id)) return;
     entries_.emplace(id, Entry{std::make_shared<ContextState>()});
   }

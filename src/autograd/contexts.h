@@ -15,11 +15,12 @@ namespace gradwire {
 
 class ContextState;
 
-/// The autograd contexts that have reached this worker. Thread-safe.
+/// The table of the autograd contexts that have reached this worker. Thread-safe.
 ///
-/// A context lives until its creator releases it or is lost. Whoever learns of one from a third
-/// worker subscribes at the creator. A release is a census, "of my contexts below this id only
-/// these live", which is all that a worker must remember to keep late messages from reviving any.
+/// A context lives until its creator releases it or is lost. A worker that learns of a context from
+/// a third worker subscribes at the creator. A release message lists the creator's live contexts
+/// below some id. A worker keeps only the latest list, which is enough to stop a late message from
+/// reviving a context.
 class Contexts {
  public:
   Contexts(const Environment& env, Peers& peers);
@@ -29,7 +30,7 @@ class Contexts {
 
   /// Creates a context and makes it this thread's. Throws if the thread has one.
   GlobalId enter();
-  /// Takes it off this thread, and releases it everywhere.
+  /// Takes the context off this thread, and releases it on every worker.
   void leave(GlobalId id);
 
   /// Makes a live context this thread's, and returns what to give CallScope::exchange_context to
@@ -55,9 +56,9 @@ class Contexts {
  private:
   struct Entry {
     std::shared_ptr<ContextState> state;
-    std::set<PeerId> reached = {};  // on the creator only
+    std::set<PeerId> subscribers = {};  // on the creator only
   };
-  struct Census {
+  struct LiveContexts {
     uint64_t version = 0;
     GlobalId below = 0;
     std::vector<GlobalId> live = {};  // sorted
@@ -67,8 +68,8 @@ class Contexts {
 
   bool note_message(GlobalId id);
   void release(GlobalId id);
-  Writer take_census();
-  void on_census(PeerId creator, Census census);
+  Writer release_message();
+  void on_release_message(PeerId creator, LiveContexts snapshot);
   void drop_if(PeerId creator, const std::function<bool(GlobalId)>& released);
 
   const Environment& env_;
@@ -77,9 +78,9 @@ class Contexts {
 
   std::mutex mutex_;  // guards everything below
   std::map<GlobalId, Entry> entries_;
-  std::unordered_map<PeerId, Census> censuses_;
+  std::unordered_map<PeerId, LiveContexts> live_by_creator_;
   uint64_t next_number_ = 1;
-  uint64_t census_version_ = 0;
+  uint64_t live_version_ = 0;
 };
 
 }  // namespace gradwire

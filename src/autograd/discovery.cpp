@@ -7,7 +7,7 @@ namespace gradwire {
 namespace {
 
 /// The engine runs the ready node with the highest sequence number.
-void prepare(Node& node, const PassOptions& options) {
+void set_priority_for(Node& node, const PassOptions& options) {
   constexpr uint64_t kAboveAllSends = uint64_t{1} << 62;
   const uint64_t number = node.sequence_nr();
   if (options.deterministic && number < kAboveAllSends) {
@@ -18,17 +18,17 @@ void prepare(Node& node, const PassOptions& options) {
   }
 }
 
-/// Sorts `node` into `part`. False if the pass does not go through it.
-bool take(Node* node, const PassOptions& options, LocalSubgraph& part) {
+/// Sorts `node` into `subgraph`. False if the pass does not go through it.
+bool classify(Node* node, const PassOptions& options, LocalSubgraph& subgraph) {
   if (Send* send = node_as<Send>(node)) {
     if (!options.includes(send->remote_edge)) return false;
-    part.sends.push_back(send);
+    subgraph.sends.push_back(send);
   } else if (Recv* recv = node_as<Recv>(node)) {
     if (!options.includes(recv->remote_edge)) return false;
-    part.recvs.push_back(recv);
+    subgraph.recvs.push_back(recv);
   } else {
-    prepare(*node, options);
-    part.others.push_back(node);
+    set_priority_for(*node, options);
+    subgraph.others.push_back(node);
   }
   return true;
 }
@@ -36,7 +36,7 @@ bool take(Node* node, const PassOptions& options, LocalSubgraph& part) {
 }  // namespace
 
 LocalSubgraph discover(const edge_list& starts, const PassOptions& options) {
-  LocalSubgraph part;
+  LocalSubgraph subgraph;
   ska::flat_hash_set<Node*> seen;
   std::vector<const Edge*> stack;
   const auto follow = [&](const edge_list& edges) {
@@ -52,11 +52,11 @@ LocalSubgraph discover(const edge_list& starts, const PassOptions& options) {
     const Edge& edge = *stack.back();
     stack.pop_back();
     Node* node = edge.function.get();
-    if (!take(node, options, part)) continue;
-    const bool leads_on = follow(node->next_edges());
-    if (!leads_on || node_as<Recv>(node) != nullptr) part.ends.push_back(edge);
+    if (!classify(node, options, subgraph)) continue;
+    const bool has_edges = follow(node->next_edges());
+    if (!has_edges || node_as<Recv>(node) != nullptr) subgraph.ends.push_back(edge);
   }
-  return part;
+  return subgraph;
 }
 
 LocalSubgraph discover_running(Recv& first, PassOptions& options) {
@@ -77,9 +77,9 @@ LocalSubgraph discover_running(Recv& first, PassOptions& options) {
     std::ranges::sort(wanted);
     options.wanted = std::make_shared<WantedSends>(std::move(wanted));
   }
-  LocalSubgraph part;
-  for (Node* node : nodes) take(node, options, part);
-  return part;
+  LocalSubgraph subgraph;
+  for (Node* node : nodes) classify(node, options, subgraph);
+  return subgraph;
 }
 
 }  // namespace gradwire

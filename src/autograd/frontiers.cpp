@@ -29,9 +29,9 @@ bool is_wide(const Recv& recv) {
 }  // namespace
 
 Frontiers::Message::Message(PeerId self, std::atomic<uint64_t>& numbers, size_t tensors)
-    : shares_(tensors > kFewTensors), merger_(self, numbers, shares_) {}
+    : uses_groups_(tensors > kFewTensors), merger_(self, numbers, uses_groups_) {}
 
-RemoteEdge Frontiers::remote_edge(SendId name, const NodePtr& history, Message& message) {
+RemoteEdge Frontiers::remote_edge(SendId send_id, const NodePtr& history, Message& message) {
   Summary* summary = nullptr;
   {
     const std::lock_guard lock(mutex_);
@@ -39,14 +39,14 @@ RemoteEdge Frontiers::remote_edge(SendId name, const NodePtr& history, Message& 
     summary = summarise(history.get());
   }
   Upstream upstream = summary != nullptr ? upstream_of(summary, message) : Upstream();
-  upstream.names.insert(std::ranges::upper_bound(upstream.names, name), name);
-  return {name, std::move(upstream.names), upstream.depth + 1, std::move(upstream.groups)};
+  upstream.send_ids.insert(std::ranges::upper_bound(upstream.send_ids, send_id), send_id);
+  return {send_id, std::move(upstream.send_ids), upstream.depth + 1, std::move(upstream.groups)};
 }
 
 /// Merges the frontiers of the nearest Recvs. Wide summaries among the nearest are merged first,
 /// and kept for the rest of the message. They can nest as deep as the message is long.
 Upstream Frontiers::upstream_of(Summary* summary, Message& message) {
-  if (!message.shares_) {
+  if (!message.uses_groups_) {
     std::vector<const Recv*> recvs;
     for (const Summary* each : nearest(summary, message)) recvs.push_back(each->recv);
     return message.merger_.merge(recvs, {});
@@ -151,7 +151,7 @@ std::vector<Frontiers::Summary*> Frontiers::nearest(Summary* summary, Message& m
     uncovered -= covered ? 0 : 1;
     if (covered && budget <= 0) continue;
     const size_t width = next->parts.size() + (covered ? next->pruned.size() : 0);
-    const bool is_repeat = message.shares_ && width > kWide &&
+    const bool is_repeat = message.uses_groups_ && width > kWide &&
                            !message.searched_.insert(next).second && next != summary;
     if (!covered && (next->recv != nullptr || is_repeat)) {
       found.push_back(next);
@@ -177,7 +177,7 @@ std::vector<Frontiers::Summary*> Frontiers::nearest(Summary* summary, Message& m
                               &Summary::serial, &Summary::serial);
   summary->parts = found;
   // A search that prunes a narrow union can leave it wide.
-  if (message.shares_ && found.size() > kWide) message.searched_.insert(summary);
+  if (message.uses_groups_ && found.size() > kWide) message.searched_.insert(summary);
   return found;
 }
 

@@ -10,16 +10,17 @@
 
 namespace gradwire {
 
-/// Works out the frontiers of one context's Sends, in time linear in the graph over all of them.
+/// A cache that computes the frontiers of one context's Sends, in total time linear in the graph.
 ///
 /// Each node is visited once and reduced to a summary of the Recvs upstream of it. A stretch of
-/// graph that adds no Recv shares one summary, so later walks skip it. Thread-safe.
+/// graph that adds no Recv has one summary, so later walks skip it. Thread-safe.
 class Frontiers {
   struct Summary;
 
  public:
-  /// The work that the tensors of one message share. With many tensors, a wide summary is searched
-  /// and merged once for all of them, and they refer to its Sends as groups. For one thread.
+  /// The intermediate results for the tensors of one message. With many tensors, a wide summary is
+  /// searched and merged once for all of them, and they refer to its Sends as groups. For one
+  /// thread.
   class Message {
    public:
     /// `tensors` bounds the number of its Sends. New groups take their ids from `numbers`.
@@ -28,18 +29,18 @@ class Frontiers {
    private:
     friend class Frontiers;
 
-    const bool shares_;
+    const bool uses_groups_;
     FrontierMerger merger_;
-    /// These two stay empty unless it shares.
+    /// These two stay empty unless `uses_groups_`.
     std::unordered_set<const Summary*> searched_;
     std::unordered_map<const Summary*, Upstream> merged_;
   };
 
-  /// For a new Send, named `name`, of a tensor whose history starts at `history`.
-  RemoteEdge remote_edge(SendId name, const NodePtr& history, Message& message);
+  /// For a new Send, named `send_id`, of a tensor whose history starts at `history`.
+  RemoteEdge remote_edge(SendId send_id, const NodePtr& history, Message& message);
 
  private:
-  /// Either one Recv, with `parts` for what its links lead to, or the union of `parts`.
+  /// Either one Recv, with `parts` for what its dependency edges lead to, or the union of `parts`.
   struct Summary {
     size_t serial;  // above those of its parts
     const Recv* recv;

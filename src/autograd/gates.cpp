@@ -8,7 +8,7 @@
 namespace gradwire {
 namespace {
 
-/// A private node that runs a function. It has sequence number 0, and so comes last.
+/// An autograd node that runs a function. It has sequence number 0, and so comes last.
 class CallbackNode final : public Node {
  public:
   using Body = std::function<variable_list(Node&)>;
@@ -25,7 +25,7 @@ class CallbackNode final : public Node {
   const Body body_;
 };
 
-/// Decides whose gradient the next gate lets through.
+/// The policy that picks the Send whose gradient the next gate returns.
 class GradientSelector {
  public:
   GradientSelector(Pass& pass, const std::vector<Send*>& sends) : pass_(pass) {
@@ -92,12 +92,12 @@ variable_list execute(edge_list edges, CallbackNode::Body body, const PassOption
 
 }  // namespace
 
-void run_gated(Pass& pass, const LocalSubgraph& part, const edge_list& roots,
+void run_gated(Pass& pass, const LocalSubgraph& subgraph, const edge_list& roots,
                variable_list gradients, Capture* capture, const GateHooks& hooks) {
-  if (roots.empty() && part.sends.empty()) return;
+  if (roots.empty() && subgraph.sends.empty()) return;
 
-  GradientSelector selector(pass, part.sends);
-  const CallbackNode::Body let_through = [&](Node& gate) {
+  GradientSelector selector(pass, subgraph.sends);
+  const CallbackNode::Body run_gate = [&](Node& gate) {
     auto [send, incoming] = selector.next();
     gate.next_edges().front() = send->next_edge(0);  // set_next_edges would assert
     variable_list gradient;
@@ -105,9 +105,9 @@ void run_gated(Pass& pass, const LocalSubgraph& part, const edge_list& roots,
     return gradient;
   };
   edge_list edges = roots;
-  for (const Send* send : part.sends) {
+  for (const Send* send : subgraph.sends) {
     NodePtr gate =
-        make_node<CallbackNode>("gradwire::Gate", send->next_edges(), std::cref(let_through));
+        make_node<CallbackNode>("gradwire::Gate", send->next_edges(), std::cref(run_gate));
     const uint32_t input = gate->add_input_metadata(Node::undefined_input{});
     edges.emplace_back(std::move(gate), input);
   }
@@ -119,7 +119,7 @@ void run_gated(Pass& pass, const LocalSubgraph& part, const edge_list& roots,
     executed = capture->executed();
     outputs = capture->captured();
   } else if (pass.options.wanted) {
-    std::ranges::copy_if(part.ends, std::back_inserter(executed), [](const Edge& end) {
+    std::ranges::copy_if(subgraph.ends, std::back_inserter(executed), [](const Edge& end) {
       return node_as<Recv>(end.function.get()) != nullptr;
     });
   }

@@ -7,14 +7,14 @@
 
 namespace gradwire {
 
-/// What `run_gated` needs from its surroundings.
+/// The callbacks of `run_gated`.
 struct GateHooks {
   /// Called first thing inside the engine, with the id of its graph task.
   std::function<void(int task)> on_start;
   std::function<at::Tensor(IncomingMessage)> open_gradient;
 };
 
-/// Runs one worker's part in a single call of torch's engine, on this thread.
+/// Runs one worker's subgraph in a single call of torch's engine, on this thread.
 ///
 /// Each Send gets a private gate node, which blocks until *any* Send's gradient is in, takes over
 /// that Send's edge and returns the gradient. The engine only counts dependencies, so every real
@@ -22,7 +22,7 @@ struct GateHooks {
 ///
 /// `roots` and their `gradients` are empty except on the root. Without a `capture`, leaves
 /// accumulate into `.grad`. The GIL must not be held.
-void run_gated(Pass& pass, const LocalSubgraph& part, const edge_list& roots,
+void run_gated(Pass& pass, const LocalSubgraph& subgraph, const edge_list& roots,
                variable_list gradients, Capture* capture, const GateHooks& hooks);
 
 /// After a failed run, this thread's queue still holds tasks, and they hold saved tensors.

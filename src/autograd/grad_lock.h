@@ -9,7 +9,7 @@
 
 namespace gradwire {
 
-/// Gives the calling thread sole use of the `.grad` of some leaves: no other GradLock of the worker
+/// A scoped, exclusive lock on the `.grad` of some leaves: no other GradLock of the worker
 /// exists meanwhile, and no backward pass adds to them, also none that gradwire has no part in.
 /// A thread may nest them. The GIL must not be held.
 class GradLock {

@@ -59,15 +59,15 @@ std::vector<std::pair<at::Tensor, at::Tensor>> Gradients::all() {
 
 GradientsInPlace::GradientsInPlace(Gradients& gradients, std::vector<at::Tensor> leaves)
     : leaves_(std::move(leaves)) {
-  set_aside_.reserve(leaves_.size());
+  previous_.reserve(leaves_.size());
   for (const at::Tensor& leaf : leaves_) {
-    set_aside_.push_back(std::exchange(leaf.mutable_grad(), gradients.of(leaf)));
+    previous_.push_back(std::exchange(leaf.mutable_grad(), gradients.of(leaf)));
   }
 }
 
 // Backwards, in case a leaf is listed twice.
 GradientsInPlace::~GradientsInPlace() {
-  for (size_t i = leaves_.size(); i-- > 0;) leaves_[i].mutable_grad() = std::move(set_aside_[i]);
+  for (size_t i = leaves_.size(); i-- > 0;) leaves_[i].mutable_grad() = std::move(previous_[i]);
 }
 
 void with_gradients_in_place(Gradients& gradients, const std::vector<at::Tensor>& leaves,

@@ -11,7 +11,7 @@
 namespace gradwire {
 
 /// The gradients of this worker's leaves in one context. Thread-safe. Its methods may take the GIL
-/// under their lock, so they must be called without it. On an accelerator, the home streams come
+/// under their lock, so they must be called without it. On an accelerator, the default streams come
 /// after every change, and a reader's streams after them.
 class Gradients {
  public:
@@ -34,8 +34,8 @@ class Gradients {
   std::unordered_map<const c10::TensorImpl*, size_t> positions_;
 };
 
-/// While this lives, the `.grad` of some leaves is their gradient in a context, or none, for code
-/// that knows only `.grad`. What was there before comes back.
+/// A scope guard that sets the `.grad` of some leaves to their gradient in a context, or to none,
+/// for code that knows only `.grad`. Its end restores the previous values.
 class GradientsInPlace {
  public:
   GradientsInPlace(Gradients& gradients, std::vector<at::Tensor> leaves);
@@ -47,7 +47,7 @@ class GradientsInPlace {
 
  private:
   const std::vector<at::Tensor> leaves_;
-  std::vector<at::Tensor> set_aside_;
+  std::vector<at::Tensor> previous_;
 };
 
 /// Runs `function` under GradientsInPlace. What it makes of those gradients stays in `gradients`.

@@ -6,12 +6,12 @@ namespace gradwire {
 
 void write_frontier(const Frontier& frontier, Writer& out) {
   out.put_count(frontier.size());
-  for (const SendId& name : frontier) out.put(name.id).put(name.context);
+  for (const SendId& send_id : frontier) out.put(send_id.id).put(send_id.context);
 }
 
 Frontier read_frontier(Reader& in) {
   Frontier frontier(in.get_count(sizeof(SendId)));
-  for (SendId& name : frontier) name = {in.get<GlobalId>(), in.get<GlobalId>()};
+  for (SendId& send_id : frontier) send_id = {in.get<GlobalId>(), in.get<GlobalId>()};
   if (!std::ranges::is_sorted(frontier)) throw ProtocolError("a frontier is out of order");
   return frontier;
 }
@@ -31,10 +31,13 @@ SendGroup::~SendGroup() {
   outermost = nullptr;
 }
 
-void append_members(const SendGroups& groups, std::unordered_set<GlobalId>& seen, Frontier& names) {
+void append_members(const SendGroups& groups, std::unordered_set<GlobalId>& seen,
+                    Frontier& send_ids) {
   walk_groups(
       groups, [&](GlobalId id) { return seen.insert(id).second; },
-      [&](const SendGroup& group) { std::ranges::copy(group.names, std::back_inserter(names)); });
+      [&](const SendGroup& group) {
+        std::ranges::copy(group.send_ids, std::back_inserter(send_ids));
+      });
 }
 
 Send::Send(std::shared_ptr<NodeActions> actions, RemoteEdge remote_edge, PeerId receiver,
@@ -50,9 +53,9 @@ variable_list Send::apply(variable_list&& /*inputs*/) {
   return {actions->run(*this)};
 }
 
-Recv::Recv(std::shared_ptr<NodeActions> actions, RemoteEdge remote_edge, edge_list links,
+Recv::Recv(std::shared_ptr<NodeActions> actions, RemoteEdge remote_edge, edge_list dependencies,
            GlobalId missing_context, DeviceId origin)
-    : Node(UINT64_MAX, std::move(links)),
+    : Node(UINT64_MAX, std::move(dependencies)),
       actions(std::move(actions)),
       remote_edge(std::move(remote_edge)),
       missing_context(missing_context),

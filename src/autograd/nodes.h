@@ -13,7 +13,7 @@
 /// The nodes by which a tensor's history crosses workers. See docs/internals/backward.md.
 namespace gradwire {
 
-/// The id's creator is the worker that has the Send.
+/// The identity of a Send. The creator of `id` is the worker that has the node.
 struct SendId {
   GlobalId id;
   GlobalId context;
@@ -21,8 +21,8 @@ struct SendId {
   auto operator<=>(const SendId&) const = default;
 };
 
-/// For each worker, the nearest Sends upstream of a tensor; a few farther ones do no harm. Sorted.
-/// From these, a worker finds all its part of the tensor's history without asking anyone.
+/// A sorted list of each worker's nearest Sends upstream of a tensor; a few farther ones do no
+/// harm. From its own Sends, a worker finds its subgraph of the tensor's history without a message.
 using Frontier = std::vector<SendId>;
 
 void write_frontier(const Frontier& frontier, Writer& out);
@@ -35,15 +35,15 @@ using SendGroups = std::vector<std::shared_ptr<const SendGroup>>;
 /// A set of one worker's Sends that many frontiers have in common. A message carries it once, and
 /// the frontiers refer to it. It keeps its id as it is passed on, and never changes.
 struct SendGroup {
-  SendGroup(GlobalId id, PeerId worker, Frontier names, SendGroups groups)
-      : id(id), worker(worker), names(std::move(names)), groups(std::move(groups)) {}
+  SendGroup(GlobalId id, PeerId worker, Frontier send_ids, SendGroups groups)
+      : id(id), worker(worker), send_ids(std::move(send_ids)), groups(std::move(groups)) {}
   SendGroup(const SendGroup&) = delete;
   SendGroup& operator=(const SendGroup&) = delete;
   ~SendGroup();
 
   const GlobalId id;
   const PeerId worker;
-  const Frontier names;
+  const Frontier send_ids;
   /// Further members.
   SendGroups groups;
 };
@@ -67,15 +67,16 @@ void walk_groups(const SendGroups& groups, const IsNew& is_new, const Visit& vis
   }
 }
 
-/// Appends the Sends of `groups` to `names`, except for the groups in `seen`, to which it adds.
-void append_members(const SendGroups& groups, std::unordered_set<GlobalId>& seen, Frontier& names);
+/// Appends the Sends of `groups` to `send_ids`, except for the groups in `seen`, to which it adds.
+void append_members(const SendGroups& groups, std::unordered_set<GlobalId>& seen,
+                    Frontier& send_ids);
 
-/// What a Send and its Recv both know.
+/// An edge of the graph between two workers, as both its Send and its Recv store it.
 struct RemoteEdge {
   SendId send;
   /// Includes `send` itself.
   Frontier frontier;
-  /// The most crossings on any path from here to a leaf, this one included.
+  /// The most remote edges on any path from here to a leaf, this one included.
   uint64_t depth;
   /// The rest of the frontier.
   SendGroups groups = {};
@@ -84,7 +85,7 @@ struct RemoteEdge {
 class Send;
 class Recv;
 
-/// What the nodes do when the engine runs them.
+/// The interface that a Send or a Recv calls when the engine runs it.
 class NodeActions {
  public:
   virtual ~NodeActions() = default;
@@ -92,7 +93,8 @@ class NodeActions {
   virtual void run(Recv& recv, const at::Tensor& gradient) = 0;
 };
 
-/// Stands for one tensor that left this worker. Its one edge leads into that tensor's history.
+/// The autograd node of one tensor that left this worker. Its one edge leads into that tensor's
+/// history.
 ///
 /// Its sequence number is its depth: above the gates, usually below the real nodes, and such that a
 /// worker always waits for its deepest Send first.
@@ -112,19 +114,19 @@ class Send final : public Node {
 
 /// The `grad_fn` of one tensor that arrived. It runs before any other node that is ready.
 ///
-/// Its edges, the links, lead to this worker's Sends in its frontier, directly or through
+/// Its dependency edges lead to this worker's Sends in its frontier, directly or through
 /// Junctions. They carry no gradient; they show the local engine, and DDP, what depends on what by
 /// way of other workers.
 class Recv final : public Node {
  public:
-  Recv(std::shared_ptr<NodeActions> actions, RemoteEdge remote_edge, edge_list links,
+  Recv(std::shared_ptr<NodeActions> actions, RemoteEdge remote_edge, edge_list dependencies,
        GlobalId missing_context, DeviceId origin);
 
   std::string name() const override { return "gradwire::Recv"; }
 
   const std::shared_ptr<NodeActions> actions;
   const RemoteEdge remote_edge;
-  /// If not 0, a link is missing because this context had been released.
+  /// If not 0, a dependency edge is missing because this context had been released.
   const GlobalId missing_context;
   /// Where the tensor was on its sender, and so where its gradient goes.
   const DeviceId origin;
@@ -133,11 +135,12 @@ class Recv final : public Node {
   variable_list apply(variable_list&& inputs) override;
 };
 
-/// Holds the links for one SendGroup of this worker, on behalf of all the Recvs of a message that
-/// have it in their frontiers. It computes nothing, and runs before any Send that is ready.
+/// An autograd node that holds the dependency edges to one SendGroup of this worker, for all the
+/// Recvs of a message that have the group in their frontiers. It computes nothing, and runs before
+/// any Send that is ready.
 class Junction final : public Node {
  public:
-  explicit Junction(edge_list links) : Node(UINT64_MAX - 1, std::move(links)) {
+  explicit Junction(edge_list dependencies) : Node(UINT64_MAX - 1, std::move(dependencies)) {
     add_input_metadata(undefined_input{});
   }
 

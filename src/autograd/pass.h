@@ -18,7 +18,7 @@ namespace gradwire {
 /// failed. Any thread may report to it or drop it. One thread waits on it.
 class Pass {
  public:
-  /// A gradient, or word that there is none.
+  /// A gradient, or a message that there is none.
   struct Arrival {
     GlobalId send;
     PeerId from;
@@ -38,9 +38,10 @@ class Pass {
   const TimePoint since;
   /// These four are set before the pass runs, by the thread that starts it.
   PassOptions options;
-  /// Whether the user's own engine call runs this part, so that each Send waits for itself.
-  bool linked = false;
-  /// How long one wait may see no progress. Zero means for ever: the root watches over its peers.
+  /// Whether the user's own engine call runs this subgraph, so that each Send waits for its own
+  /// gradient.
+  bool engine_driven = false;
+  /// How long one wait may see no progress. Zero means for ever: only the root times a pass out.
   Duration timeout = Duration::zero();
   std::function<Failure(const std::set<PeerId>& unfinished)> timed_out;
 
@@ -55,7 +56,7 @@ class Pass {
   std::optional<Failure> failure();
   void check();
 
-  /// What this part cannot do without.
+  /// Records the workers and contexts whose loss fails the pass.
   void depend_on(std::set<PeerId> peers, std::set<GlobalId> contexts);
   bool needs_peer(PeerId peer);
   bool needs_context(GlobalId context);

@@ -7,7 +7,7 @@
 
 namespace gradwire {
 
-/// How a backward pass runs. The root decides it for every worker.
+/// The options of a backward pass, which the root sets for every worker.
 struct PassOptions {
   /// The context that the pass runs in.
   GlobalId context = 0;
@@ -21,7 +21,7 @@ struct PassOptions {
   /// leads to those runs, and no other worker's leaf gets a gradient.
   std::shared_ptr<WantedSends> wanted = nullptr;
 
-  /// Whether a gradient will come over this crossing. Both its ends reach the same answer.
+  /// Whether a gradient will come over this edge. Both its ends reach the same answer.
   bool includes(const RemoteEdge& remote_edge) const {
     return !wanted || wanted->intersects(remote_edge);
   }

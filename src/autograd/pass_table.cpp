@@ -9,23 +9,23 @@ namespace {
 constexpr std::string_view kActivity = "a backward pass";
 
 /// For each other worker, the Sends from which it finds its part.
-std::map<PeerId, Frontier> seeds_of(const LocalSubgraph& part, PeerId self) {
+std::map<PeerId, Frontier> seeds_of(const LocalSubgraph& subgraph, PeerId self) {
   std::map<PeerId, Frontier> seeds;
-  const auto add = [&](const Frontier& names) {
-    for (const SendId& name : names) {
-      if (creator_of(name.id) != self) seeds[creator_of(name.id)].push_back(name);
+  const auto add = [&](const Frontier& send_ids) {
+    for (const SendId& send_id : send_ids) {
+      if (creator_of(send_id.id) != self) seeds[creator_of(send_id.id)].push_back(send_id);
     }
   };
   std::unordered_set<GlobalId> seen;
   Frontier grouped;
-  for (const Recv* recv : part.recvs) {
+  for (const Recv* recv : subgraph.recvs) {
     add(recv->remote_edge.frontier);
     append_members(recv->remote_edge.groups, seen, grouped);
   }
   add(grouped);
-  for (auto& [peer, names] : seeds) {
-    std::ranges::sort(names);
-    names.erase(std::unique(names.begin(), names.end()), names.end());
+  for (auto& [peer, send_ids] : seeds) {
+    std::ranges::sort(send_ids);
+    send_ids.erase(std::unique(send_ids.begin(), send_ids.end()), send_ids.end());
   }
   return seeds;
 }
@@ -79,12 +79,12 @@ PassTable::PassTable(const Environment& env, Peers& peers, const MessageCodec& c
   });
 }
 
-std::shared_ptr<Pass> PassTable::start_as_root(PassOptions options, const LocalSubgraph& part) {
+std::shared_ptr<Pass> PassTable::start_as_root(PassOptions options, const LocalSubgraph& subgraph) {
   const PeerId self = peers_.self().id;
-  const std::map<PeerId, Frontier> seeds = seeds_of(part, self);
+  const std::map<PeerId, Frontier> seeds = seeds_of(subgraph, self);
   // These throw for a worker that is no member, so they come before the pass is in the table.
-  for (const auto& [peer, names] : seeds) peers_.watch(peer);
-  for (const Recv* recv : part.recvs) peers_.watch(creator_of(recv->remote_edge.send.id));
+  for (const auto& [peer, send_ids] : seeds) peers_.watch(peer);
+  for (const Recv* recv : subgraph.recvs) peers_.watch(creator_of(recv->remote_edge.send.id));
 
   const std::lock_guard starting(start_mutex_);
   auto pass = std::make_shared<Pass>(env_, make_id(self, next_number_++));
@@ -94,16 +94,16 @@ std::shared_ptr<Pass> PassTable::start_as_root(PassOptions options, const LocalS
     passes_.emplace(pass->id, pass);
     last_started_[self] = pass->id;
   }
-  require(*pass, part);
+  require(*pass, subgraph);
   // A pass that is bound to fail starts nobody, and so frees no graph. Otherwise it starts
   // everybody, since a worker keeps early gradients until it is started.
   if (pass->failure()) return pass;
-  for (const auto& [peer, names] : seeds) {
+  for (const auto& [peer, send_ids] : seeds) {
     pass->expect(peer);
     contexts_.note_outgoing(peer, pass->options.context);
     Writer start = message(MessageType::kStartPass);
     pass->options.write(start.put(pass->id));
-    write_frontier(names, start);
+    write_frontier(send_ids, start);
     peers_.send(peer, start);
     if (!peers_.is_lost(peer)) continue;
     pass->fail(peers_.loss(peer, kActivity));
@@ -112,14 +112,14 @@ std::shared_ptr<Pass> PassTable::start_as_root(PassOptions options, const LocalS
   return pass;
 }
 
-void PassTable::require(Pass& pass, const LocalSubgraph& part) {
+void PassTable::require(Pass& pass, const LocalSubgraph& subgraph) {
   std::set<PeerId> peers{creator_of(pass.id), peers_.self().id};
   std::set<GlobalId> contexts{pass.options.context};
-  for (const Send* send : part.sends) {
+  for (const Send* send : subgraph.sends) {
     peers.insert(send->receiver);
     contexts.insert(send->remote_edge.send.context);
   }
-  for (const Recv* recv : part.recvs) {
+  for (const Recv* recv : subgraph.recvs) {
     peers.insert(creator_of(recv->remote_edge.send.id));
     contexts.insert(recv->remote_edge.send.context);
     if (recv->missing_context != 0) contexts.insert(recv->missing_context);
@@ -163,10 +163,10 @@ void PassTable::end_as_root(Pass& pass) {
 
 void PassTable::end_as_peer(Pass& pass) {
   forget(pass);
-  tell_root(pass.id, pass.failure());
+  report_to_root(pass.id, pass.failure());
 }
 
-void PassTable::tell_root(GlobalId pass, const std::optional<Failure>& failure) {
+void PassTable::report_to_root(GlobalId pass, const std::optional<Failure>& failure) {
   Writer done = message(MessageType::kPassDone);
   done.put(pass).put(failure.has_value());
   if (failure) failure->write(done);
@@ -202,7 +202,7 @@ void PassTable::send_from_device(GlobalId pass, PeerId to, OutgoingMessage gradi
                           concat("The backward pass failed on worker '", name,
                                  "': a gradient could not be sent: ", reason),
                           name};
-    tell_root(pass, failure);
+    report_to_root(pass, failure);
   };
   send_queue_.send(
       to, std::move(gradient),

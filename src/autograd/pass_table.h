@@ -13,25 +13,25 @@
 
 namespace gradwire {
 
-/// The backward passes under way on this worker, and the messages that start, feed and end them.
+/// The table of this worker's running backward passes, with the handlers of their messages.
 /// It runs no autograd itself. Thread-safe.
 class PassTable {
  public:
   /// Runs this worker's part of a pass that another started, from the Sends `seeds`.
-  /// Called under the rules of Network::Listener. It must see to it that `end_as_peer` follows.
+  /// Called under the rules of Network::Listener. `end_as_peer` must follow.
   using Serve = std::function<void(std::shared_ptr<Pass>, Frontier seeds)>;
 
   PassTable(const Environment& env, Peers& peers, const MessageCodec& codec,
             DeviceSendQueue& send_queue, Contexts& contexts, Serve serve);
 
-  /// Starts every worker that is upstream of `part`, with one message each.
-  std::shared_ptr<Pass> start_as_root(PassOptions options, const LocalSubgraph& part);
+  /// Starts every worker that is upstream of `subgraph`, with one message each.
+  std::shared_ptr<Pass> start_as_root(PassOptions options, const LocalSubgraph& subgraph);
   /// Waits for the peers, stops them first if the pass has failed, and forgets it.
   void end_as_root(Pass& pass);
   void end_as_peer(Pass& pass);
 
-  /// Fails the pass if a peer or a context that `part` needs is gone, now or later.
-  void require(Pass& pass, const LocalSubgraph& part);
+  /// Fails the pass if a peer or a context that `subgraph` needs is gone, now or later.
+  void require(Pass& pass, const LocalSubgraph& subgraph);
   void fail(Pass& pass, Failure failure);
 
   void post_gradient(Pass& pass, const Recv& recv, const at::Tensor& gradient);
@@ -43,7 +43,7 @@ class PassTable {
  private:
   std::shared_ptr<Pass> find(GlobalId id);
   void forget(const Pass& pass);
-  void tell_root(GlobalId pass, const std::optional<Failure>& failure);
+  void report_to_root(GlobalId pass, const std::optional<Failure>& failure);
   void send_from_device(GlobalId pass, PeerId to, OutgoingMessage gradient);
   void abort_peers(Pass& pass);
   void on_start(PeerId root, Reader& in);

@@ -31,58 +31,59 @@ class CutOffWarning final : public torch::autograd::FunctionPreHook {
   const std::shared_ptr<std::atomic<bool>> warned_;
 };
 
-/// Makes the links for the Recvs of one message, with one Junction for each group.
-class Linker {
+/// The builder of the dependency edges for the Recvs of one message, with one Junction for each
+/// group.
+class DependencyBuilder {
  public:
-  struct Links {
+  struct Dependencies {
     edge_list edges;
     /// If not 0, an edge is missing because this context had been released.
     GlobalId missing_context = 0;
   };
 
-  Linker(PeerId self, Contexts& contexts) : self_(self), contexts_(contexts) {}
+  DependencyBuilder(PeerId self, Contexts& contexts) : self_(self), contexts_(contexts) {}
 
-  Links links_of(const RemoteEdge& remote_edge) {
+  Dependencies dependencies_of(const RemoteEdge& remote_edge) {
     walk_groups(
         remote_edge.groups, [this](GlobalId id) { return junctions_.try_emplace(id).second; },
         [this](const SendGroup& group) {
           if (group.worker != self_) return;
-          Links links = links_to(group.names, group.groups);
-          if (!links.edges.empty()) {
-            links.edges = {Edge(make_node<Junction>(std::move(links.edges)), 0)};
+          Dependencies dependencies = dependencies_on(group.send_ids, group.groups);
+          if (!dependencies.edges.empty()) {
+            dependencies.edges = {Edge(make_node<Junction>(std::move(dependencies.edges)), 0)};
           }
-          junctions_[group.id] = std::move(links);
+          junctions_[group.id] = std::move(dependencies);
         });
-    return links_to(remote_edge.frontier, remote_edge.groups);
+    return dependencies_on(remote_edge.frontier, remote_edge.groups);
   }
 
  private:
-  Links links_to(const Frontier& names, const SendGroups& groups) const {
-    Links links;
-    for (const SendId& name : names) {
-      if (creator_of(name.id) != self_) continue;
-      const std::shared_ptr<ContextState> state = contexts_.find(name.context);
-      if (NodePtr linked = state ? state->find_send(name.id) : NodePtr()) {
-        links.edges.emplace_back(std::move(linked), 0);
+  Dependencies dependencies_on(const Frontier& send_ids, const SendGroups& groups) const {
+    Dependencies dependencies;
+    for (const SendId& send_id : send_ids) {
+      if (creator_of(send_id.id) != self_) continue;
+      const std::shared_ptr<ContextState> state = contexts_.find(send_id.context);
+      if (NodePtr send = state ? state->find_send(send_id.id) : NodePtr()) {
+        dependencies.edges.emplace_back(std::move(send), 0);
       } else {
-        links.missing_context = name.context;
+        dependencies.missing_context = send_id.context;
       }
     }
     // Ids depend on timing and depths do not, which matters to a deterministic pass.
-    std::ranges::stable_sort(links.edges, {},
-                             [](const Edge& link) { return link.function->sequence_nr(); });
+    std::ranges::stable_sort(dependencies.edges, {},
+                             [](const Edge& edge) { return edge.function->sequence_nr(); });
     for (const auto& group : groups) {
-      const Links& junction = junctions_.at(group->id);
-      std::ranges::copy(junction.edges, std::back_inserter(links.edges));
-      if (junction.missing_context != 0) links.missing_context = junction.missing_context;
+      const Dependencies& junction = junctions_.at(group->id);
+      std::ranges::copy(junction.edges, std::back_inserter(dependencies.edges));
+      if (junction.missing_context != 0) dependencies.missing_context = junction.missing_context;
     }
-    return links;
+    return dependencies;
   }
 
   const PeerId self_;
   Contexts& contexts_;
   /// For each group, the edge to its Junction, or none if it has no Send here.
-  std::unordered_map<GlobalId, Links> junctions_;
+  std::unordered_map<GlobalId, Dependencies> junctions_;
 };
 
 }  // namespace
@@ -115,12 +116,12 @@ void Recorder::attach(PeerId to, CallScope scope, const Payload& payload, Writer
       if (!state) state = contexts_.find(scope.context);
       // In a released context the Send is dropped at once, and a pass that needs it says so.
       if (!state) state = std::make_shared<ContextState>();
-      const SendId name{make_id(self_, next_number_++), scope.context};
-      RemoteEdge remote_edge = state->frontiers.remote_edge(name, history.function, message);
+      const SendId send_id{make_id(self_, next_number_++), scope.context};
+      RemoteEdge remote_edge = state->frontiers.remote_edge(send_id, history.function, message);
       writer.write(remote_edge,
                    section.put(index).put(Arrival::kRecorded).put(id_of(tensor.device())));
-      state->add_send(name.id, make_node<Send>(env_.share(&actions_), std::move(remote_edge), to,
-                                               std::move(history)));
+      state->add_send(send_id.id, make_node<Send>(env_.share(&actions_), std::move(remote_edge), to,
+                                                  std::move(history)));
     }
   }
 }
@@ -131,7 +132,7 @@ void Recorder::arrive(PeerId from, CallScope scope, Reader /*section*/, Payload&
 
 void Recorder::open(CallScope scope, Reader section, Payload& payload) {
   RemoteEdgeReader reader;
-  Linker linker(self_, contexts_);
+  DependencyBuilder builder(self_, contexts_);
   while (!section.at_end()) {
     const auto index = section.get<uint32_t>();
     const Arrival arrival = section.get_enum(Arrival::kRecorded);
@@ -143,10 +144,11 @@ void Recorder::open(CallScope scope, Reader section, Payload& payload) {
     if (arrival == Arrival::kRecorded) {
       const DeviceId origin = read_device(section);
       RemoteEdge remote_edge = reader.read(scope.context, section);
-      Linker::Links links = linker.links_of(remote_edge);
+      DependencyBuilder::Dependencies dependencies = builder.dependencies_of(remote_edge);
       torch::autograd::create_gradient_edge(
-          tensor, make_node<Recv>(env_.share(&actions_), std::move(remote_edge),
-                                  std::move(links.edges), links.missing_context, origin));
+          tensor,
+          make_node<Recv>(env_.share(&actions_), std::move(remote_edge),
+                          std::move(dependencies.edges), dependencies.missing_context, origin));
       continue;
     }
     tensor.set_requires_grad(true);

@@ -10,8 +10,9 @@ namespace gradwire {
 
 class NodeActions;
 
-/// Records the tensors that cross inside a context: a Send where one leaves, a Recv where it
-/// arrives. Outside a context, a tensor that requires a gradient arrives as a fresh leaf.
+/// The message extension that records the tensors sent inside a context: a Send where one leaves, a
+/// Recv where it arrives. Outside a context, a tensor that requires a gradient arrives as a fresh
+/// leaf.
 class Recorder final : private MessageExtension {
  public:
   Recorder(const Environment& env, Peers& peers, MessageCodec& codec, Contexts& contexts,

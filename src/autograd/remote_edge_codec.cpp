@@ -17,7 +17,7 @@ void RemoteEdgeWriter::write(const RemoteEdge& remote_edge, Writer& out) {
   walk_groups(
       remote_edge.groups, [this](GlobalId id) { return written_.insert(id).second; },
       [&](const SendGroup& group) {
-        write_frontier(group.names, out.put(true).put(group.id).put(group.worker));
+        write_frontier(group.send_ids, out.put(true).put(group.id).put(group.worker));
         write_references(group.groups, out);
       });
   write_references(remote_edge.groups, out.put(false));
@@ -34,13 +34,15 @@ RemoteEdge RemoteEdgeReader::read(GlobalId context, Reader& in) {
 void RemoteEdgeReader::read_group(Reader& in) {
   const auto id = in.get<GlobalId>();
   const auto worker = in.get<PeerId>();
-  Frontier names = read_frontier(in);
+  Frontier send_ids = read_frontier(in);
   SendGroups members = read_references(in);
-  if (std::ranges::any_of(names, [&](SendId name) { return creator_of(name.id) != worker; }) ||
+  if (std::ranges::any_of(send_ids,
+                          [&](SendId send_id) { return creator_of(send_id.id) != worker; }) ||
       std::ranges::any_of(members, [&](const auto& group) { return group->worker != worker; })) {
     throw ProtocolError("a group has the Sends of several workers");
   }
-  auto group = std::make_shared<const SendGroup>(id, worker, std::move(names), std::move(members));
+  auto group =
+      std::make_shared<const SendGroup>(id, worker, std::move(send_ids), std::move(members));
   if (!groups_.emplace(id, std::move(group)).second) throw ProtocolError("a group comes twice");
 }
 

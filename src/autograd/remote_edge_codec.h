@@ -7,7 +7,8 @@
 
 namespace gradwire {
 
-/// Writes the Crossings of one message, and each of their groups once, before its first use.
+/// The encoder of one message's RemoteEdges. It writes each of their groups once, before its first
+/// use.
 class RemoteEdgeWriter {
  public:
   void write(const RemoteEdge& remote_edge, Writer& out);
@@ -16,7 +17,7 @@ class RemoteEdgeWriter {
   std::unordered_set<GlobalId> written_;
 };
 
-/// Reads what one RemoteEdgeWriter wrote. Throws ProtocolError.
+/// The decoder of what one RemoteEdgeWriter wrote. Throws ProtocolError.
 class RemoteEdgeReader {
  public:
   RemoteEdge read(GlobalId context, Reader& in);

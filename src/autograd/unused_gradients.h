@@ -10,9 +10,9 @@
 
 namespace gradwire {
 
-/// The leaves that have got a gradient in each trainer's latest context, and that no optimizer has
-/// stepped or cleared since. It outlasts the context, so that a step on `.grad` can be refused. It
-/// keeps only the leaves' addresses. Thread-safe.
+/// The set of leaves that have got a gradient in each trainer's latest context, and that no
+/// optimizer has stepped or cleared since. It outlasts the context, so that a step on `.grad` can
+/// be refused. It keeps only the leaves' addresses. Thread-safe.
 class UnusedGradients {
  public:
   void add(GlobalId context, const std::vector<const void*>& leaves) {

@@ -9,20 +9,20 @@
 
 namespace gradwire {
 
-/// More Sends, links or parts than this are worth sharing among the tensors of a message.
+/// More Sends, edges or parts than this are worth computing once for all tensors of a message.
 inline constexpr size_t kWide = 32;
 
 /// The other workers' part of the frontier of some tensor on this worker, and the depth behind it.
 struct Upstream {
-  Frontier names;
+  Frontier send_ids;
   SendGroups groups;
   uint64_t depth = 0;
 };
 
-/// Merges frontiers for the tensors of one outgoing message. For one thread.
+/// The merger of frontiers for the tensors of one outgoing message. For one thread.
 ///
 /// With `groups_wide` it turns a wide result into SendGroups, so that merging that again is cheap.
-/// Without, it spells out every group, which lets it drop superseded Sends one by one.
+/// Without, it expands every group, which lets it drop superseded Sends one by one.
 class FrontierMerger {
  public:
   /// New groups take their ids from `numbers`.

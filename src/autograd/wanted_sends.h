@@ -21,14 +21,16 @@ class WantedSends {
     const std::lock_guard lock(mutex_);
     walk_groups(
         remote_edge.groups, [this](GlobalId id) { return groups_.emplace(id, false).second; },
-        [this](const SendGroup& group) { groups_[group.id] = any_in(group.names, group.groups); });
+        [this](const SendGroup& group) {
+          groups_[group.id] = any_in(group.send_ids, group.groups);
+        });
     return any_in(remote_edge.frontier, remote_edge.groups);
   }
 
  private:
-  bool any_in(const Frontier& names, const SendGroups& groups) const {
+  bool any_in(const Frontier& send_ids, const SendGroups& groups) const {
     const auto is_wanted = [this](GlobalId id) { return std::ranges::binary_search(ids, id); };
-    return std::ranges::any_of(names, is_wanted, &SendId::id) ||
+    return std::ranges::any_of(send_ids, is_wanted, &SendId::id) ||
            std::ranges::any_of(groups, [this](const auto& group) { return groups_.at(group->id); });
   }
 

@@ -31,8 +31,8 @@ struct StashedWeight {
 /// The stashed weights of one context. Thread-safe.
 ///
 /// Most belong to the saved tensors that `WeightUpdate` points at them. But a graph that no Send
-/// leads to yet, such as that of a remote value, cannot be found. For those this holds on to the
-/// weights, and points each node at them just before it runs.
+/// leads to yet, such as that of a remote value, cannot be found. For such graphs the stash keeps
+/// the weights, and points each node at them just before it runs.
 class WeightStash {
  public:
   WeightStash();
@@ -53,10 +53,10 @@ class WeightStash {
   std::optional<NodeObserver> observer_;
 };
 
-/// Surrounds one trainer's update of some parameters, so that the backward passes of other trainers
-/// still use the weights that their forward passes saw. This is PipeDream's weight stashing. It
-/// copies only parameters that such a graph has saved. Updates must not overlap, and the passes of
-/// other trainers should be paused. The GIL must not be held.
+/// A scope around one trainer's update of some parameters, so that the backward passes of other
+/// trainers still use the weights that their forward passes saw. This is PipeDream's weight
+/// stashing. It copies only parameters that such a graph has saved. Updates must not overlap, and
+/// the passes of other trainers should be paused. The GIL must not be held.
 class WeightUpdate {
  public:
   /// References are counted, so `parameters` must be the caller's only handles on them, and

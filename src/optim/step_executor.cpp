@@ -18,7 +18,7 @@ void refuse_if_gradients_are_in_grad(ContextState& state, bool is_own_context,
                                      const std::vector<at::Tensor>& parameters) {
   // A pass that stays on the context's own worker is torch's alone, and leaves no note.
   const bool plain = state.had_plain_pass || (is_own_context && !state.had_context_pass);
-  if (!plain && !state.had_custom_function) return;
+  if (!plain && !state.had_user_backward) return;
   const bool missed = std::ranges::any_of(parameters, [&](const at::Tensor& parameter) {
     return !state.gradients.holds(parameter) && has_nonzero_grad(parameter);
   });

@@ -23,8 +23,8 @@ enum class Access : uint8_t {
   kLoad,
 };
 
-/// Runs the owner's side of an optimizer, of either language, apart from the work of other trainers
-/// on the same parameters. Thread-safe.
+/// The executor of an optimizer's operations on the parameters' owner, for either language. It
+/// locks out the work of other trainers on the same parameters. Thread-safe.
 class StepExecutor {
  public:
   StepExecutor(const Environment& env, PeerId self, Contexts& contexts)
