@@ -1,7 +1,3 @@
-#include <torch/csrc/Exceptions.h>
-#include <torch/csrc/autograd/python_cpp_function.h>
-
-#include <string_view>
 #include <vector>
 
 #include "autograd/backward.h"
@@ -9,6 +5,7 @@
 #include "bind.h"
 #include "hooks.h"
 #include "interrupts.h"
+#include "torch_internals/autograd.h"
 #include "values.h"
 
 namespace gradwire::python {
@@ -18,7 +15,7 @@ void backward(Runtime& runtime, int64_t context, const py::iterable& roots,
               const py::iterable& gradients, bool retain_graph, bool create_graph) {
   const std::vector<at::Tensor> root_tensors = to_tensors(roots);
   const std::vector<at::Tensor> gradient_tensors = to_tensors(gradients);
-  torch::PyWarningHandler warnings;  // makes the engine's warnings Python's, as in torch's own call
+  EngineWarnings warnings;
   try {
     const WithoutGil released;
     runtime.backward().run(context, root_tensors, gradient_tensors, retain_graph, create_graph);
@@ -39,15 +36,10 @@ py::dict gradients_of(Runtime& runtime, int64_t context) {
   return gradients;
 }
 
-/// DDP passes its outputs through this Python node if some parameters may go unused.
 std::vector<at::Tensor> find_replicated(Node& node) {
-  if (std::string_view(typeid(node).name()).find("PyNode") == std::string_view::npos ||
-      node.name() != "_DDPSinkBackward") {
-    return {};
-  }
+  if (!is_ddp_sink(node)) return {};
   const WithGil gil;
-  return to_tensors(call(hooks().replicated_parameters,
-                         checked(torch::autograd::functionToPyObject(node.getptr()))));
+  return to_tensors(call(hooks().replicated_parameters, python_object_of(node)));
 }
 
 // Ctrl-C can land between any two instructions of an `__enter__` or `__exit__` in Python, and would

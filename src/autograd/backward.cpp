@@ -2,14 +2,15 @@
 
 #include <ATen/Context.h>
 #include <ATen/ops/ones_like.h>
-#include <c10/core/AutogradState.h>
-#include <torch/csrc/autograd/engine.h>
 
 #include "autograd/context_state.h"
 #include "autograd/gates.h"
 #include "base/text.h"
 #include "device/streams.h"
 #include "torch_internals/anomaly.h"
+#include "torch_internals/engine.h"
+#include "torch_internals/identity.h"
+#include "torch_internals/leaves.h"
 
 namespace gradwire {
 namespace {
@@ -47,16 +48,15 @@ edge_list edges_of(const std::vector<at::Tensor>& roots, std::vector<at::Tensor>
       throw Error(concat("root ", i, " has the shape ", root.sizes(), ", but its gradient has ",
                          gradient.sizes()));
     }
-    edges.push_back(torch::autograd::impl::gradient_edge(root));
+    edges.push_back(gradient_edge_of(root));
   }
   return edges;
 }
 
 bool uses_device_threads(const LocalSubgraph& subgraph) {
   const auto on_device = [](Node* node) { return node->stream().has_value(); };
-  return c10::AutogradState::get_tls_state().get_multithreading_enabled() &&
-         (std::ranges::any_of(subgraph.others, on_device) ||
-          std::ranges::any_of(subgraph.recvs, on_device));
+  return device_threads_enabled() && (std::ranges::any_of(subgraph.others, on_device) ||
+                                      std::ranges::any_of(subgraph.recvs, on_device));
 }
 
 TracePoint trace_point_of_task(int task) {
@@ -112,7 +112,7 @@ class Backward::EngineDrivenPass {
   const std::shared_ptr<Backward> backward_;
   const std::shared_ptr<Pass> pass_;
   const WorkTracker::Token token_;
-  const int task_ = torch::autograd::get_current_graph_task_id();
+  const int task_ = running_task_id();
   bool ended_ = false;
 };
 
@@ -134,9 +134,7 @@ Backward::Backward(const Environment& env, Peers& peers, MessageCodec& codec, Rp
                });
              }),
       recorder_(env, peers, codec, contexts, *this) {
-  // In a forked process, Python's torch destroys and rebuilds its engine on first use, with no
-  // lock. That must be over before two passes can start at once.
-  torch::autograd::Engine::get_default_engine();
+  initialize_engine();
 }
 
 void Backward::run(GlobalId context, const std::vector<at::Tensor>& roots,
@@ -174,8 +172,7 @@ std::shared_ptr<Pass> Backward::start_engine_driven(Recv& first) {
   env_.refuse_if_inherited();
   const std::lock_guard lock(start_mutex_);
   if (auto started = pass_of_current_task()) return started;
-  PassOptions options = options_for(first.remote_edge.send.context,
-                                    torch::autograd::get_current_graph_task_keep_graph(),
+  PassOptions options = options_for(first.remote_edge.send.context, running_task_keeps_graph(),
                                     c10::GradMode::is_enabled());
   const LocalSubgraph subgraph = discover_running(first, options);
   if (options.deterministic && uses_device_threads(subgraph)) {
@@ -187,10 +184,10 @@ std::shared_ptr<Pass> Backward::start_engine_driven(Recv& first) {
   }
   note_plain_pass(options);
   WorkTracker::Token token = work_tracker_.begin();
-  env_.timeline.begin(trace_point_of_task(torch::autograd::get_current_graph_task_id()));
+  env_.timeline.begin(trace_point_of_task(running_task_id()));
   std::shared_ptr<Pass> pass = start(std::move(options), subgraph);
   pass->engine_driven = true;
-  torch::autograd::Engine::get_default_engine().queue_callback(
+  queue_final_callback(
       [run = std::make_shared<EngineDrivenPass>(*this, pass, std::move(token))] { run->end(); });
   return pass;
 }
@@ -256,7 +253,7 @@ void Backward::note_context_pass(GlobalId context, ContextState& state, const Ca
   std::vector<const void*> leaves;
   leaves.reserve(capture.captured().size());
   for (const Edge& end : capture.captured()) {
-    leaves.push_back(leaf_of(*end.function)->unsafeGetTensorImpl());
+    leaves.push_back(identity_of(*leaf_of(*end.function)));
   }
   contexts_.unused_gradients.add(context, leaves);
 }
@@ -280,7 +277,7 @@ at::Tensor Backward::run(const Send& send) {
 }
 
 void Backward::run(Recv& recv, const at::Tensor& gradient) {
-  if (torch::autograd::get_current_graph_task_id() < 0) {
+  if (running_task_id() < 0) {
     throw Error("a gradwire::Recv can run only in a backward pass");
   }
   std::shared_ptr<Pass> pass = pass_of_current_task();
@@ -291,7 +288,7 @@ void Backward::run(Recv& recv, const at::Tensor& gradient) {
 
 std::shared_ptr<Pass> Backward::pass_of_current_task() {
   const std::lock_guard lock(mutex_);
-  const auto entry = tasks_.find(torch::autograd::get_current_graph_task_id());
+  const auto entry = tasks_.find(running_task_id());
   return entry == tasks_.end() ? nullptr : entry->second;
 }
 

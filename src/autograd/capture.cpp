@@ -1,23 +1,12 @@
 #include "autograd/capture.h"
 
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
-
-#include <string_view>
+#include <algorithm>
 
 #include "autograd/grad_lock.h"
+#include "torch_internals/engine.h"
 
 namespace gradwire {
 namespace {
-
-using torch::autograd::AccumulateGrad;
-
-/// DDP's reducer is torch's only user of this kind of hook. The class is not exported.
-bool is_replicated(Node& accumulator) {
-  return std::ranges::any_of(accumulator.post_hooks(), [](const auto& hook) {
-    const torch::autograd::FunctionPostHook& each = *hook;
-    return std::string_view(typeid(each).name()).find("LambdaPostHook") != std::string_view::npos;
-  });
-}
 
 /// FSDP computes with a gathered copy of each parameter. It moves the copy's `.grad` to the
 /// parameter's shard, and frees the copy's memory, before the pass ends.
@@ -33,16 +22,15 @@ Capture::Capture(const Environment& env, const LocalSubgraph& subgraph, Gradient
     : env_(env), gradients_(gradients) {
   if (std::ranges::any_of(subgraph.others, [](Node* node) { return is_custom_function(*node); })) {
     observer_.emplace(NodeObserver::Reach::kThread, [this](Node& node, bool inner) {
-      if (const at::Tensor* leaf = inner ? leaf_of(node) : nullptr)
-        written_.emplace_back(leaf->getIntrusivePtr());
+      if (const at::Tensor* leaf = inner ? leaf_of(node) : nullptr) written_.emplace_back(*leaf);
     });
   }
   std::vector<at::Tensor> replicated;
   for (const Edge& end : subgraph.ends) {
-    auto* accumulator = node_as<AccumulateGrad>(end.function.get());
-    const bool ordinary_leaf = accumulator != nullptr && !is_replicated(*accumulator);
+    const at::Tensor* leaf = leaf_of(*end.function);
+    const bool ordinary_leaf = leaf != nullptr && !has_ddp_hook(*end.function);
     (ordinary_leaf ? captured_ : executed_).push_back(end);
-    if (accumulator != nullptr && !ordinary_leaf) replicated.push_back(accumulator->variable);
+    if (leaf != nullptr && !ordinary_leaf) replicated.push_back(*leaf);
   }
   if (replicated.empty()) return;
   // DDP also writes the parameters that only other ranks used.
@@ -70,8 +58,8 @@ void Capture::finish(const variable_list& results, bool create_graph) {
 void Capture::refuse_writers_of_grad() {
   // An inner pass over tensors that it made itself, and has dropped, loses nothing.
   for (const WeakTensor& each : std::exchange(written_, {})) {
-    const auto leaf = each.lock();
-    if (!leaf || !leaf->requires_grad()) continue;
+    const at::Tensor leaf = each.lock();
+    if (!leaf.defined() || !leaf.requires_grad()) continue;
     throw Error(
         "the backward of a custom autograd Function ran a pass of its own, which wrote the `.grad` "
         "of a parameter and not its gradient in the context. Use loss.backward() and step() "

@@ -7,7 +7,8 @@
 #include "autograd/discovery.h"
 #include "autograd/gradients.h"
 #include "base/environment.h"
-#include "torch_internals/engine.h"
+#include "torch_internals/leaves.h"
+#include "torch_internals/node_observer.h"
 
 namespace gradwire {
 
@@ -35,8 +36,6 @@ class Capture {
   void finish(const variable_list& results, bool create_graph);
 
  private:
-  using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-
   void refuse_writers_of_grad();
   void accumulate(Node& accumulator, const at::Tensor& gradient);
 

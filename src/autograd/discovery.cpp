@@ -1,20 +1,20 @@
 #include "autograd/discovery.h"
 
 #include <c10/util/flat_hash_map.h>
-#include <torch/csrc/autograd/graph_task.h>
+
+#include "torch_internals/engine.h"
 
 namespace gradwire {
 namespace {
 
-/// The engine runs the ready node with the highest sequence number.
 void set_priority_for(Node& node, const PassOptions& options) {
   constexpr uint64_t kAboveAllSends = uint64_t{1} << 62;
-  const uint64_t number = node.sequence_nr();
-  if (options.deterministic && number < kAboveAllSends) {
-    // Natural numbers count per thread, so they depend on which thread ran which handler.
-    node.set_sequence_nr(kAboveAllSends + node.topological_nr());
-  } else if (number == 0) {
-    node.set_sequence_nr(1);  // a gate, at 0, must not block while this node is ready
+  const uint64_t priority = priority_of(node);
+  if (options.deterministic && priority < kAboveAllSends) {
+    // torch's priorities count per thread, so they depend on which thread ran which handler.
+    set_priority(node, kAboveAllSends + height_of(node));
+  } else if (priority == 0) {
+    set_priority(node, 1);  // a gate, at 0, must not block while this node is ready
   }
 }
 
@@ -60,16 +60,8 @@ LocalSubgraph discover(const edge_list& starts, const PassOptions& options) {
 }
 
 LocalSubgraph discover_running(Recv& first, PassOptions& options) {
-  const auto& in_graph = *torch::autograd::get_current_graph_task_nodes_in_graph();
-  std::vector<Node*> nodes(in_graph.begin(), in_graph.end());
-  if (!in_graph.contains(&first)) nodes.push_back(&first);  // a task's only root is not listed
-
-  const auto& needs = *torch::autograd::get_current_graph_task_exec_info();
-  if (!needs.empty()) {
-    std::erase_if(nodes, [&](Node* node) {
-      const auto need = needs.find(node);
-      return need == needs.end() || !need->second.needed_;
-    });
+  const std::vector<Node*> nodes = running_task_nodes(first);
+  if (running_task_has_inputs()) {
     std::vector<GlobalId> wanted;
     for (Node* node : nodes) {
       if (const Send* send = node_as<Send>(node)) wanted.push_back(send->remote_edge.send.id);

@@ -1,29 +1,11 @@
 #include "autograd/gates.h"
 
-#include <ATen/EmptyTensor.h>
-#include <torch/csrc/autograd/engine.h>
-
 #include <tuple>
+
+#include "torch_internals/engine.h"
 
 namespace gradwire {
 namespace {
-
-/// An autograd node that runs a function. It has sequence number 0, and so comes last.
-class CallbackNode final : public Node {
- public:
-  using Body = std::function<variable_list(Node&)>;
-
-  CallbackNode(const char* name, edge_list edges, Body body)
-      : Node(0, std::move(edges)), name_(name), body_(std::move(body)) {}
-
-  std::string name() const override { return name_; }
-
- private:
-  variable_list apply(variable_list&& /*inputs*/) override { return body_(*this); }
-
-  const char* const name_;
-  const Body body_;
-};
 
 /// The policy that picks the Send whose gradient the next gate returns.
 class GradientSelector {
@@ -66,30 +48,6 @@ class GradientSelector {
   std::vector<Pass::Arrival> level_;
 };
 
-/// Given outputs, the engine runs only what leads to them, and them not. This makes it run `ends`,
-/// and keep nothing of theirs. It is safe from the first node of a task that has one thread.
-void execute_instead_of_capturing(const edge_list& ends) {
-  using Needs = std::unordered_map<Node*, torch::autograd::GraphTask::ExecInfo>;
-  auto& needs = const_cast<Needs&>(*torch::autograd::get_current_graph_task_exec_info());
-  for (const Edge& end : ends) {
-    auto& need = needs.at(end.function.get());
-    need.needed_ = true;
-    need.captures_.reset();
-  }
-}
-
-variable_list execute(edge_list edges, CallbackNode::Body body, const PassOptions& options,
-                      const edge_list& outputs) {
-  const at::Tensor token(at::detail::empty_cpu({}, at::kFloat));
-  const NodePtr start =
-      make_node<CallbackNode>("gradwire::Start", std::move(edges), std::move(body));
-  start->add_input_metadata(token);
-  const SingleThreadGuard single_thread;  // so that a gate can wait for the queue to run dry
-  return torch::autograd::Engine::get_default_engine().execute(
-      {Edge(start, 0)}, {token}, options.keep_graph, options.create_graph,
-      /*accumulate_grad=*/outputs.empty(), outputs);
-}
-
 }  // namespace
 
 void run_gated(Pass& pass, const LocalSubgraph& subgraph, const edge_list& roots,
@@ -99,7 +57,7 @@ void run_gated(Pass& pass, const LocalSubgraph& subgraph, const edge_list& roots
   GradientSelector selector(pass, subgraph.sends);
   const CallbackNode::Body run_gate = [&](Node& gate) {
     auto [send, incoming] = selector.next();
-    gate.next_edges().front() = send->next_edge(0);  // set_next_edges would assert
+    redirect_running_node(gate, send->next_edge(0));
     variable_list gradient;
     gradient.push_back(hooks.open_gradient(std::move(incoming)));
     return gradient;
@@ -126,16 +84,18 @@ void run_gated(Pass& pass, const LocalSubgraph& subgraph, const edge_list& roots
   outputs.insert(outputs.end(), executed.begin(), executed.end());
 
   const auto start = [&](Node&) {
-    hooks.on_start(torch::autograd::get_current_graph_task_id());
+    hooks.on_start(running_task_id());
     execute_instead_of_capturing(executed);
     return std::move(gradients);
   };
-  const variable_list results = execute(std::move(edges), start, pass.options, outputs);
+  // The task has one thread, so a gate runs only when no other node is ready.
+  const variable_list results = run_task(std::move(edges), start, outputs, pass.options.keep_graph,
+                                         pass.options.create_graph);
   if (capture != nullptr) capture->finish(results, pass.options.create_graph);
 }
 
 void flush_engine_queue() {
-  execute({}, [](Node&) { return variable_list(); }, PassOptions{}, {});
+  run_task({}, [](Node&) { return variable_list(); });
 }
 
 }  // namespace gradwire

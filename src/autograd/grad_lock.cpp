@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "torch_internals/leaves.h"
+
 namespace gradwire {
 namespace {
 

@@ -6,6 +6,7 @@
 
 #include "base/environment.h"
 #include "torch_internals/engine.h"
+#include "torch_internals/node_observer.h"
 
 namespace gradwire {
 

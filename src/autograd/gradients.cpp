@@ -1,13 +1,13 @@
 #include "autograd/gradients.h"
 
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
-
 #include "device/streams.h"
+#include "torch_internals/identity.h"
+#include "torch_internals/leaves.h"
 
 namespace gradwire {
 
 at::Tensor& Gradients::entry(const at::Tensor& leaf) {
-  const auto [position, added] = positions_.emplace(leaf.unsafeGetTensorImpl(), entries_.size());
+  const auto [position, added] = positions_.emplace(identity_of(leaf), entries_.size());
   if (added) entries_.emplace_back(leaf, at::Tensor());
   return entries_[position->second].second;
 }
@@ -21,9 +21,7 @@ void Gradients::add(const at::Tensor& leaf, const at::Tensor& gradient) {
     record_current_stream(gradient);
     record_current_stream(total);
   }
-  torch::autograd::AccumulateGrad::accumulateGrad(
-      leaf, total, gradient, /*num_expected_refs=*/1,
-      [&](at::Tensor&& updated) { total = std::move(updated); });
+  accumulate_gradient(leaf, total, gradient);
   if (on_device) join_default_streams();
 }
 
@@ -35,12 +33,12 @@ void Gradients::replace(const at::Tensor& leaf, at::Tensor gradient) {
 
 bool Gradients::holds(const at::Tensor& leaf) {
   const std::lock_guard lock(mutex_);
-  return positions_.contains(leaf.unsafeGetTensorImpl());
+  return positions_.contains(identity_of(leaf));
 }
 
 at::Tensor Gradients::of(const at::Tensor& leaf) {
   const std::lock_guard lock(mutex_);
-  const auto position = positions_.find(leaf.unsafeGetTensorImpl());
+  const auto position = positions_.find(identity_of(leaf));
   if (position == positions_.end()) return {};
   const at::Tensor& gradient = entries_[position->second].second;
   if (!leaf.is_cpu()) wait_default_streams();

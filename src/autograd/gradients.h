@@ -31,7 +31,7 @@ class Gradients {
 
   std::mutex mutex_;  // guards everything below
   std::vector<std::pair<at::Tensor, at::Tensor>> entries_;
-  std::unordered_map<const c10::TensorImpl*, size_t> positions_;
+  std::unordered_map<const void*, size_t> positions_;
 };
 
 /// A scope guard that sets the `.grad` of some leaves to their gradient in a context, or to none,

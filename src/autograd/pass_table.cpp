@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "device/devices.h"
+#include "torch_internals/leaves.h"
 
 namespace gradwire {
 namespace {
@@ -38,8 +39,7 @@ GlobalId& last_started_by(PeerId root, Table& table) {
 }
 
 void refuse_if_batched(const at::Tensor& gradient) {
-  const c10::DispatchKeySet keys = gradient.key_set();
-  if (keys.has(c10::DispatchKey::Batched) || keys.has(c10::DispatchKey::FuncTorchBatched)) {
+  if (is_batched_gradient(gradient)) {
     throw Error(
         "batched gradients (vmap, is_grads_batched, vectorize) do not cross workers; run one "
         "backward pass for each");

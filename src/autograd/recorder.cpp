@@ -5,6 +5,8 @@
 #include "autograd/context_state.h"
 #include "autograd/remote_edge_codec.h"
 #include "device/devices.h"
+#include "torch_internals/engine.h"
+#include "torch_internals/leaves.h"
 
 namespace gradwire {
 namespace {
@@ -12,7 +14,7 @@ namespace {
 /// How a tensor that requires a gradient arrives.
 enum class Arrival : uint8_t { kLeaf, kCutOff, kRecorded };
 
-/// On a leaf that had a history on the worker that it came from.
+/// The hook of a leaf that had a history on the worker that it came from.
 class CutOffWarning final : public torch::autograd::FunctionPreHook {
  public:
   explicit CutOffWarning(std::shared_ptr<std::atomic<bool>> warned) : warned_(std::move(warned)) {}
@@ -71,7 +73,7 @@ class DependencyBuilder {
     }
     // Ids depend on timing and depths do not, which matters to a deterministic pass.
     std::ranges::stable_sort(dependencies.edges, {},
-                             [](const Edge& edge) { return edge.function->sequence_nr(); });
+                             [](const Edge& edge) { return priority_of(*edge.function); });
     for (const auto& group : groups) {
       const Dependencies& junction = junctions_.at(group->id);
       std::ranges::copy(junction.edges, std::back_inserter(dependencies.edges));
@@ -102,7 +104,7 @@ void Recorder::attach(PeerId to, CallScope scope, const Payload& payload, Writer
   for (uint32_t index = 0; index < payload.tensors.size(); ++index) {
     const at::Tensor& tensor = payload.tensors[index];
     if (!tensor.defined()) continue;
-    if (scope.context != 0 && tensor._fw_grad(/*level=*/0).defined()) {
+    if (scope.context != 0 && has_tangent(tensor)) {
       throw Error("cannot send a dual tensor: forward-mode gradients do not cross workers");
     }
     if (!tensor.requires_grad()) continue;
@@ -111,7 +113,7 @@ void Recorder::attach(PeerId to, CallScope scope, const Payload& payload, Writer
       section.put(index).put(cut_off ? Arrival::kCutOff : Arrival::kLeaf);
     } else {
       // Also under no_grad, which leaves a tensor its history: the receiver may turn gradients on.
-      Edge history = torch::autograd::impl::gradient_edge(tensor);
+      Edge history = gradient_edge_of(tensor);
       if (!history.is_valid()) continue;  // a view made under no_grad only claims to need one
       if (!state) state = contexts_.find(scope.context);
       // In a released context the Send is dropped at once, and a pass that needs it says so.
@@ -153,7 +155,7 @@ void Recorder::open(CallScope scope, Reader section, Payload& payload) {
     }
     tensor.set_requires_grad(true);
     if (arrival == Arrival::kCutOff) {
-      torch::autograd::impl::add_hook(tensor, std::make_unique<CutOffWarning>(warned_));
+      add_gradient_hook(tensor, std::make_unique<CutOffWarning>(warned_));
     }
   }
 }

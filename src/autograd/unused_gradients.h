@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/ids.h"
+#include "torch_internals/identity.h"
 
 namespace gradwire {
 
@@ -32,7 +33,7 @@ class UnusedGradients {
     if (entry == by_trainer_.end() || entry->second.leaves.empty()) return false;
     std::vector<const void*> taken;
     taken.reserve(tensors.size());
-    for (const auto& tensor : tensors) taken.push_back(tensor.unsafeGetTensorImpl());
+    for (const auto& tensor : tensors) taken.push_back(identity_of(tensor));
     std::ranges::sort(taken);
     return std::erase_if(entry->second.leaves, [&](const void* leaf) {
              return std::ranges::binary_search(taken, leaf);

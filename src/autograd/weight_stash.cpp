@@ -1,6 +1,5 @@
 #include "autograd/weight_stash.h"
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
@@ -11,6 +10,10 @@
 #include "base/text.h"
 #include "device/streams.h"
 #include "rpc/call_scope.h"
+#include "torch_internals/engine.h"
+#include "torch_internals/identity.h"
+#include "torch_internals/leaves.h"
+#include "torch_internals/saved_variables.h"
 
 namespace gradwire {
 namespace {
@@ -27,21 +30,9 @@ constexpr std::string_view kStaleCheckpoint =
 
 std::atomic<size_t> live_copies = 0;
 
-bool has_plain_storage(const at::Tensor& tensor) {
-  return tensor.defined() && tensor.layout() == at::kStrided && tensor.has_storage() &&
-         !tensor.is_nested() && !tensor.is_meta() &&
-         !tensor.key_set().has(c10::DispatchKey::Python);
-}
-
-std::pair<size_t, size_t> bytes_of(const at::Tensor& tensor) {
-  return {tensor.storage_offset() * tensor.itemsize(),
-          at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
-                                           tensor.storage_offset())};
-}
-
 bool overlaps(const at::Tensor& tensor, const c10::Storage& storage, size_t first, size_t end) {
   if (!tensor.storage().is_alias_of(storage)) return false;
-  const auto [own_first, own_end] = bytes_of(tensor);
+  const auto [own_first, own_end] = byte_range_of(tensor);
   return own_first < end && first < own_end;
 }
 
@@ -58,37 +49,25 @@ std::shared_ptr<const c10::Storage> copy_of(const c10::Storage& storage) {
 }
 
 /// Gives a node the stashed weight in place of the parameter, or the view of it, that it saved.
-class StashedTensor final : public torch::autograd::SavedVariableHooks {
- public:
-  StashedTensor(const at::Tensor& saved, std::shared_ptr<StashedWeight> weight)
-      : weight_(std::move(weight)), tensor_(with_storage(saved, *weight_->copy)) {}
-
-  void call_pack_hook(const at::Tensor& /*tensor*/) override {}
-
-  at::Tensor call_unpack_hook() override {
-    TORCH_CHECK(!weight_->overwritten,
+void use_stashed_weight(SavedVariable& saved, std::shared_ptr<StashedWeight> weight) {
+  at::Tensor tensor = with_storage(data_of(saved), *weight->copy);
+  replace_saved(saved, [weight = std::move(weight), tensor = std::move(tensor)] {
+    TORCH_CHECK(!weight->overwritten,
                 "one of the variables needed for gradient computation has been modified by an "
                 "inplace operation: this trainer updated a parameter of shape ",
-                tensor_.sizes(), " between its forward and backward passes");
-    if (!tensor_.is_cpu()) wait_default_streams();
-    record_current_stream(tensor_);
-    return tensor_;
-  }
-
-  static void install(SavedVariable& saved, std::shared_ptr<StashedWeight> weight) {
-    saved.register_hooks(std::make_unique<StashedTensor>(data_of(saved), std::move(weight)));
-  }
-
- private:
-  const std::shared_ptr<StashedWeight> weight_;
-  const at::Tensor tensor_;
-};
-
-bool lies_with_user_hooks(const SavedVariable& saved) {
-  const auto* hooks = hooks_of(saved);
-  return hooks != nullptr && typeid(*hooks) != typeid(StashedTensor);
+                tensor.sizes(), " between its forward and backward passes");
+    if (!tensor.is_cpu()) wait_default_streams();
+    record_current_stream(tensor);
+    return tensor;
+  });
 }
 
+/// Whether the tensor has not been changed in place since it was saved.
+bool is_current(const SavedVariable& saved) {
+  return saved_version_of(saved) == VersionCounter(data_of(saved)).current();
+}
+
+/// The hook that fails a node whose checkpoint would recompute with updated weights.
 class StaleCheckpoint final : public torch::autograd::FunctionPreHook {
  public:
   variable_list operator()(const variable_list& /*gradients*/) override {
@@ -137,16 +116,16 @@ struct WeightStash::State {
   void restore(Node& node) {
     visit_saved(node, [this](SavedVariable& saved) {
       const at::Tensor& data = data_of(saved);
-      if (!has_plain_storage(data) || version_of(saved) == data._version()) return;
-      if (auto weight = find_held(data, version_of(saved))) {
-        StashedTensor::install(saved, std::move(weight));
+      if (!has_plain_storage(data) || is_current(saved)) return;
+      if (auto weight = find_held(data, saved_version_of(saved))) {
+        use_stashed_weight(saved, std::move(weight));
       }
     });
   }
 
   std::shared_ptr<StashedWeight> find_held(const at::Tensor& saved, uint32_t version) {
     const std::lock_guard lock(mutex);
-    const auto [first, last] = held.equal_range(saved.storage().unsafeGetStorageImpl());
+    const auto [first, last] = held.equal_range(storage_key_of(saved.storage()));
     for (const auto& [storage, each] : std::ranges::subrange(first, last)) {
       const StashedWeight& weight = *each.weight;
       if (weight.version == version &&
@@ -162,17 +141,17 @@ struct WeightStash::State {
     const at::Tensor* leaf = inner ? leaf_of(node) : nullptr;
     if (leaf == nullptr) return;
     const std::lock_guard lock(mutex);
-    if (updated.contains(leaf->unsafeGetTensorImpl())) throw Error(std::string(kStaleCheckpoint));
+    if (updated.contains(identity_of(*leaf))) throw Error(std::string(kStaleCheckpoint));
   }
 
   /// All that the context has had. Guarded by the lock that orders updates.
-  std::unordered_multimap<const c10::StorageImpl*, std::weak_ptr<StashedWeight>> all;
+  std::unordered_multimap<const void*, std::weak_ptr<StashedWeight>> all;
 
   std::mutex mutex;  // guards the rest
-  std::unordered_multimap<const c10::StorageImpl*, Held> held;
+  std::unordered_multimap<const void*, Held> held;
   /// The parameters that were updated while the context had a custom Function, whose backward may
   /// repeat a forward pass, as a reentrant checkpoint does.
-  std::unordered_set<const c10::TensorImpl*> updated;
+  std::unordered_set<const void*> updated;
 };
 
 WeightStash::WeightStash() = default;
@@ -194,7 +173,7 @@ struct WeightUpdate::Graph {
   /// By the index of the weight.
   std::unordered_map<size_t, std::shared_ptr<StashedWeight>> stashed = {};
   std::vector<std::shared_ptr<StashedWeight>> to_hold = {};
-  std::vector<const c10::TensorImpl*> updated = {};
+  std::vector<const void*> updated = {};
 
   WeightStash::State& stash() const {
     auto& stash = state->weights.state_;
@@ -218,7 +197,7 @@ WeightUpdate::WeightUpdate(Contexts& contexts, PeerId self, PeerId trainer,
   for (const at::Tensor* each : parameters) {
     if (has_plain_storage(*each) && !each->is_inference()) {
       weights_.push_back(
-          {each, each->storage(), bytes_of(*each), static_cast<uint32_t>(each->_version())});
+          {each, each->storage(), byte_range_of(*each), VersionCounter(*each).current()});
     }
   }
   if (!any_other) return;
@@ -257,7 +236,7 @@ WeightUpdate::WeightUpdate(Contexts& contexts, PeerId self, PeerId trainer,
       std::unique_lock lock(stash.mutex);
       ptrdiff_t versions = 0;
       bool has_grown = true;
-      const auto [first, last] = stash.held.equal_range(weights_[i].storage.unsafeGetStorageImpl());
+      const auto [first, last] = stash.held.equal_range(storage_key_of(weights_[i].storage));
       for (const auto& [storage, held] : std::ranges::subrange(first, last)) {
         if (held.weight->first_byte != weights_[i].bytes.first) continue;
         ++versions;
@@ -275,9 +254,9 @@ WeightUpdate::WeightUpdate(Contexts& contexts, PeerId self, PeerId trainer,
 WeightUpdate::~WeightUpdate() = default;
 
 void WeightUpdate::stash_reachable(Graph& graph, const std::vector<Node*>& nodes) {
-  std::unordered_multimap<const c10::StorageImpl*, size_t> by_storage;
+  std::unordered_multimap<const void*, size_t> by_storage;
   for (size_t i = 0; i < weights_.size(); ++i) {
-    by_storage.emplace(weights_[i].storage.unsafeGetStorageImpl(), i);
+    by_storage.emplace(storage_key_of(weights_[i].storage), i);
   }
   std::vector<Node*> with_user_hooks;
   bool has_custom_function = false;
@@ -285,15 +264,15 @@ void WeightUpdate::stash_reachable(Graph& graph, const std::vector<Node*>& nodes
     if (graph.state->weights.state_) graph.stash().restore(*node);
     bool has_user_hooks = false;
     visit_saved(*node, [&](SavedVariable& saved) {
-      has_user_hooks = has_user_hooks || lies_with_user_hooks(saved);
+      has_user_hooks = has_user_hooks || is_held_by_hooks(saved);
       const at::Tensor& data = data_of(saved);
-      if (!has_plain_storage(data) || version_of(saved) != data._version()) return;
-      const auto [first, last] = by_storage.equal_range(data.storage().unsafeGetStorageImpl());
+      if (!has_plain_storage(data) || !is_current(saved)) return;
+      const auto [first, last] = by_storage.equal_range(storage_key_of(data.storage()));
       const auto found = std::find_if(first, last, [&](const auto& entry) {
         const Weight& weight = weights_[entry.second];
         return overlaps(data, weight.storage, weight.bytes.first, weight.bytes.second);
       });
-      if (found != last) StashedTensor::install(saved, stash(graph, found->second));
+      if (found != last) use_stashed_weight(saved, stash(graph, found->second));
     });
     if (has_user_hooks) with_user_hooks.push_back(node);
     has_custom_function = has_custom_function || is_custom_function(*node);
@@ -301,7 +280,7 @@ void WeightUpdate::stash_reachable(Graph& graph, const std::vector<Node*>& nodes
 
   std::unordered_set<Node*> accumulators;
   for (const Weight& weight : weights_) {
-    if (has_custom_function) graph.updated.push_back(weight.parameter->unsafeGetTensorImpl());
+    if (has_custom_function) graph.updated.push_back(identity_of(*weight.parameter));
     if (!with_user_hooks.empty())
       accumulators.insert(existing_accumulator(*weight.parameter).get());
   }
@@ -325,7 +304,7 @@ bool WeightUpdate::may_be_saved_elsewhere(const Weight& weight) const {
   size_t known_of_memory = 2;
   for (const Graph& graph : graphs_) {
     if (!graph.state->weights.state_) continue;
-    const auto [first, last] = graph.stash().all.equal_range(weight.storage.unsafeGetStorageImpl());
+    const auto [first, last] = graph.stash().all.equal_range(storage_key_of(weight.storage));
     known_of_memory +=
         std::count_if(first, last, [](const auto& entry) { return !entry.second.expired(); });
   }
@@ -347,13 +326,13 @@ std::shared_ptr<StashedWeight> WeightUpdate::stash(Graph& graph, size_t index) {
   }
   stashed.reset(new StashedWeight{weight.storage, weight.bytes.first, weight.bytes.second,
                                   weight.version, weight.copy});
-  graph.stash().all.emplace(weight.storage.unsafeGetStorageImpl(), stashed);
+  graph.stash().all.emplace(storage_key_of(weight.storage), stashed);
   return stashed;
 }
 
 void WeightUpdate::finish(const std::function<bool(GlobalId)>& overlapped) {
-  std::unordered_set<const c10::StorageImpl*> storages;
-  for (const Weight& weight : weights_) storages.insert(weight.storage.unsafeGetStorageImpl());
+  std::unordered_set<const void*> storages;
+  for (const Weight& weight : weights_) storages.insert(storage_key_of(weight.storage));
   for (Graph& graph : graphs_) {
     WeightStash& weights = graph.state->weights;
     const PeerId creator = creator_of(graph.context);
@@ -373,7 +352,7 @@ void WeightUpdate::finish(const std::function<bool(GlobalId)>& overlapped) {
     {
       const std::lock_guard lock(stash.mutex);
       for (const auto& weight : graph.to_hold) {
-        stash.held.emplace(weight->original.unsafeGetStorageImpl(),
+        stash.held.emplace(storage_key_of(weight->original),
                            WeightStash::State::Held{weight, weights.messages_});
       }
       stash.updated.insert(graph.updated.begin(), graph.updated.end());

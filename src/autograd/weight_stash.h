@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/ids.h"
-#include "torch_internals/engine.h"
+#include "torch_internals/node_observer.h"
 
 namespace gradwire {
 

@@ -11,7 +11,7 @@ namespace {
 bool has_nonzero_grad(const at::Tensor& parameter) {
   const at::Tensor& gradient = parameter.mutable_grad();
   if (!gradient.defined() || gradient.is_meta()) return false;
-  return (gradient.is_sparse() ? gradient._values() : gradient).ne(0).any().item<bool>();
+  return (gradient.is_sparse() ? gradient.coalesce().values() : gradient).ne(0).any().item<bool>();
 }
 
 void refuse_if_gradients_are_in_grad(ContextState& state, bool is_own_context,

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "torch_internals/engine.h"
+#include "torch_internals/saved_variables.h"
 
 namespace gradwire {
 
