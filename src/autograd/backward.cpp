@@ -170,7 +170,7 @@ std::shared_ptr<Pass> Backward::start(PassOptions options, const LocalSubgraph& 
 
 std::shared_ptr<Pass> Backward::start_engine_driven(Recv& first) {
   env_.refuse_if_inherited();
-  const std::lock_guard lock(start_mutex_);
+  const MutexLock lock(start_mutex_);
   if (auto started = pass_of_current_task()) return started;
   PassOptions options = options_for(first.remote_edge.send.context, running_task_keeps_graph(),
                                     c10::GradMode::is_enabled());
@@ -287,13 +287,13 @@ void Backward::run(Recv& recv, const at::Tensor& gradient) {
 }
 
 std::shared_ptr<Pass> Backward::pass_of_current_task() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto entry = tasks_.find(running_task_id());
   return entry == tasks_.end() ? nullptr : entry->second;
 }
 
 void Backward::set_pass_of_task(int task, std::shared_ptr<Pass> pass) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (pass) {
     tasks_[task] = std::move(pass);
   } else {

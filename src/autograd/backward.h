@@ -1,13 +1,13 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <unordered_map>
 #include <vector>
 
 #include "autograd/capture.h"
 #include "autograd/pass_table.h"
 #include "autograd/recorder.h"
+#include "base/mutex.h"
 #include "rpc/client.h"
 #include "rpc/server.h"
 
@@ -61,9 +61,9 @@ class Backward final : private NodeActions {
   Recorder recorder_;
   FindReplicated find_replicated_;
 
-  std::mutex start_mutex_;  // lets one of the engine's threads start a task's pass
-  std::mutex mutex_;
-  std::unordered_map<int, std::shared_ptr<Pass>> tasks_;  // guarded by `mutex_`
+  Mutex start_mutex_;  // lets one of the engine's threads start a task's pass
+  Mutex mutex_;
+  std::unordered_map<int, std::shared_ptr<Pass>> tasks_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <mutex>
 #include <unordered_map>
 
 #include "autograd/frontiers.h"
 #include "autograd/gradients.h"
 #include "autograd/weight_stash.h"
+#include "base/mutex.h"
 
 namespace gradwire {
 
@@ -25,7 +25,7 @@ class ContextState {
   std::atomic<bool> had_user_backward = false;
 
   void add_send(GlobalId id, NodePtr send) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     sends_.emplace(id, std::move(send));
   }
 
@@ -33,7 +33,7 @@ class ContextState {
   NodePtr find_send(GlobalId id) {
     const NodePtr* send = nullptr;
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       if (const auto found = sends_.find(id); found != sends_.end()) send = &found->second;
     }
     return send != nullptr ? *send : NodePtr();  // entries never move or go
@@ -42,7 +42,7 @@ class ContextState {
   std::vector<NodePtr> sends() {
     std::vector<const NodePtr*> found;
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       for (const auto& [id, send] : sends_) found.push_back(&send);
     }
     std::vector<NodePtr> sends;  // copied outside the lock, since that may take the GIL
@@ -52,8 +52,8 @@ class ContextState {
   }
 
  private:
-  std::mutex mutex_;
-  std::unordered_map<GlobalId, NodePtr> sends_;  // guarded by `mutex_`
+  Mutex mutex_;
+  std::unordered_map<GlobalId, NodePtr> sends_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire

@@ -32,7 +32,7 @@ Contexts::Contexts(const Environment& env, Peers& peers) : env_(env), peers_(pee
   peers.on_lost([this](PeerId lost) {
     drop_if(lost, [](GlobalId) { return true; });
     unused_gradients.forget(lost);
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     live_by_creator_.erase(lost);
   });
 }
@@ -41,7 +41,7 @@ GlobalId Contexts::enter() {
   env_.refuse_if_inherited();
   refuse_nesting();
   const PeerId self = peers_.self().id;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (peers_.is_lost(self)) throw Error("cannot open a context: this worker has shut down");
   const GlobalId id = make_id(self, next_number_++);
   entries_.emplace(id, Entry{std::make_shared<ContextState>()});
@@ -61,7 +61,7 @@ GlobalId Contexts::attach(GlobalId id) {
 }
 
 void Contexts::release(GlobalId id) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto entry = entries_.extract(id);
   if (!entry) return;
   const Writer snapshot = release_message();
@@ -70,7 +70,6 @@ void Contexts::release(GlobalId id) {
   for (const PeerId peer : entry.mapped().subscribers) peers_.send(peer, snapshot);
 }
 
-/// Needs `mutex_`.
 Writer Contexts::release_message() {
   const GlobalId below = make_id(peers_.self().id, next_number_);
   std::vector<GlobalId> live;
@@ -85,7 +84,7 @@ Writer Contexts::release_message() {
 
 void Contexts::on_release_message(PeerId creator, LiveContexts snapshot) {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     LiveContexts& latest = live_by_creator_[creator];
     if (snapshot.version > latest.version) latest = snapshot;
   }
@@ -96,7 +95,7 @@ void Contexts::drop_if(PeerId creator, const std::function<bool(GlobalId)>& rele
   std::vector<GlobalId> ids;
   std::vector<std::shared_ptr<ContextState>> states;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     auto each = entries_.lower_bound(make_id(creator, 0));
     while (each != entries_.end() && creator_of(each->first) == creator) {
       if (!released(each->first)) {
@@ -114,7 +113,7 @@ void Contexts::drop_if(PeerId creator, const std::function<bool(GlobalId)>& rele
 
 /// False if the context is not here.
 bool Contexts::note_message(GlobalId id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto entry = entries_.find(id);
   if (entry != entries_.end()) entry->second.state->weights.note_message();
   return entry != entries_.end();
@@ -127,7 +126,7 @@ void Contexts::note_outgoing(PeerId to, GlobalId id) {
     return;
   }
   if (to == self) return;
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (const auto entry = entries_.find(id); entry != entries_.end()) {
     entry->second.subscribers.insert(to);
     return;
@@ -141,7 +140,7 @@ void Contexts::note_incoming(PeerId from, GlobalId id) {
   const PeerId creator = creator_of(id);
   if (creator == peers_.self().id || note_message(id) || !peers_.watch(creator)) return;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto snapshot = live_by_creator_.find(creator);
     if (snapshot != live_by_creator_.end() && snapshot->second.is_released(id)) return;
     if (peers_.is_lost(creator) || entries_.contains(id)) return;
@@ -152,7 +151,7 @@ void Contexts::note_incoming(PeerId from, GlobalId id) {
 
 std::shared_ptr<ContextState> Contexts::find(GlobalId id) {
   env_.refuse_if_inherited();
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto entry = entries_.find(id);
   return entry == entries_.end() ? nullptr : entry->second.state;
 }
@@ -163,7 +162,7 @@ std::shared_ptr<ContextState> Contexts::get(GlobalId id) {
 }
 
 bool Contexts::contains(GlobalId id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return entries_.contains(id);
 }
 
@@ -176,14 +175,14 @@ Failure Contexts::not_found(GlobalId id) const {
 
 std::vector<std::pair<GlobalId, std::shared_ptr<ContextState>>> Contexts::all() {
   std::vector<std::pair<GlobalId, std::shared_ptr<ContextState>>> all;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   all.reserve(entries_.size());
   for (const auto& [id, entry] : entries_) all.emplace_back(id, entry.state);
   return all;
 }
 
 size_t Contexts::size() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return entries_.size();
 }
 

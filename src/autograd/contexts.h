@@ -3,12 +3,12 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <set>
 #include <unordered_map>
 #include <vector>
 
 #include "autograd/unused_gradients.h"
+#include "base/mutex.h"
 #include "cluster/peers.h"
 
 namespace gradwire {
@@ -68,7 +68,7 @@ class Contexts {
 
   bool note_message(GlobalId id);
   void release(GlobalId id);
-  Writer release_message();
+  Writer release_message() REQUIRES(mutex_);
   void on_release_message(PeerId creator, LiveContexts snapshot);
   void drop_if(PeerId creator, const std::function<bool(GlobalId)>& released);
 
@@ -76,11 +76,11 @@ class Contexts {
   Peers& peers_;
   std::function<void(GlobalId)> on_release_;
 
-  std::mutex mutex_;  // guards everything below
-  std::map<GlobalId, Entry> entries_;
-  std::unordered_map<PeerId, LiveContexts> live_by_creator_;
-  uint64_t next_number_ = 1;
-  uint64_t live_version_ = 0;
+  Mutex mutex_;
+  std::map<GlobalId, Entry> entries_ GUARDED_BY(mutex_);
+  std::unordered_map<PeerId, LiveContexts> live_by_creator_ GUARDED_BY(mutex_);
+  uint64_t next_number_ GUARDED_BY(mutex_) = 1;
+  uint64_t live_version_ GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace gradwire

@@ -34,7 +34,7 @@ Frontiers::Message::Message(PeerId self, std::atomic<uint64_t>& numbers, size_t 
 RemoteEdge Frontiers::remote_edge(SendId send_id, const NodePtr& history, Message& message) {
   Summary* summary = nullptr;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     starts_.push_back(history);
     summary = summarise(history.get());
   }
@@ -134,7 +134,7 @@ Frontiers::Summary* Frontiers::combine(Node& node) {
 std::vector<Frontiers::Summary*> Frontiers::nearest(Summary* summary, Message& message) {
   if (summary->recv != nullptr) return {summary};
 
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto newer = [](const Summary* a, const Summary* b) { return a->serial > b->serial; };
   std::map<Summary*, bool, decltype(newer)> queue{{summary, false}};  // to whether it is covered
   ptrdiff_t uncovered = 1;

@@ -1,12 +1,12 @@
 #pragma once
 
 #include <deque>
-#include <mutex>
 #include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
 #include "autograd/upstream.h"
+#include "base/mutex.h"
 
 namespace gradwire {
 
@@ -50,17 +50,17 @@ class Frontiers {
     std::vector<Summary*> pruned = {};
   };
 
-  Summary* summarise(Node* start);
-  Summary* combine(Node& node);
+  Summary* summarise(Node* start) REQUIRES(mutex_);
+  Summary* combine(Node& node) REQUIRES(mutex_);
   Upstream upstream_of(Summary* summary, Message& message);
   std::vector<Summary*> nearest(Summary* summary, Message& message);
 
-  std::mutex mutex_;  // guards everything below
-  std::deque<Summary> summaries_;
+  Mutex mutex_;
+  std::deque<Summary> summaries_ GUARDED_BY(mutex_);
   /// Null for a node with no Recv upstream.
-  std::unordered_map<Node*, Summary*> known_;
+  std::unordered_map<Node*, Summary*> known_ GUARDED_BY(mutex_);
   /// Keeps the nodes in `known_` alive, so that their addresses stay theirs.
-  std::vector<NodePtr> starts_;
+  std::vector<NodePtr> starts_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire

@@ -13,7 +13,7 @@ at::Tensor& Gradients::entry(const at::Tensor& leaf) {
 }
 
 void Gradients::add(const at::Tensor& leaf, const at::Tensor& gradient) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   at::Tensor& total = entry(leaf);
   const bool on_device = !leaf.is_cpu();
   if (on_device) {
@@ -26,18 +26,18 @@ void Gradients::add(const at::Tensor& leaf, const at::Tensor& gradient) {
 }
 
 void Gradients::replace(const at::Tensor& leaf, at::Tensor gradient) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::swap(entry(leaf), gradient);
   if (!leaf.is_cpu()) join_default_streams();
 }
 
 bool Gradients::holds(const at::Tensor& leaf) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return positions_.contains(identity_of(leaf));
 }
 
 at::Tensor Gradients::of(const at::Tensor& leaf) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto position = positions_.find(identity_of(leaf));
   if (position == positions_.end()) return {};
   const at::Tensor& gradient = entries_[position->second].second;
@@ -47,7 +47,7 @@ at::Tensor Gradients::of(const at::Tensor& leaf) {
 }
 
 std::vector<std::pair<at::Tensor, at::Tensor>> Gradients::all() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   auto entries = entries_;
   std::erase_if(entries, [](const auto& entry) { return !entry.second.defined(); });  // cleared
   wait_default_streams();

@@ -3,10 +3,11 @@
 #include <ATen/core/Tensor.h>
 
 #include <functional>
-#include <mutex>
 #include <unordered_map>
 #include <utility>
 #include <vector>
+
+#include "base/mutex.h"
 
 namespace gradwire {
 
@@ -27,11 +28,11 @@ class Gradients {
   std::vector<std::pair<at::Tensor, at::Tensor>> all();
 
  private:
-  at::Tensor& entry(const at::Tensor& leaf);
+  at::Tensor& entry(const at::Tensor& leaf) REQUIRES(mutex_);
 
-  std::mutex mutex_;  // guards everything below
-  std::vector<std::pair<at::Tensor, at::Tensor>> entries_;
-  std::unordered_map<const void*, size_t> positions_;
+  Mutex mutex_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> entries_ GUARDED_BY(mutex_);
+  std::unordered_map<const void*, size_t> positions_ GUARDED_BY(mutex_);
 };
 
 /// A scope guard that sets the `.grad` of some leaves to their gradient in a context, or to none,

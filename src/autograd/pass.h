@@ -3,13 +3,13 @@
 #include <atomic>
 #include <deque>
 #include <functional>
-#include <mutex>
 #include <optional>
 #include <set>
 #include <unordered_map>
 
 #include "autograd/pass_options.h"
 #include "base/environment.h"
+#include "base/mutex.h"
 #include "rpc/message_codec.h"
 
 namespace gradwire {
@@ -73,23 +73,25 @@ class Pass {
   void await_aborted_peers();
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
+  using Inbox = std::unordered_map<GlobalId, Arrival>;
 
-  void wait(Lock& lock);
-  void check(const Lock& lock) const;
+  /// Waits until `is_done` returns true. It is called with `mutex_` held.
+  template <class IsDone>
+  void wait_until(const IsDone& is_done);
+  void throw_if_failed() const REQUIRES(mutex_);
 
   const Environment& env_;
   Event changed_;
 
-  std::mutex mutex_;  // guards everything below
-  std::unordered_map<GlobalId, Arrival> inbox_;
-  std::deque<GlobalId> arrival_order_;
-  std::optional<Failure> failure_;
-  std::set<PeerId> peers_;
-  std::set<GlobalId> contexts_;
-  std::set<PeerId> unfinished_;
-  bool aborted_ = false;
-  bool timed_out_ = false;
+  Mutex mutex_;
+  Inbox inbox_ GUARDED_BY(mutex_);
+  std::deque<GlobalId> arrival_order_ GUARDED_BY(mutex_);
+  std::optional<Failure> failure_ GUARDED_BY(mutex_);
+  std::set<PeerId> peers_ GUARDED_BY(mutex_);
+  std::set<GlobalId> contexts_ GUARDED_BY(mutex_);
+  std::set<PeerId> unfinished_ GUARDED_BY(mutex_);
+  bool aborted_ GUARDED_BY(mutex_) = false;
+  bool timed_out_ GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace gradwire

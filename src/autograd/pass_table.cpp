@@ -86,11 +86,11 @@ std::shared_ptr<Pass> PassTable::start_as_root(PassOptions options, const LocalS
   for (const auto& [peer, send_ids] : seeds) peers_.watch(peer);
   for (const Recv* recv : subgraph.recvs) peers_.watch(creator_of(recv->remote_edge.send.id));
 
-  const std::lock_guard starting(start_mutex_);
+  const MutexLock starting(start_mutex_);
   auto pass = std::make_shared<Pass>(env_, make_id(self, next_number_++));
   pass->options = std::move(options);
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     passes_.emplace(pass->id, pass);
     last_started_[self] = pass->id;
   }
@@ -139,7 +139,7 @@ void PassTable::fail(Pass& pass, Failure failure) {
 }
 
 void PassTable::abort_peers(Pass& pass) {
-  const std::lock_guard starting(start_mutex_);
+  const MutexLock starting(start_mutex_);
   for (const PeerId peer : pass.take_peers_to_abort()) {
     peers_.send(peer, message(MessageType::kAbortPass).put(pass.id));
   }
@@ -221,7 +221,7 @@ void PassTable::on_start(PeerId root, Reader& in) {
   contexts_.note_incoming(root, options.context);
   std::shared_ptr<Pass> pass;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     GlobalId& last = last_started_by(root, last_started_);
     if (creator_of(id) != root || id <= last) throw ProtocolError("a pass starts out of order");
     // Those that it skips, and that had early gradients here, will never start.
@@ -242,7 +242,7 @@ void PassTable::on_gradient(PeerId from, Reader& in, Frame& frame) {
   const PeerId root = creator_of(id);
   std::shared_ptr<Pass> pass = find(id);
   if (!pass && root != peers_.self().id && peers_.watch(root)) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!peers_.is_lost(root) && id > last_started_by(root, last_started_)) {
       passes_.try_emplace(id, std::make_shared<Pass>(env_, id));
     }
@@ -266,33 +266,33 @@ void PassTable::on_lost(PeerId lost) {
     pass->note_finished(lost);
   }
   // Its passes that had only early gradients here will never start.
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   passes_.erase(passes_.upper_bound(last_started_by(lost, last_started_)),
                 passes_.lower_bound(make_id(lost + 1, 0)));
   last_started_.erase(lost);
 }
 
 std::shared_ptr<Pass> PassTable::find(GlobalId id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto entry = passes_.find(id);
   return entry == passes_.end() ? nullptr : entry->second;
 }
 
 std::vector<std::shared_ptr<Pass>> PassTable::all() {
   std::vector<std::shared_ptr<Pass>> passes;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   passes.reserve(passes_.size());
   for (const auto& [id, pass] : passes_) passes.push_back(pass);
   return passes;
 }
 
 void PassTable::forget(const Pass& pass) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   passes_.erase(pass.id);
 }
 
 size_t PassTable::size() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return passes_.size();
 }
 

@@ -2,13 +2,13 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <unordered_map>
 
 #include "autograd/contexts.h"
 #include "autograd/discovery.h"
 #include "autograd/pass.h"
+#include "base/mutex.h"
 #include "rpc/device_send_queue.h"
 
 namespace gradwire {
@@ -60,13 +60,13 @@ class PassTable {
 
   /// Held while starting and aborting, so that a peer sees passes start in the order of their ids,
   /// and each before its abort.
-  std::mutex start_mutex_;
-  uint64_t next_number_ = 1;
+  Mutex start_mutex_;
+  uint64_t next_number_ GUARDED_BY(start_mutex_) = 1;
 
-  std::mutex mutex_;  // guards everything below
-  std::map<GlobalId, std::shared_ptr<Pass>> passes_;
+  Mutex mutex_;
+  std::map<GlobalId, std::shared_ptr<Pass>> passes_ GUARDED_BY(mutex_);
   /// By root. A gradient for an unknown pass is early if its id is higher, and late if not.
-  std::unordered_map<PeerId, GlobalId> last_started_;
+  std::unordered_map<PeerId, GlobalId> last_started_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire

@@ -1,12 +1,12 @@
 #pragma once
 
 #include <algorithm>
-#include <mutex>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
 #include "base/ids.h"
+#include "base/mutex.h"
 #include "torch_internals/identity.h"
 
 namespace gradwire {
@@ -17,7 +17,7 @@ namespace gradwire {
 class UnusedGradients {
  public:
   void add(GlobalId context, const std::vector<const void*>& leaves) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     Entry& entry = by_trainer_[creator_of(context)];
     if (std::exchange(entry.context, context) != context) entry.leaves.clear();
     entry.leaves.insert(entry.leaves.end(), leaves.begin(), leaves.end());
@@ -28,7 +28,7 @@ class UnusedGradients {
   /// Removes the given tensors, and tells whether any was there.
   template <class Tensors>
   bool take(PeerId trainer, const Tensors& tensors) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto entry = by_trainer_.find(trainer);
     if (entry == by_trainer_.end() || entry->second.leaves.empty()) return false;
     std::vector<const void*> taken;
@@ -41,7 +41,7 @@ class UnusedGradients {
   }
 
   void forget(PeerId trainer) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     by_trainer_.erase(trainer);
   }
 
@@ -51,8 +51,8 @@ class UnusedGradients {
     std::vector<const void*> leaves;  // sorted
   };
 
-  std::mutex mutex_;
-  std::unordered_map<PeerId, Entry> by_trainer_;  // guarded by `mutex_`
+  Mutex mutex_;
+  std::unordered_map<PeerId, Entry> by_trainer_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire

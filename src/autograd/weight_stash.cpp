@@ -1,4 +1,5 @@
 #include "autograd/weight_stash.h"
+#include "base/mutex.h"
 
 #include <ATen/ops/empty.h>
 
@@ -124,7 +125,7 @@ struct WeightStash::State {
   }
 
   std::shared_ptr<StashedWeight> find_held(const at::Tensor& saved, uint32_t version) {
-    const std::lock_guard lock(mutex);
+    const MutexLock lock(mutex);
     const auto [first, last] = held.equal_range(storage_key_of(saved.storage()));
     for (const auto& [storage, each] : std::ranges::subrange(first, last)) {
       const StashedWeight& weight = *each.weight;
@@ -140,18 +141,18 @@ struct WeightStash::State {
     restore(node);
     const at::Tensor* leaf = inner ? leaf_of(node) : nullptr;
     if (leaf == nullptr) return;
-    const std::lock_guard lock(mutex);
+    const MutexLock lock(mutex);
     if (updated.contains(identity_of(*leaf))) throw Error(std::string(kStaleCheckpoint));
   }
 
   /// All that the context has had. Guarded by the lock that orders updates.
   std::unordered_multimap<const void*, std::weak_ptr<StashedWeight>> all;
 
-  std::mutex mutex;  // guards the rest
-  std::unordered_multimap<const void*, Held> held;
+  Mutex mutex;
+  std::unordered_multimap<const void*, Held> held GUARDED_BY(mutex);
   /// The parameters that were updated while the context had a custom Function, whose backward may
   /// repeat a forward pass, as a reentrant checkpoint does.
-  std::unordered_set<const void*> updated;
+  std::unordered_set<const void*> updated GUARDED_BY(mutex);
 };
 
 WeightStash::WeightStash() = default;
@@ -233,7 +234,7 @@ WeightUpdate::WeightUpdate(Contexts& contexts, PeerId self, PeerId trainer,
     for (Graph& graph : graphs_) {
       if (creator_of(graph.context) == trainer) continue;
       WeightStash::State& stash = graph.stash();
-      std::unique_lock lock(stash.mutex);
+      MutexLock lock(stash.mutex);
       ptrdiff_t versions = 0;
       bool has_grown = true;
       const auto [first, last] = stash.held.equal_range(storage_key_of(weights_[i].storage));
@@ -350,7 +351,7 @@ void WeightUpdate::finish(const std::function<bool(GlobalId)>& overlapped) {
 
     WeightStash::State& stash = graph.stash();
     {
-      const std::lock_guard lock(stash.mutex);
+      const MutexLock lock(stash.mutex);
       for (const auto& weight : graph.to_hold) {
         stash.held.emplace(storage_key_of(weight->original),
                            WeightStash::State::Held{weight, weights.messages_});

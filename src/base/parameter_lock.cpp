@@ -61,71 +61,93 @@ PeerId ParameterLock::Reader::current_trainer(PeerId self) {
 
 void ParameterLock::Reader::enter() {
   if (!wanted_) return;
-  Lock lock(lock_.mutex_);
-  lock_.changed_.wait(lock, [this] {
-    return !lock_.excludes(*this) || lock_.writing_thread_ == std::this_thread::get_id();
-  });
-  pthread_getcpuclockid(pthread_self(), &cpu_clock_);
-  idle_ = overdue_ = false;
-  lock_.readers_.push_back(this);
+  clockid_t cpu_clock = 0;
+  pthread_getcpuclockid(pthread_self(), &cpu_clock);
+  lock_.add_reader({this, context_, trainer_, cpu_clock});
 }
 
 void ParameterLock::Reader::leave() {
-  if (!wanted_) return;
-  const Lock lock(lock_.mutex_);
-  std::erase(lock_.readers_, this);
-  if (!lock_.excludes(*this)) return;
-  lock_.overlapped_.push_back(context_);
-  lock_.changed_.notify_all();
+  if (wanted_) lock_.remove_reader(this);
 }
 
 ParameterLock::Writer::Writer(ParameterLock& lock, PeerId trainer) : lock_(lock) {
-  Lock held(lock.mutex_);
-  if (lock.writers_++ > 0) return;
-  lock.writing_thread_ = std::this_thread::get_id();
-  lock.writing_trainer_ = trainer;
-  lock.await_readers(held);
-  lock.overlapped_.clear();
+  lock.add_writer(trainer);
 }
 
 ParameterLock::Writer::~Writer() {
-  const Lock lock(lock_.mutex_);
-  if (--lock_.writers_ == 0) lock_.changed_.notify_all();
+  lock_.remove_writer();
 }
 
 bool ParameterLock::Writer::overlapped(GlobalId context) {
-  const Lock lock(lock_.mutex_);
-  return std::ranges::count(lock_.overlapped_, context) > 0 ||
-         std::ranges::any_of(lock_.readers_, [&](const Reader* reader) {
-           return reader->context_ == context &&
-                  cpu_time_of(reader->cpu_clock_) != reader->cpu_time_;
+  return lock_.has_overlapped(context);
+}
+
+void ParameterLock::add_reader(const ActiveReader& reader) {
+  MutexLock lock(mutex_);
+  while (excludes(reader) && writing_thread_ != std::this_thread::get_id()) changed_.wait(lock);
+  readers_.push_back(reader);
+}
+
+void ParameterLock::remove_reader(const Reader* reader) {
+  const MutexLock lock(mutex_);
+  const auto active = std::ranges::find(readers_, reader, &ActiveReader::reader);
+  if (excludes(*active)) {
+    overlapped_.push_back(active->context);
+    changed_.notify_all();
+  }
+  readers_.erase(active);
+}
+
+void ParameterLock::add_writer(PeerId trainer) {
+  MutexLock lock(mutex_);
+  if (writers_++ > 0) return;
+  writing_thread_ = std::this_thread::get_id();
+  writing_trainer_ = trainer;
+  const auto is_awaited = [this](const ActiveReader& reader) {
+    mutex_.assume_held();
+    return waits_for(reader);
+  };
+  const auto may_write = [&] {
+    mutex_.assume_held();
+    return std::ranges::none_of(readers_, is_awaited);
+  };
+  sample_cpu_times(/*may_become_idle=*/false);
+  const TimePoint deadline = Clock::now() + kLongestWaitForReader;
+  while (!changed_.wait_for(lock, kIdleWindow, may_write)) {
+    sample_cpu_times(/*may_become_idle=*/true);
+    if (Clock::now() < deadline) continue;
+    for (ActiveReader& reader : readers_) reader.overdue = reader.overdue || waits_for(reader);
+  }
+  overlapped_.clear();
+}
+
+void ParameterLock::remove_writer() {
+  const MutexLock lock(mutex_);
+  if (--writers_ == 0) changed_.notify_all();
+}
+
+bool ParameterLock::has_overlapped(GlobalId context) {
+  const MutexLock lock(mutex_);
+  return std::ranges::count(overlapped_, context) > 0 ||
+         std::ranges::any_of(readers_, [&](const ActiveReader& reader) {
+           return reader.context == context && cpu_time_of(reader.cpu_clock) != reader.cpu_time;
          });
 }
 
-bool ParameterLock::excludes(const Reader& reader) const {
-  return writers_ > 0 && reader.trainer_ != writing_trainer_;
+bool ParameterLock::excludes(const ActiveReader& reader) const {
+  return writers_ > 0 && reader.trainer != writing_trainer_;
 }
 
-void ParameterLock::await_readers(Lock& lock) {
-  const auto is_awaited = [this](const Reader* reader) {
-    return excludes(*reader) && !reader->idle_ && !reader->overdue_;
-  };
-  // Updates each reader's CPU time. One that has used little since the last look is idle.
-  const auto look = [this](bool only_those_idle) {
-    for (Reader* reader : readers_) {
-      if (!excludes(*reader)) continue;
-      const Duration before = std::exchange(reader->cpu_time_, cpu_time_of(reader->cpu_clock_));
-      reader->idle_ =
-          (reader->idle_ || !only_those_idle) && reader->cpu_time_ - before < kIdleCpuTime;
-    }
-  };
-  look(/*only_those_idle=*/true);
-  const TimePoint deadline = Clock::now() + kLongestWaitForReader;
-  while (!changed_.wait_for(lock, kIdleWindow,
-                            [&] { return std::ranges::none_of(readers_, is_awaited); })) {
-    look(/*only_those_idle=*/false);
-    if (Clock::now() < deadline) continue;
-    for (Reader* reader : readers_) reader->overdue_ = reader->overdue_ || is_awaited(reader);
+bool ParameterLock::waits_for(const ActiveReader& reader) const {
+  return excludes(reader) && !reader.idle && !reader.overdue;
+}
+
+/// A reader that has used little CPU time since the last sample is idle.
+void ParameterLock::sample_cpu_times(bool may_become_idle) {
+  for (ActiveReader& reader : readers_) {
+    if (!excludes(reader)) continue;
+    const Duration before = std::exchange(reader.cpu_time, cpu_time_of(reader.cpu_clock));
+    reader.idle = (reader.idle || may_become_idle) && reader.cpu_time - before < kIdleCpuTime;
   }
 }
 

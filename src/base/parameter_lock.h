@@ -2,12 +2,12 @@
 
 #include <condition_variable>
 #include <ctime>
-#include <mutex>
 #include <thread>
 #include <vector>
 
 #include "base/clock.h"
 #include "base/ids.h"
+#include "base/mutex.h"
 
 namespace gradwire {
 
@@ -15,13 +15,13 @@ namespace gradwire {
 /// from the forward and backward passes of the others. A trainer is a worker: within one, the
 /// program orders its passes and steps, as it does in one process. The GIL must not be held.
 ///
-/// The readers run user code, which may block until the writer is done. So a reader lets go while
+/// The readers run user code, which may block until the writer is done. So a reader unlocks while
 /// it waits inside gradwire, and a writer stops waiting for one that has stopped computing.
 class ParameterLock {
  public:
   class Reader;
 
-  /// Suspends the calling thread's reader, if it has one.
+  /// A scope guard that suspends the calling thread's reader, if it has one.
   class Pause {
    public:
     Pause();
@@ -33,8 +33,8 @@ class ParameterLock {
     Reader* const reader_;
   };
 
-  /// Marks the calling thread as working for a trainer: the creator of `context`, or else `caller`.
-  /// Inside a context it takes the lock for reading.
+  /// A scope guard that marks the calling thread as working for a trainer: the creator of
+  /// `context`, or else `caller`. Inside a context it takes the lock for reading.
   class Reader {
    public:
     Reader(ParameterLock& lock, GlobalId context, PeerId caller);
@@ -48,7 +48,7 @@ class ParameterLock {
     static PeerId current_trainer(PeerId self);
 
    private:
-    friend class ParameterLock;
+    friend class Pause;
     void enter();
     void leave();
 
@@ -56,17 +56,10 @@ class ParameterLock {
     ParameterLock& lock_;
     const GlobalId context_;
     const PeerId trainer_;
-    bool wanted_;  // this thread's alone
-
-    // Guarded by `lock_.mutex_`.
-    clockid_t cpu_clock_ = 0;
-    /// The thread's CPU time when a writer last looked, and whether the writer then gave up on it.
-    Duration cpu_time_ = {};
-    bool idle_ = false;
-    bool overdue_ = false;
+    bool wanted_;  // for the reader's own thread
   };
 
-  /// Holds the lock for writing. Writers must not overlap, which the caller sees to.
+  /// A scoped write lock. The caller must keep writers of different threads apart.
   class Writer {
    public:
     Writer(ParameterLock& lock, PeerId trainer);
@@ -82,20 +75,37 @@ class ParameterLock {
   };
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
+  /// A reader that holds the lock.
+  struct ActiveReader {
+    const Reader* reader;
+    GlobalId context;
+    PeerId trainer;
+    clockid_t cpu_clock;
+    /// The thread's CPU time at a writer's last sample, and why writers no longer wait for it.
+    Duration cpu_time = {};
+    bool idle = false;
+    bool overdue = false;
+  };
 
-  bool excludes(const Reader& reader) const;
-  void await_readers(Lock& lock);
+  void add_reader(const ActiveReader& reader);
+  void remove_reader(const Reader* reader);
+  void add_writer(PeerId trainer);
+  void remove_writer();
+  bool has_overlapped(GlobalId context);
 
-  std::mutex mutex_;  // guards everything below
+  bool excludes(const ActiveReader& reader) const REQUIRES(mutex_);
+  bool waits_for(const ActiveReader& reader) const REQUIRES(mutex_);
+  void sample_cpu_times(bool may_become_idle) REQUIRES(mutex_);
+
+  Mutex mutex_;
   std::condition_variable changed_;
-  std::vector<Reader*> readers_;
+  std::vector<ActiveReader> readers_ GUARDED_BY(mutex_);
   /// The number of writers, all of one thread, and the trainer of the first.
-  int writers_ = 0;
-  std::thread::id writing_thread_;
-  PeerId writing_trainer_ = 0;
-  /// The contexts of the readers that left while the writer was at work.
-  std::vector<GlobalId> overlapped_;
+  int writers_ GUARDED_BY(mutex_) = 0;
+  std::thread::id writing_thread_ GUARDED_BY(mutex_);
+  PeerId writing_trainer_ GUARDED_BY(mutex_) = 0;
+  /// The contexts of the readers that left while the writer held the lock.
+  std::vector<GlobalId> overlapped_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire

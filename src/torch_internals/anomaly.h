@@ -2,27 +2,27 @@
 
 #include <torch/csrc/autograd/anomaly_mode.h>
 
-#include <mutex>
+#include "base/mutex.h"
 
 namespace gradwire {
 
-/// Turns on torch's check for NaN gradients while this worker serves a root that has it on.
-/// The mode belongs to the process, so it is counted per process.
+/// A scope guard that turns on torch's check for NaN gradients. The mode belongs to the process, so
+/// the guards are counted per process.
 class AnomalyCheck {
  public:
   AnomalyCheck() {
-    const std::lock_guard lock(state().mutex);
-    if (state().users++ > 0) return;
-    state().was_enabled = Mode::is_enabled();
-    state().was_checking = Mode::should_check_nan();
-    if (!state().was_enabled || !state().was_checking) Mode::set_enabled(true, true);
+    const MutexLock lock(mutex_);
+    if (guards_++ > 0) return;
+    was_enabled_ = Mode::is_enabled();
+    was_checking_ = Mode::should_check_nan();
+    if (!was_enabled_ || !was_checking_) Mode::set_enabled(true, true);
   }
   AnomalyCheck(const AnomalyCheck&) = delete;
   AnomalyCheck& operator=(const AnomalyCheck&) = delete;
   ~AnomalyCheck() {
-    const std::lock_guard lock(state().mutex);
-    if (--state().users > 0 || (state().was_enabled && state().was_checking)) return;
-    Mode::set_enabled(state().was_enabled, state().was_checking);
+    const MutexLock lock(mutex_);
+    if (--guards_ > 0 || (was_enabled_ && was_checking_)) return;
+    Mode::set_enabled(was_enabled_, was_checking_);
   }
 
   static bool is_on() { return Mode::is_enabled() && Mode::should_check_nan(); }
@@ -30,16 +30,10 @@ class AnomalyCheck {
  private:
   using Mode = torch::autograd::AnomalyMode;
 
-  struct State {
-    std::mutex mutex;  // guards the rest
-    int users = 0;
-    bool was_enabled = false;
-    bool was_checking = false;
-  };
-  static State& state() {
-    static State shared;
-    return shared;
-  }
+  static inline Mutex mutex_;
+  static inline int guards_ GUARDED_BY(mutex_) = 0;
+  static inline bool was_enabled_ GUARDED_BY(mutex_) = false;
+  static inline bool was_checking_ GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace gradwire
