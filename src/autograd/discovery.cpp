@@ -74,4 +74,15 @@ LocalSubgraph discover_running(Recv& first, PassOptions& options) {
   return subgraph;
 }
 
+void append_reachable(Node& start, std::unordered_set<Node*>& seen, std::vector<Node*>& nodes) {
+  size_t next = nodes.size();
+  if (seen.insert(&start).second) nodes.push_back(&start);
+  for (; next < nodes.size(); ++next) {
+    for (const Edge& edge : nodes[next]->next_edges()) {
+      Node* node = edge.function.get();
+      if (node != nullptr && seen.insert(node).second) nodes.push_back(node);
+    }
+  }
+}
+
 }  // namespace gradwire

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <unordered_set>
 #include <vector>
 
 #include "autograd/pass_options.h"
@@ -23,5 +24,8 @@ LocalSubgraph discover(const edge_list& starts, const PassOptions& options);
 /// The subgraph that the engine is already running on this thread, which has just reached `first`,
 /// its first Recv. Fills in `options.wanted`, and prepares the nodes. `ends` stays empty.
 LocalSubgraph discover_running(Recv& first, PassOptions& options);
+
+/// Adds to both `seen` and `nodes` each node that `start` is or leads to, and that `seen` lacks.
+void append_reachable(Node& start, std::unordered_set<Node*>& seen, std::vector<Node*>& nodes);
 
 }  // namespace gradwire

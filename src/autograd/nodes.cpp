@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "autograd/missing_edges.h"
+
 namespace gradwire {
 
 void write_frontier(const Frontier& frontier, Writer& out) {
@@ -59,7 +61,8 @@ Recv::Recv(std::shared_ptr<NodeActions> actions, RemoteEdge remote_edge, edge_li
       actions(std::move(actions)),
       remote_edge(std::move(remote_edge)),
       missing_context(missing_context),
-      origin(origin) {}
+      origin(origin),
+      observer_(missing_context != 0 ? missing_edge_observer() : nullptr) {}
 
 variable_list Recv::apply(variable_list&& inputs) {
   actions->run(*this, inputs.front());

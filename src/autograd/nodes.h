@@ -82,6 +82,7 @@ struct RemoteEdge {
   SendGroups groups = {};
 };
 
+class NodeObserver;
 class Send;
 class Recv;
 
@@ -133,6 +134,9 @@ class Recv final : public Node {
 
  private:
   variable_list apply(variable_list&& inputs) override;
+
+  /// Null unless `missing_context` is set.
+  const std::shared_ptr<const NodeObserver> observer_;
 };
 
 /// An autograd node that holds the dependency edges to one SendGroup of this worker, for all the

@@ -8,6 +8,7 @@
 
 #include "autograd/context_state.h"
 #include "autograd/contexts.h"
+#include "autograd/discovery.h"
 #include "base/text.h"
 #include "device/streams.h"
 #include "rpc/call_scope.h"
@@ -75,21 +76,6 @@ class StaleCheckpoint final : public torch::autograd::FunctionPreHook {
     throw Error(std::string(kStaleCheckpoint));
   }
 };
-
-/// Adds to `nodes` all that `starts` lead to and `seen` lacks.
-void walk(const std::vector<NodePtr>& starts, std::unordered_set<Node*>& seen,
-          std::vector<Node*>& nodes) {
-  size_t next = nodes.size();
-  for (const NodePtr& start : starts) {
-    if (seen.insert(start.get()).second) nodes.push_back(start.get());
-  }
-  for (; next < nodes.size(); ++next) {
-    for (const Edge& edge : nodes[next]->next_edges()) {
-      Node* node = edge.function.get();
-      if (node != nullptr && seen.insert(node).second) nodes.push_back(node);
-    }
-  }
-}
 
 /// Whether one of `accumulators` is an input of `node`, or of a chain of views that is one.
 bool takes_any(const Node& node, const std::unordered_set<Node*>& accumulators) {
@@ -210,7 +196,9 @@ WeightUpdate::WeightUpdate(Contexts& contexts, PeerId self, PeerId trainer,
   std::vector<std::vector<NodePtr>> sends;  // keeps the nodes in `seen` alive
   for (Graph& graph : graphs_) {
     std::vector<Node*> nodes;
-    walk(sends.emplace_back(graph.state->sends()), seen, nodes);
+    for (const NodePtr& send : sends.emplace_back(graph.state->sends())) {
+      append_reachable(*send, seen, nodes);
+    }
     if (creator_of(graph.context) != trainer) stash_reachable(graph, nodes);
   }
 

@@ -101,6 +101,37 @@ def test_a_pass_into_a_released_context_says_so_and_a_detached_tensor_is_fine(ki
         backward(kind, context, rpc.rpc_sync(1, torch.cos, (old.detach().requires_grad_(),)).sum())
 
 
+KEPT = []
+
+
+def keep(x):
+    KEPT.append(x.sin())
+
+
+def use_kept():
+    return KEPT[0].cos()
+
+
+@pytest.mark.parametrize("route", [[1], [1, 2], [1, 0, 2]], ids=str)
+@pytest.mark.parametrize("is_leaf", [True, False])
+@job(workers=3)
+def test_a_pass_with_inputs_does_not_skip_a_path_through_a_released_context(route, is_leaf):
+    x = torch.ones(2, requires_grad=True)
+    x = x if is_leaf else x.exp().exp().exp()
+    with autograd.context():
+        forward_to(route, keep, x)
+    with autograd.context():
+        y = forward_to(route, use_kept)
+        only_that_path, one_of_two = (lambda: y.sum()), (lambda: (y + x).sum())
+        for loss in (only_that_path, one_of_two):
+            with pytest.raises(RuntimeError, match=f"{NOT_FOUND}.*detach"):
+                torch.autograd.grad(loss(), x, allow_unused=True)
+            with pytest.raises(RuntimeError, match=f"{NOT_FOUND}.*detach"):
+                loss().backward(inputs=[x])
+        assert torch.autograd.grad((3 * y).sum(), y)[0].tolist() == [3, 3]
+        assert torch.autograd.grad((y.detach() + 2 * x).sum(), x)[0].tolist() == [2, 2]
+
+
 @equals_one_process("x", "a", "b", "c")
 def test_calls_in_callbacks_keep_the_context(world):
     first = world.call_async(1, layer, world.weight("x"), "a")
