@@ -249,7 +249,7 @@ void Backward::note_plain_pass(const PassOptions& options) {
 
 void Backward::note_context_pass(GlobalId context, ContextState& state, const Capture& capture) {
   state.had_context_pass = true;
-  if (capture.has_custom_function()) state.had_user_backward = true;
+  if (capture.has_user_code()) state.had_user_backward = true;
   std::vector<const void*> leaves;
   leaves.reserve(capture.captured().size());
   for (const Edge& end : capture.captured()) {

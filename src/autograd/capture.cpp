@@ -8,6 +8,13 @@
 namespace gradwire {
 namespace {
 
+/// Whether the engine runs a custom Function or a hook for `node`. A Capture itself runs the hooks
+/// on an accumulator node.
+bool runs_user_code(Node& node) {
+  if (is_custom_function(node) || !node.tensor_pre_hooks().empty()) return true;
+  return leaf_of(node) == nullptr && !(node.pre_hooks().empty() && node.post_hooks().empty());
+}
+
 /// FSDP computes with a gathered copy of each parameter. It moves the copy's `.grad` to the
 /// parameter's shard, and frees the copy's memory, before the pass ends.
 bool has_been_resharded(const at::Tensor& leaf) {
@@ -20,9 +27,11 @@ bool has_been_resharded(const at::Tensor& leaf) {
 Capture::Capture(const Environment& env, const LocalSubgraph& subgraph, Gradients& gradients,
                  const FindReplicated& find_replicated)
     : env_(env), gradients_(gradients) {
-  if (std::ranges::any_of(subgraph.others, [](Node* node) { return is_custom_function(*node); })) {
-    observer_.emplace(NodeObserver::Reach::kThread, [this](Node& node, bool inner) {
-      if (const at::Tensor* leaf = inner ? leaf_of(node) : nullptr) written_.emplace_back(*leaf);
+  if (std::ranges::any_of(subgraph.others, [](Node* node) { return runs_user_code(*node); })) {
+    observer_.emplace(NodeObserver::Reach::kThread, [this](Node& node, bool /*inner*/) {
+      if (!task_) task_ = running_task_id();
+      const at::Tensor* leaf = leaf_of(node);
+      if (leaf != nullptr && running_task_id() != *task_) written_.emplace_back(*leaf);
     });
   }
   std::vector<at::Tensor> replicated;
@@ -61,7 +70,7 @@ void Capture::refuse_writers_of_grad() {
     const at::Tensor leaf = each.lock();
     if (!leaf.defined() || !leaf.requires_grad()) continue;
     throw Error(
-        "the backward of a custom autograd Function ran a pass of its own, which wrote the `.grad` "
+        "a hook or a custom autograd Function ran a pass of its own, which wrote the `.grad` "
         "of a parameter and not its gradient in the context. Use loss.backward() and step() "
         "without the context");
   }

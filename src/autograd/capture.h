@@ -30,7 +30,8 @@ class Capture {
   /// The leaves that the engine must capture, and the ends that it must run.
   const edge_list& captured() const { return captured_; }
   const edge_list& executed() const { return executed_; }
-  bool has_custom_function() const { return observer_.has_value(); }
+  /// Whether the pass runs a custom Function or a hook, either of which may write `.grad`.
+  bool has_user_code() const { return observer_.has_value(); }
 
   /// `results` begins with the gradients of `captured`.
   void finish(const variable_list& results, bool create_graph);
@@ -44,6 +45,8 @@ class Capture {
   edge_list captured_;
   edge_list executed_;
   std::optional<GradientsInPlace> replicated_;
+  /// The engine's task for the pass, once its first node has run. Any other task is an inner pass.
+  std::optional<int> task_;
   /// The leaves whose `.grad` an inner pass has written.
   std::vector<WeakTensor> written_;
   std::optional<NodeObserver> observer_;

@@ -30,8 +30,9 @@ void refuse_if_gradients_are_in_grad(ContextState& state, bool is_own_context,
         "the pass with autograd.backward(context_id, [loss])");
   }
   throw Error(
-      "a parameter has a gradient in `.grad` and none in the context, so a custom autograd "
-      "Function may have written `.grad` itself. Use loss.backward() and step() without the "
+      "a parameter has a gradient in `.grad` and none in the context, so a hook or a custom "
+      "autograd Function may have written `.grad` itself. Use loss.backward() and step() without "
+      "the "
       "context. If the gradient is left over from earlier, call zero_grad() first");
 }
 

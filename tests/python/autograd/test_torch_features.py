@@ -43,12 +43,13 @@ def test_hooks_on_a_gradient_accumulator_run(world):
 
 @both_kinds
 @job()
-def test_a_post_accumulate_hook_runs_only_when_grad_is_written(kind):
+def test_a_post_accumulate_hook_sees_the_gradient(kind):
     leaf, seen = torch.ones(2, requires_grad=True), []
     leaf.register_post_accumulate_grad_hook(lambda leaf: seen.append(leaf.grad.tolist()))
     with autograd.context() as context:
         World(kind, context).backward(rpc.rpc_sync(1, torch.mul, (leaf, 3)).sum())
-    assert seen == ([[3, 3]] if kind == "plain" else [])
+    assert seen == [[3, 3]]
+    assert (leaf.grad is None) == (kind == "context")
 
 
 KEPT = []

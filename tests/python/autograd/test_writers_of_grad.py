@@ -71,6 +71,41 @@ def test_an_inner_pass_is_refused_only_if_it_reaches_a_parameter():
         assert_learns_as_in_one_process(Recomputing, linear, plain=False)
 
 
+class Detaching(nn.Module):
+    """Cuts its graph in two, and a hook on the second half runs the pass through the first."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = linear(), linear()
+
+    def forward(self, x):
+        hidden = self.first(x)
+        cut = hidden.detach().requires_grad_()
+        cut.register_hook(hidden.backward)
+        return self.second(cut)
+
+
+class AssigningHook(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.shift = linear(), nn.Parameter(torch.ones(4))
+
+    def forward(self, x):
+        result = self.first(x) + self.shift.detach()
+        result.register_hook(lambda gradient: setattr(self.shift, "grad", gradient.sum(0)))
+        return result
+
+
+@pytest.mark.parametrize(
+    ("make", "error"), [(Detaching, "ran a pass of its own"), (AssigningHook, "may have written")]
+)
+@job()
+def test_a_hook_that_writes_grad_is_refused(make, error):
+    assert_learns_as_in_one_process(make, plain=True)
+    with pytest.raises(RuntimeError, match=error):
+        assert_learns_as_in_one_process(make, plain=False)
+
+
 class FusedGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, weight):
