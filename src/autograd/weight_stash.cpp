@@ -148,8 +148,11 @@ struct WeightUpdate::Weight {
   const at::Tensor* parameter;  // dangles once the constructor is done
   c10::Storage storage;
   std::pair<size_t, size_t> bytes;
+  VersionCounter counter;
   uint32_t version;
   std::shared_ptr<const c10::Storage> copy = nullptr;
+  /// Whether a graph that was not found may have saved it.
+  bool saved_elsewhere = false;
   /// The known references to its accumulator: the caller's, and the edges of the graphs found.
   size_t edges = 0;
 };
@@ -183,8 +186,8 @@ WeightUpdate::WeightUpdate(Contexts& contexts, PeerId self, PeerId trainer,
   if (!any_other && !any_stashed) return;
   for (const at::Tensor* each : parameters) {
     if (has_plain_storage(*each) && !each->is_inference()) {
-      weights_.push_back(
-          {each, each->storage(), byte_range_of(*each), VersionCounter(*each).current()});
+      const VersionCounter counter(*each);
+      weights_.push_back({each, each->storage(), byte_range_of(*each), counter, counter.current()});
     }
   }
   if (!any_other) return;
@@ -218,7 +221,8 @@ WeightUpdate::WeightUpdate(Contexts& contexts, PeerId self, PeerId trainer,
   }
 
   for (size_t i = 0; i < weights_.size(); ++i) {
-    if (!may_be_saved_elsewhere(weights_[i])) continue;
+    weights_[i].saved_elsewhere = may_be_saved_elsewhere(weights_[i]);
+    if (!weights_[i].saved_elsewhere) continue;
     for (Graph& graph : graphs_) {
       if (creator_of(graph.context) == trainer) continue;
       WeightStash::State& stash = graph.stash();
@@ -321,7 +325,13 @@ std::shared_ptr<StashedWeight> WeightUpdate::stash(Graph& graph, size_t index) {
 
 void WeightUpdate::finish(const std::function<bool(GlobalId)>& overlapped) {
   std::unordered_set<const void*> storages;
-  for (const Weight& weight : weights_) storages.insert(storage_key_of(weight.storage));
+  for (Weight& weight : weights_) {
+    storages.insert(storage_key_of(weight.storage));
+    // An update through `.data` keeps the version, by which a held weight is found.
+    if (weight.saved_elsewhere && weight.counter.current() == weight.version) {
+      weight.counter.increment();
+    }
+  }
   for (Graph& graph : graphs_) {
     WeightStash& weights = graph.state->weights;
     const PeerId creator = creator_of(graph.context);

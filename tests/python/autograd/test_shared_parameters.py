@@ -54,8 +54,17 @@ def step(kind, optimizer, context):
     optimizer.step(context if kind == "context" else None)
 
 
-def train(model, kind="context", steps=1, inputs=X):
-    optimizer = DistributedOptimizer(torch.optim.SGD, parameter_rrefs(model), lr=0.05)
+class DataSGD(torch.optim.SGD):
+    """Updates through `.data`, which leaves the parameters' versions as they are."""
+
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.data.sub_(parameter.grad, alpha=group["lr"])
+
+
+def train(model, kind="context", steps=1, inputs=X, algorithm=torch.optim.SGD):
+    optimizer = DistributedOptimizer(algorithm, parameter_rrefs(model), lr=0.05)
     for _ in range(steps):
         optimizer.zero_grad()
         with autograd.context() as context:
@@ -113,8 +122,9 @@ def count_stashed():
 
 @both_kinds
 @pytest.mark.parametrize("forward", [by_call, by_remote_value])
+@pytest.mark.parametrize("algorithm", [torch.optim.SGD, DataSGD])
 @job(workers=3)
-def test_each_call_of_a_pass_uses_the_weights_that_it_saw(kind, forward):
+def test_each_call_of_a_pass_uses_the_weights_that_it_saw(kind, forward, algorithm):
     model = RemoteModule("w1", Net)
     x = X.clone().requires_grad_()
     twins, results = [], []
@@ -122,7 +132,7 @@ def test_each_call_of_a_pass_uses_the_weights_that_it_saw(kind, forward):
         for _ in range(3):
             twins.append(twin_of(model))
             results.append(forward(model, x))
-            train_on("w2", model)
+            train_on("w2", model, algorithm=algorithm)
         assert stashed_on("w1") > 0
         loss = sum(fetched(each).sin().sum() for each in results)
         got = input_gradient(kind, context, loss, x)
