@@ -91,6 +91,7 @@ class Backward::EngineDrivenPass {
   EngineDrivenPass& operator=(const EngineDrivenPass&) = delete;
 
   ~EngineDrivenPass() {
+    reader_.reset();
     backward_->set_pass_of_task(task_, nullptr);
     backward_->env_.timeline.end(trace_point_of_task(task_));
     if (ended_) return;
@@ -101,7 +102,14 @@ class Backward::EngineDrivenPass {
     }
   }
 
+  /// Keeps other trainers' steps out until the pass ends. The task must have no other thread.
+  void lock_parameters() {
+    reader_.emplace(backward_->env_.parameter_lock, pass_->options.context,
+                    backward_->peers_.self().id);
+  }
+
   void end() {
+    reader_.reset();
     join_default_streams();  // for functions that read `.grad`
     ended_ = true;
     backward_->table_.end_as_root(*pass_);
@@ -113,6 +121,7 @@ class Backward::EngineDrivenPass {
   const std::shared_ptr<Pass> pass_;
   const WorkTracker::Token token_;
   const int task_ = running_task_id();
+  std::optional<ParameterLock::Reader> reader_;
   bool ended_ = false;
 };
 
@@ -170,12 +179,13 @@ std::shared_ptr<Pass> Backward::start(PassOptions options, const LocalSubgraph& 
 
 std::shared_ptr<Pass> Backward::start_engine_driven(Recv& first) {
   env_.refuse_if_inherited();
-  const MutexLock lock(start_mutex_);
+  MutexLock lock(start_mutex_);
   if (auto started = pass_of_current_task()) return started;
   PassOptions options = options_for(first.remote_edge.send.context, running_task_keeps_graph(),
                                     c10::GradMode::is_enabled());
   const LocalSubgraph subgraph = discover_running(first, options);
-  if (options.deterministic && uses_device_threads(subgraph)) {
+  const bool has_one_thread = !uses_device_threads(subgraph);
+  if (options.deterministic && !has_one_thread) {
     // The peers' fixed order needs this worker's Sends to wait in theirs, which takes one thread.
     options.deterministic = false;
     TORCH_WARN(
@@ -187,8 +197,10 @@ std::shared_ptr<Pass> Backward::start_engine_driven(Recv& first) {
   env_.timeline.begin(trace_point_of_task(running_task_id()));
   std::shared_ptr<Pass> pass = start(std::move(options), subgraph);
   pass->engine_driven = true;
-  queue_final_callback(
-      [run = std::make_shared<EngineDrivenPass>(*this, pass, std::move(token))] { run->end(); });
+  const auto run = std::make_shared<EngineDrivenPass>(*this, pass, std::move(token));
+  queue_final_callback([run] { run->end(); });
+  lock.unlock();
+  if (has_one_thread) run->lock_parameters();
   return pass;
 }
 

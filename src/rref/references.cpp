@@ -152,6 +152,7 @@ void References::fail_with_creation(const Reference& needed, const std::shared_p
 void References::serve_fetch(const std::shared_ptr<Invocation>& invocation) {
   const std::shared_ptr<Reference> handle = adopt(invocation->request().subject, peers_.self().id);
   const auto answer = [this, invocation, handle] {
+    ParameterLock::Reader::hold_current();  // the value may be a parameter that others step
     const std::shared_ptr<Slot> ready = slot(*handle);
     if (ready->failure()) return invocation->fail(*ready->failure());
     try {

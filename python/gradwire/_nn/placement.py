@@ -9,6 +9,7 @@ import torch
 from torch.nn import Module
 from torch.utils._pytree import tree_iter, tree_map_only
 
+from gradwire._extension import native
 from gradwire._nn.modes import Modes, entered
 from gradwire._nn.tree import ModuleHandle
 from gradwire._rref import RRef
@@ -33,6 +34,7 @@ def forward(
         with entered(modes):
             return forward(rref, device, mapped, None, args, kwargs)
     module = rref._handle.local_value()
+    native.hold_parameters()  # also outside a context, no other trainer steps meanwhile
     device = _moved.get(module, device)
     if device == "cpu" or device == "meta":
         return module(*args, **kwargs)

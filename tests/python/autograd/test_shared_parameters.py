@@ -260,15 +260,21 @@ class Pair(nn.Module):
         self.first, self.second = (nn.Parameter(torch.zeros(200_000)) for _ in range(2))
 
     def forward(self, _):
+        if not torch.is_grad_enabled():
+            return self.first.clone(), self.second.clone()
         return (self.first + self.second).sum() * 1e-6 + 0.5
 
 
 @job(workers=3)
-def test_a_state_dict_holds_no_part_of_a_step():
+def test_a_state_dict_a_fetch_and_an_evaluation_see_no_part_of_a_step():
     model = RemoteModule("w1", Pair)
     training = rpc.rpc_async("w2", train, (model, "context", 60))
     while not training.done():
         state = model.state_dict()
         assert state["first"].equal(state["second"])
         assert state["first"][0] == state["first"][-1]
+        copied = model.get_module_rref().to_here()
+        assert copied.first.equal(copied.second)
+        with torch.no_grad():
+            assert torch.equal(*model(X))
     training.wait()
