@@ -22,7 +22,7 @@ Found = dict[tuple[str, int], tuple[str, RRef[Parameter]]]
 loading_metadata = contextvars.ContextVar[Mapping[str, Any] | None]("metadata", default=None)
 
 # The modules that hold a handle, and whose parameters or modules have been listed.
-listed_parents = weakref.WeakSet[Module]()
+_listed_parents = weakref.WeakValueDictionary[int, Module]()
 
 _zero_local_grads = Module.zero_grad
 
@@ -41,11 +41,11 @@ class ModuleHandle(Module):
 
     def _note_parent(self, visited: set[Module], prefix: str) -> None:
         """Finds the module whose listing has reached this handle, among those that it visited."""
-        if any(
-            each in visited and _child_at(each, prefix) is self for each in list(listed_parents)
-        ):
+        if any(each in visited and _child_at(each, prefix) is self for each in listed_parents()):
             return
-        listed_parents.update(each for each in visited if _child_at(each, prefix) is self)
+        for each in visited:
+            if _child_at(each, prefix) is self:
+                _listed_parents[id(each)] = each
 
     def _on_owner(
         self, function: Callable[..., Any], *args: object, timeout: float = DEFAULT_TIMEOUT
@@ -53,6 +53,11 @@ class ModuleHandle(Module):
         rref = self.module_rref
         with outside_context():
             return worker().call(rref, function, (rref, *args), None, timeout)
+
+
+def listed_parents() -> list[Module]:
+    # `valuerefs` copies at once. An iteration would raise if another thread added a module.
+    return [each for ref in _listed_parents.valuerefs() if (each := ref()) is not None]
 
 
 def _child_at(module: Module | None, path: str) -> Module | None:

@@ -28,7 +28,7 @@ def watch_optimizers() -> None:
 
 
 def _after_step(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
-    if torch.compiler.is_compiling() or not listed_parents:
+    if torch.compiler.is_compiling() or not listed_parents():
         return
     before = _first_step.get(optimizer, {})
     if before is None or native.is_stepping():
@@ -53,7 +53,7 @@ def _handles_beside(optimizer: Optimizer) -> dict[str, ModuleHandle]:
     """The handles in those modules of which `optimizer` has all the local, trainable parameters."""
     held = {id(each) for group in optimizer.param_groups for each in group["params"]}
     handles = {}
-    for parent in list(listed_parents):
+    for parent in listed_parents():
         local = {id(each) for each in parent.parameters() if each.requires_grad}
         if local and local <= held:
             for name, each in parent.named_modules():
