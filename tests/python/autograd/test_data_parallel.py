@@ -131,3 +131,17 @@ def test_dense_gradients_are_averaged_and_remote_ones_are_not(kind, case, tmp_pa
         else:
             total = {name: sum(part[name] for _, part in results) for name in results[0][1]}
         torch.testing.assert_close(total, remote)
+
+
+@job(workers=1)
+def test_ddp_puts_a_sink_behind_its_outputs_that_leads_to_its_parameters(tmp_path):
+    """The bindings find the sink by this name, and the parameters through these attributes."""
+    dist.init_process_group("gloo", f"file://{tmp_path / 'store'}", world_size=1, rank=0)
+    module = torch.nn.Linear(2, 2)
+    model = DistributedDataParallel(module, find_unused_parameters=True)
+    sink = model(torch.ones(2)).grad_fn
+    assert isinstance(sink, torch.autograd.function.FunctionCtx)
+    assert sink.name() == "_DDPSinkBackward"
+    assert sink.ddp_weakref() is model
+    assert set(model._module_parameters) == set(module.parameters())
+    dist.destroy_process_group()

@@ -1,6 +1,6 @@
-"""Frontiers do not grow with a model's depth, and the tensors of a message share wide ones.
+"""Frontiers do not grow with a model's depth, and a message carries a wide one only once.
 
-A Recv's links show its worker's share of a frontier.
+A Recv's dependency edges show its worker's Sends in a frontier.
 """
 
 import itertools
@@ -13,11 +13,11 @@ from jobs import job
 
 WIDE = 40
 ROWS = 500
-LINKS = []
+EDGE_COUNTS = []
 
 
 def seen(x):
-    LINKS.append(len(x.grad_fn.next_functions))
+    EDGE_COUNTS.append(len(x.grad_fn.next_functions))
     return x
 
 
@@ -68,9 +68,9 @@ def recurrent(state, step):
     return [hidden, call(2, hidden)]
 
 
-def most_links():
-    most = max(LINKS, default=0)
-    LINKS.clear()
+def most_edges():
+    most = max(EDGE_COUNTS, default=0)
+    EDGE_COUNTS.clear()
     return most
 
 
@@ -84,7 +84,7 @@ def test_frontiers_stay_small(model):
         for steps in (range(10), range(10, 90)):
             for step in steps:
                 state = model(state, step)
-            most.append(max(rpc.rpc_sync(rank, most_links) for rank in range(3)))
+            most.append(max(rpc.rpc_sync(rank, most_edges) for rank in range(3)))
     assert 1 <= most[1] == most[0] <= {experts: 2, wide_decoder: WIDE}.get(model, 1)
 
 
@@ -191,7 +191,7 @@ FUNCTIONS = [centre_at_once, centre_each, scan, scan_backwards]
 
 
 @job(workers=3)
-def test_many_tensors_in_and_out_cost_linear_links_and_bytes():
+def test_many_tensors_in_and_out_cost_linear_edges_and_bytes():
     for model, function in itertools.product(MODELS, FUNCTIONS):
         edges, size = cost_of(model, function, ROWS)
         # A frontier that names every row takes an edge and 16 bytes for each.
