@@ -37,7 +37,7 @@ class ModuleHandle(Module):
     ) -> Iterator[tuple[str, Module]]:
         if memo and not torch.compiler.is_compiling():
             self._note_parent(memo, prefix)
-        return super().named_modules(memo, prefix, remove_duplicate)
+        return super().named_modules(memo, prefix, remove_duplicate)  # type: ignore[no-any-return]
 
     def _note_parent(self, visited: set[Module], prefix: str) -> None:
         """Finds the module whose listing has reached this handle, among those that it visited."""
