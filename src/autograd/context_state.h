@@ -1,16 +1,17 @@
 #pragma once
 
-#include <mutex>
 #include <unordered_map>
 
 #include "autograd/frontiers.h"
 #include "autograd/gradients.h"
 #include "autograd/weight_stash.h"
+#include "base/mutex.h"
 
 namespace gradwire {
 
-/// What one context holds on one worker. It is shared-owned, so that releasing the context never
-/// frees memory under a running pass. Thread-safe. It must not be dropped on the I/O thread.
+/// The Sends, gradients and stashed weights of one context on one worker. It is reference-counted,
+/// so that releasing the context never frees memory under a running pass. Thread-safe. It must not
+/// be dropped on the I/O thread.
 class ContextState {
  public:
   Frontiers frontiers;
@@ -18,13 +19,13 @@ class ContextState {
   WeightStash weights;
 
   /// Which passes have run here: into `.grad`, into `gradients`, and the latter through a custom
-  /// Function. An optimizer can tell from these that it was pointed at the wrong gradients.
+  /// Function or a hook. These flags show that a step was given the wrong gradients.
   std::atomic<bool> had_plain_pass = false;
   std::atomic<bool> had_context_pass = false;
-  std::atomic<bool> had_custom_function = false;
+  std::atomic<bool> had_user_backward = false;
 
   void add_send(GlobalId id, NodePtr send) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     sends_.emplace(id, std::move(send));
   }
 
@@ -32,7 +33,7 @@ class ContextState {
   NodePtr find_send(GlobalId id) {
     const NodePtr* send = nullptr;
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       if (const auto found = sends_.find(id); found != sends_.end()) send = &found->second;
     }
     return send != nullptr ? *send : NodePtr();  // entries never move or go
@@ -41,7 +42,7 @@ class ContextState {
   std::vector<NodePtr> sends() {
     std::vector<const NodePtr*> found;
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       for (const auto& [id, send] : sends_) found.push_back(&send);
     }
     std::vector<NodePtr> sends;  // copied outside the lock, since that may take the GIL
@@ -51,8 +52,8 @@ class ContextState {
   }
 
  private:
-  std::mutex mutex_;
-  std::unordered_map<GlobalId, NodePtr> sends_;  // guarded by `mutex_`
+  Mutex mutex_;
+  std::unordered_map<GlobalId, NodePtr> sends_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire

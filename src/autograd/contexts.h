@@ -3,23 +3,24 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <set>
 #include <unordered_map>
 #include <vector>
 
 #include "autograd/unused_gradients.h"
+#include "base/mutex.h"
 #include "cluster/peers.h"
 
 namespace gradwire {
 
 class ContextState;
 
-/// The autograd contexts that have reached this worker. Thread-safe.
+/// The table of the autograd contexts that have reached this worker. Thread-safe.
 ///
-/// A context lives until its creator releases it or is lost. Whoever learns of one from a third
-/// worker subscribes at the creator. A release is a census, "of my contexts below this id only
-/// these live", which is all that a worker must remember to keep late messages from reviving any.
+/// A context lives until its creator releases it or is lost. A worker that learns of a context from
+/// a third worker subscribes at the creator. A release message lists the creator's live contexts
+/// below some id. A worker keeps only the latest list, which is enough to stop a late message from
+/// reviving a context.
 class Contexts {
  public:
   Contexts(const Environment& env, Peers& peers);
@@ -29,7 +30,7 @@ class Contexts {
 
   /// Creates a context and makes it this thread's. Throws if the thread has one.
   GlobalId enter();
-  /// Takes it off this thread, and releases it everywhere.
+  /// Takes the context off this thread, and releases it on every worker.
   void leave(GlobalId id);
 
   /// Makes a live context this thread's, and returns what to give CallScope::exchange_context to
@@ -55,9 +56,9 @@ class Contexts {
  private:
   struct Entry {
     std::shared_ptr<ContextState> state;
-    std::set<PeerId> reached = {};  // on the creator only
+    std::set<PeerId> subscribers = {};  // on the creator only
   };
-  struct Census {
+  struct LiveContexts {
     uint64_t version = 0;
     GlobalId below = 0;
     std::vector<GlobalId> live = {};  // sorted
@@ -67,19 +68,19 @@ class Contexts {
 
   bool note_message(GlobalId id);
   void release(GlobalId id);
-  Writer take_census();
-  void on_census(PeerId creator, Census census);
+  Writer release_message() REQUIRES(mutex_);
+  void on_release_message(PeerId creator, LiveContexts snapshot);
   void drop_if(PeerId creator, const std::function<bool(GlobalId)>& released);
 
   const Environment& env_;
   Peers& peers_;
   std::function<void(GlobalId)> on_release_;
 
-  std::mutex mutex_;  // guards everything below
-  std::map<GlobalId, Entry> entries_;
-  std::unordered_map<PeerId, Census> censuses_;
-  uint64_t next_number_ = 1;
-  uint64_t census_version_ = 0;
+  Mutex mutex_;
+  std::map<GlobalId, Entry> entries_ GUARDED_BY(mutex_);
+  std::unordered_map<PeerId, LiveContexts> live_by_creator_ GUARDED_BY(mutex_);
+  uint64_t next_number_ GUARDED_BY(mutex_) = 1;
+  uint64_t live_version_ GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace gradwire

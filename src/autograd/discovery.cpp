@@ -1,34 +1,34 @@
 #include "autograd/discovery.h"
 
 #include <c10/util/flat_hash_map.h>
-#include <torch/csrc/autograd/graph_task.h>
+
+#include "torch_internals/engine.h"
 
 namespace gradwire {
 namespace {
 
-/// The engine runs the ready node with the highest sequence number.
-void prepare(Node& node, const PassOptions& options) {
+void set_priority_for(Node& node, const PassOptions& options) {
   constexpr uint64_t kAboveAllSends = uint64_t{1} << 62;
-  const uint64_t number = node.sequence_nr();
-  if (options.deterministic && number < kAboveAllSends) {
-    // Natural numbers count per thread, so they depend on which thread ran which handler.
-    node.set_sequence_nr(kAboveAllSends + node.topological_nr());
-  } else if (number == 0) {
-    node.set_sequence_nr(1);  // a gate, at 0, must not block while this node is ready
+  const uint64_t priority = priority_of(node);
+  if (options.deterministic && priority < kAboveAllSends) {
+    // torch's priorities count per thread, so they depend on which thread ran which handler.
+    set_priority(node, kAboveAllSends + height_of(node));
+  } else if (priority == 0) {
+    set_priority(node, 1);  // a gate, at 0, must not block while this node is ready
   }
 }
 
-/// Sorts `node` into `part`. False if the pass does not go through it.
-bool take(Node* node, const PassOptions& options, LocalSubgraph& part) {
+/// Sorts `node` into `subgraph`. False if the pass does not go through it.
+bool classify(Node* node, const PassOptions& options, LocalSubgraph& subgraph) {
   if (Send* send = node_as<Send>(node)) {
     if (!options.includes(send->remote_edge)) return false;
-    part.sends.push_back(send);
+    subgraph.sends.push_back(send);
   } else if (Recv* recv = node_as<Recv>(node)) {
     if (!options.includes(recv->remote_edge)) return false;
-    part.recvs.push_back(recv);
+    subgraph.recvs.push_back(recv);
   } else {
-    prepare(*node, options);
-    part.others.push_back(node);
+    set_priority_for(*node, options);
+    subgraph.others.push_back(node);
   }
   return true;
 }
@@ -36,7 +36,7 @@ bool take(Node* node, const PassOptions& options, LocalSubgraph& part) {
 }  // namespace
 
 LocalSubgraph discover(const edge_list& starts, const PassOptions& options) {
-  LocalSubgraph part;
+  LocalSubgraph subgraph;
   ska::flat_hash_set<Node*> seen;
   std::vector<const Edge*> stack;
   const auto follow = [&](const edge_list& edges) {
@@ -52,24 +52,16 @@ LocalSubgraph discover(const edge_list& starts, const PassOptions& options) {
     const Edge& edge = *stack.back();
     stack.pop_back();
     Node* node = edge.function.get();
-    if (!take(node, options, part)) continue;
-    const bool leads_on = follow(node->next_edges());
-    if (!leads_on || node_as<Recv>(node) != nullptr) part.ends.push_back(edge);
+    if (!classify(node, options, subgraph)) continue;
+    const bool has_edges = follow(node->next_edges());
+    if (!has_edges || node_as<Recv>(node) != nullptr) subgraph.ends.push_back(edge);
   }
-  return part;
+  return subgraph;
 }
 
 LocalSubgraph discover_running(Recv& first, PassOptions& options) {
-  const auto& in_graph = *torch::autograd::get_current_graph_task_nodes_in_graph();
-  std::vector<Node*> nodes(in_graph.begin(), in_graph.end());
-  if (!in_graph.contains(&first)) nodes.push_back(&first);  // a task's only root is not listed
-
-  const auto& needs = *torch::autograd::get_current_graph_task_exec_info();
-  if (!needs.empty()) {
-    std::erase_if(nodes, [&](Node* node) {
-      const auto need = needs.find(node);
-      return need == needs.end() || !need->second.needed_;
-    });
+  const std::vector<Node*> nodes = running_task_nodes(first);
+  if (running_task_has_inputs()) {
     std::vector<GlobalId> wanted;
     for (Node* node : nodes) {
       if (const Send* send = node_as<Send>(node)) wanted.push_back(send->remote_edge.send.id);
@@ -77,9 +69,20 @@ LocalSubgraph discover_running(Recv& first, PassOptions& options) {
     std::ranges::sort(wanted);
     options.wanted = std::make_shared<WantedSends>(std::move(wanted));
   }
-  LocalSubgraph part;
-  for (Node* node : nodes) take(node, options, part);
-  return part;
+  LocalSubgraph subgraph;
+  for (Node* node : nodes) classify(node, options, subgraph);
+  return subgraph;
+}
+
+void append_reachable(Node& start, std::unordered_set<Node*>& seen, std::vector<Node*>& nodes) {
+  size_t next = nodes.size();
+  if (seen.insert(&start).second) nodes.push_back(&start);
+  for (; next < nodes.size(); ++next) {
+    for (const Edge& edge : nodes[next]->next_edges()) {
+      Node* node = edge.function.get();
+      if (node != nullptr && seen.insert(node).second) nodes.push_back(node);
+    }
+  }
 }
 
 }  // namespace gradwire

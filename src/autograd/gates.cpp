@@ -1,31 +1,13 @@
 #include "autograd/gates.h"
 
-#include <ATen/EmptyTensor.h>
-#include <torch/csrc/autograd/engine.h>
-
 #include <tuple>
+
+#include "torch_internals/engine.h"
 
 namespace gradwire {
 namespace {
 
-/// A private node that runs a function. It has sequence number 0, and so comes last.
-class CallbackNode final : public Node {
- public:
-  using Body = std::function<variable_list(Node&)>;
-
-  CallbackNode(const char* name, edge_list edges, Body body)
-      : Node(0, std::move(edges)), name_(name), body_(std::move(body)) {}
-
-  std::string name() const override { return name_; }
-
- private:
-  variable_list apply(variable_list&& /*inputs*/) override { return body_(*this); }
-
-  const char* const name_;
-  const Body body_;
-};
-
-/// Decides whose gradient the next gate lets through.
+/// The policy that picks the Send whose gradient the next gate returns.
 class GradientSelector {
  public:
   GradientSelector(Pass& pass, const std::vector<Send*>& sends) : pass_(pass) {
@@ -66,48 +48,24 @@ class GradientSelector {
   std::vector<Pass::Arrival> level_;
 };
 
-/// Given outputs, the engine runs only what leads to them, and them not. This makes it run `ends`,
-/// and keep nothing of theirs. It is safe from the first node of a task that has one thread.
-void execute_instead_of_capturing(const edge_list& ends) {
-  using Needs = std::unordered_map<Node*, torch::autograd::GraphTask::ExecInfo>;
-  auto& needs = const_cast<Needs&>(*torch::autograd::get_current_graph_task_exec_info());
-  for (const Edge& end : ends) {
-    auto& need = needs.at(end.function.get());
-    need.needed_ = true;
-    need.captures_.reset();
-  }
-}
-
-variable_list execute(edge_list edges, CallbackNode::Body body, const PassOptions& options,
-                      const edge_list& outputs) {
-  const at::Tensor token(at::detail::empty_cpu({}, at::kFloat));
-  const NodePtr start =
-      make_node<CallbackNode>("gradwire::Start", std::move(edges), std::move(body));
-  start->add_input_metadata(token);
-  const SingleThreadGuard single_thread;  // so that a gate can wait for the queue to run dry
-  return torch::autograd::Engine::get_default_engine().execute(
-      {Edge(start, 0)}, {token}, options.keep_graph, options.create_graph,
-      /*accumulate_grad=*/outputs.empty(), outputs);
-}
-
 }  // namespace
 
-void run_gated(Pass& pass, const LocalSubgraph& part, const edge_list& roots,
+void run_gated(Pass& pass, const LocalSubgraph& subgraph, const edge_list& roots,
                variable_list gradients, Capture* capture, const GateHooks& hooks) {
-  if (roots.empty() && part.sends.empty()) return;
+  if (roots.empty() && subgraph.sends.empty()) return;
 
-  GradientSelector selector(pass, part.sends);
-  const CallbackNode::Body let_through = [&](Node& gate) {
+  GradientSelector selector(pass, subgraph.sends);
+  const CallbackNode::Body run_gate = [&](Node& gate) {
     auto [send, incoming] = selector.next();
-    gate.next_edges().front() = send->next_edge(0);  // set_next_edges would assert
+    redirect_running_node(gate, send->next_edge(0));
     variable_list gradient;
     gradient.push_back(hooks.open_gradient(std::move(incoming)));
     return gradient;
   };
   edge_list edges = roots;
-  for (const Send* send : part.sends) {
+  for (const Send* send : subgraph.sends) {
     NodePtr gate =
-        make_node<CallbackNode>("gradwire::Gate", send->next_edges(), std::cref(let_through));
+        make_node<CallbackNode>("gradwire::Gate", send->next_edges(), std::cref(run_gate));
     const uint32_t input = gate->add_input_metadata(Node::undefined_input{});
     edges.emplace_back(std::move(gate), input);
   }
@@ -119,23 +77,25 @@ void run_gated(Pass& pass, const LocalSubgraph& part, const edge_list& roots,
     executed = capture->executed();
     outputs = capture->captured();
   } else if (pass.options.wanted) {
-    std::ranges::copy_if(part.ends, std::back_inserter(executed), [](const Edge& end) {
+    std::ranges::copy_if(subgraph.ends, std::back_inserter(executed), [](const Edge& end) {
       return node_as<Recv>(end.function.get()) != nullptr;
     });
   }
   outputs.insert(outputs.end(), executed.begin(), executed.end());
 
   const auto start = [&](Node&) {
-    hooks.on_start(torch::autograd::get_current_graph_task_id());
+    hooks.on_start(running_task_id());
     execute_instead_of_capturing(executed);
     return std::move(gradients);
   };
-  const variable_list results = execute(std::move(edges), start, pass.options, outputs);
+  // The task has one thread, so a gate runs only when no other node is ready.
+  const variable_list results = run_task(std::move(edges), start, outputs, pass.options.keep_graph,
+                                         pass.options.create_graph);
   if (capture != nullptr) capture->finish(results, pass.options.create_graph);
 }
 
 void flush_engine_queue() {
-  execute({}, [](Node&) { return variable_list(); }, PassOptions{}, {});
+  run_task({}, [](Node&) { return variable_list(); });
 }
 
 }  // namespace gradwire

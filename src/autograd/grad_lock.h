@@ -4,12 +4,13 @@
 #include <optional>
 #include <vector>
 
-#include "autograd/torch_engine.h"
 #include "base/environment.h"
+#include "torch_internals/engine.h"
+#include "torch_internals/node_observer.h"
 
 namespace gradwire {
 
-/// Gives the calling thread sole use of the `.grad` of some leaves: no other GradLock of the worker
+/// A scoped, exclusive lock on the `.grad` of some leaves: no other GradLock of the worker
 /// exists meanwhile, and no backward pass adds to them, also none that gradwire has no part in.
 /// A thread may nest them. The GIL must not be held.
 class GradLock {

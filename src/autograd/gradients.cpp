@@ -1,19 +1,19 @@
 #include "autograd/gradients.h"
 
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
-
 #include "device/streams.h"
+#include "torch_internals/identity.h"
+#include "torch_internals/leaves.h"
 
 namespace gradwire {
 
 at::Tensor& Gradients::entry(const at::Tensor& leaf) {
-  const auto [position, added] = positions_.emplace(leaf.unsafeGetTensorImpl(), entries_.size());
+  const auto [position, added] = positions_.emplace(identity_of(leaf), entries_.size());
   if (added) entries_.emplace_back(leaf, at::Tensor());
   return entries_[position->second].second;
 }
 
 void Gradients::add(const at::Tensor& leaf, const at::Tensor& gradient) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   at::Tensor& total = entry(leaf);
   const bool on_device = !leaf.is_cpu();
   if (on_device) {
@@ -21,26 +21,24 @@ void Gradients::add(const at::Tensor& leaf, const at::Tensor& gradient) {
     record_current_stream(gradient);
     record_current_stream(total);
   }
-  torch::autograd::AccumulateGrad::accumulateGrad(
-      leaf, total, gradient, /*num_expected_refs=*/1,
-      [&](at::Tensor&& updated) { total = std::move(updated); });
+  accumulate_gradient(leaf, total, gradient);
   if (on_device) join_default_streams();
 }
 
 void Gradients::replace(const at::Tensor& leaf, at::Tensor gradient) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::swap(entry(leaf), gradient);
   if (!leaf.is_cpu()) join_default_streams();
 }
 
 bool Gradients::holds(const at::Tensor& leaf) {
-  const std::lock_guard lock(mutex_);
-  return positions_.contains(leaf.unsafeGetTensorImpl());
+  const MutexLock lock(mutex_);
+  return positions_.contains(identity_of(leaf));
 }
 
 at::Tensor Gradients::of(const at::Tensor& leaf) {
-  const std::lock_guard lock(mutex_);
-  const auto position = positions_.find(leaf.unsafeGetTensorImpl());
+  const MutexLock lock(mutex_);
+  const auto position = positions_.find(identity_of(leaf));
   if (position == positions_.end()) return {};
   const at::Tensor& gradient = entries_[position->second].second;
   if (!leaf.is_cpu()) wait_default_streams();
@@ -49,7 +47,7 @@ at::Tensor Gradients::of(const at::Tensor& leaf) {
 }
 
 std::vector<std::pair<at::Tensor, at::Tensor>> Gradients::all() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   auto entries = entries_;
   std::erase_if(entries, [](const auto& entry) { return !entry.second.defined(); });  // cleared
   wait_default_streams();
@@ -59,15 +57,15 @@ std::vector<std::pair<at::Tensor, at::Tensor>> Gradients::all() {
 
 GradientsInPlace::GradientsInPlace(Gradients& gradients, std::vector<at::Tensor> leaves)
     : leaves_(std::move(leaves)) {
-  set_aside_.reserve(leaves_.size());
+  previous_.reserve(leaves_.size());
   for (const at::Tensor& leaf : leaves_) {
-    set_aside_.push_back(std::exchange(leaf.mutable_grad(), gradients.of(leaf)));
+    previous_.push_back(std::exchange(leaf.mutable_grad(), gradients.of(leaf)));
   }
 }
 
 // Backwards, in case a leaf is listed twice.
 GradientsInPlace::~GradientsInPlace() {
-  for (size_t i = leaves_.size(); i-- > 0;) leaves_[i].mutable_grad() = std::move(set_aside_[i]);
+  for (size_t i = leaves_.size(); i-- > 0;) leaves_[i].mutable_grad() = std::move(previous_[i]);
 }
 
 void with_gradients_in_place(Gradients& gradients, const std::vector<at::Tensor>& leaves,

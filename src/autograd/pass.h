@@ -3,13 +3,13 @@
 #include <atomic>
 #include <deque>
 #include <functional>
-#include <mutex>
 #include <optional>
 #include <set>
 #include <unordered_map>
 
 #include "autograd/pass_options.h"
 #include "base/environment.h"
+#include "base/mutex.h"
 #include "rpc/message_codec.h"
 
 namespace gradwire {
@@ -18,7 +18,7 @@ namespace gradwire {
 /// failed. Any thread may report to it or drop it. One thread waits on it.
 class Pass {
  public:
-  /// A gradient, or word that there is none.
+  /// A gradient, or a message that there is none.
   struct Arrival {
     GlobalId send;
     PeerId from;
@@ -38,9 +38,10 @@ class Pass {
   const TimePoint since;
   /// These four are set before the pass runs, by the thread that starts it.
   PassOptions options;
-  /// Whether the user's own engine call runs this part, so that each Send waits for itself.
-  bool linked = false;
-  /// How long one wait may see no progress. Zero means for ever: the root watches over its peers.
+  /// Whether the user's own engine call runs this subgraph, so that each Send waits for its own
+  /// gradient.
+  bool engine_driven = false;
+  /// How long one wait may see no progress. Zero means for ever: only the root times a pass out.
   Duration timeout = Duration::zero();
   std::function<Failure(const std::set<PeerId>& unfinished)> timed_out;
 
@@ -55,7 +56,7 @@ class Pass {
   std::optional<Failure> failure();
   void check();
 
-  /// What this part cannot do without.
+  /// Records the workers and contexts whose loss fails the pass.
   void depend_on(std::set<PeerId> peers, std::set<GlobalId> contexts);
   bool needs_peer(PeerId peer);
   bool needs_context(GlobalId context);
@@ -72,23 +73,25 @@ class Pass {
   void await_aborted_peers();
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
+  using Inbox = std::unordered_map<GlobalId, Arrival>;
 
-  void wait(Lock& lock);
-  void check(const Lock& lock) const;
+  /// Waits until `is_done` returns true. It is called with `mutex_` held.
+  template <class IsDone>
+  void wait_until(const IsDone& is_done);
+  void throw_if_failed() const REQUIRES(mutex_);
 
   const Environment& env_;
   Event changed_;
 
-  std::mutex mutex_;  // guards everything below
-  std::unordered_map<GlobalId, Arrival> inbox_;
-  std::deque<GlobalId> arrival_order_;
-  std::optional<Failure> failure_;
-  std::set<PeerId> peers_;
-  std::set<GlobalId> contexts_;
-  std::set<PeerId> unfinished_;
-  bool aborted_ = false;
-  bool timed_out_ = false;
+  Mutex mutex_;
+  Inbox inbox_ GUARDED_BY(mutex_);
+  std::deque<GlobalId> arrival_order_ GUARDED_BY(mutex_);
+  std::optional<Failure> failure_ GUARDED_BY(mutex_);
+  std::set<PeerId> peers_ GUARDED_BY(mutex_);
+  std::set<GlobalId> contexts_ GUARDED_BY(mutex_);
+  std::set<PeerId> unfinished_ GUARDED_BY(mutex_);
+  bool aborted_ GUARDED_BY(mutex_) = false;
+  bool timed_out_ GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace gradwire

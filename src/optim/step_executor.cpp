@@ -11,14 +11,14 @@ namespace {
 bool has_nonzero_grad(const at::Tensor& parameter) {
   const at::Tensor& gradient = parameter.mutable_grad();
   if (!gradient.defined() || gradient.is_meta()) return false;
-  return (gradient.is_sparse() ? gradient._values() : gradient).ne(0).any().item<bool>();
+  return (gradient.is_sparse() ? gradient.coalesce().values() : gradient).ne(0).any().item<bool>();
 }
 
 void refuse_if_gradients_are_in_grad(ContextState& state, bool is_own_context,
                                      const std::vector<at::Tensor>& parameters) {
   // A pass that stays on the context's own worker is torch's alone, and leaves no note.
   const bool plain = state.had_plain_pass || (is_own_context && !state.had_context_pass);
-  if (!plain && !state.had_custom_function) return;
+  if (!plain && !state.had_user_backward) return;
   const bool missed = std::ranges::any_of(parameters, [&](const at::Tensor& parameter) {
     return !state.gradients.holds(parameter) && has_nonzero_grad(parameter);
   });
@@ -30,8 +30,9 @@ void refuse_if_gradients_are_in_grad(ContextState& state, bool is_own_context,
         "the pass with autograd.backward(context_id, [loss])");
   }
   throw Error(
-      "a parameter has a gradient in `.grad` and none in the context, so a custom autograd "
-      "Function may have written `.grad` itself. Use loss.backward() and step() without the "
+      "a parameter has a gradient in `.grad` and none in the context, so a hook or a custom "
+      "autograd Function may have written `.grad` itself. Use loss.backward() and step() without "
+      "the "
       "context. If the gradient is left over from earlier, call zero_grad() first");
 }
 

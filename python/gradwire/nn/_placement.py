@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from gradwire._extension import native
 from gradwire._torch.modules import Convert, convert_own_tensors, convert_tensors
 from gradwire._torch.trees import map_tensors, tensors_in
 from gradwire.nn._modes import Modes, in_modes
@@ -31,6 +32,7 @@ def forward(
         with in_modes(modes):
             return forward(rref, device, mapped, None, args, kwargs)
     module = rref._handle.local_value()
+    native.hold_parameters()  # also outside a context, no other trainer steps meanwhile
     device = _moved.get(module, device)
     if device == "cpu" or device == "meta":
         return module(*args, **kwargs)

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "autograd/torch_engine.h"
+#include "torch_internals/saved_variables.h"
 
 namespace gradwire {
 
