@@ -47,7 +47,6 @@ void Autocast::restore_in_full() const {
 void Autocast::write(Writer& out) const {
   out.put(enabled);
   if (enabled == 0) return;
-  out.put(cache_enabled);
   for (size_t i = 0; i < kDeviceTypes; ++i) {
     if (has_bit(enabled, i)) out.put(dtypes[i]);
   }
@@ -57,7 +56,6 @@ Autocast Autocast::read(Reader& in) {
   Autocast settings{.enabled = in.get<uint16_t>()};
   if (settings.enabled == 0) return settings;
   if ((settings.enabled >> kDeviceTypes) != 0) throw ProtocolError("autocast on an unknown device");
-  settings.cache_enabled = in.get<bool>();
   for (size_t i = 0; i < kDeviceTypes; ++i) {
     if (has_bit(settings.enabled, i)) settings.dtypes[i] = in.get_enum(c10::ScalarType::Undefined);
   }
@@ -68,26 +66,24 @@ AutocastGuard::AutocastGuard(const Autocast& settings) {
   if (settings.enabled == 0 && is_autocast_off()) return;
   Autocast wanted = before_.emplace(Autocast::current_in_full());
   wanted.enabled = settings.enabled;
-  wanted.cache_enabled = settings.cache_enabled;
+  if (settings.enabled != 0) wanted.cache_enabled = false;
   for (size_t i = 0; i < Autocast::kDeviceTypes; ++i) {
     if (has_bit(settings.enabled, i)) wanted.dtypes[i] = settings.dtypes[i];
   }
   wanted.restore_in_full();
-  at::autocast::increment_nesting();
 }
 
 AutocastGuard::~AutocastGuard() {
-  if (!before_) return;
-  if (at::autocast::decrement_nesting() == 0) at::autocast::clear_cache();
-  before_->restore_in_full();
+  if (before_) before_->restore_in_full();
 }
 
 void close_autocast_blocks() {
-  const bool any_open = at::autocast::increment_nesting() > 1;
-  const bool any_casts = any_open || !is_autocast_off();
-  while (at::autocast::decrement_nesting() > 0) {
-  }
-  if (any_casts) at::autocast::clear_cache();
+  // Negative once a generator leaves, in a later call, a block that it entered in an earlier one.
+  at::autocast::increment_nesting();
+  int open = at::autocast::decrement_nesting();
+  if (open != 0 || !is_autocast_off()) at::autocast::clear_cache();
+  while (open > 0) open = at::autocast::decrement_nesting();
+  while (open < 0) open = at::autocast::increment_nesting();
 }
 
 }  // namespace gradwire

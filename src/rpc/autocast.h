@@ -15,6 +15,7 @@ struct Autocast {
 
   /// Bit `i` is set if autocast is on for the `i`th type of device, with `dtypes[i]`.
   uint16_t enabled = 0;
+  /// Only `current_in_full` and `restore_in_full` use this. It is not sent.
   bool cache_enabled = true;
   std::array<c10::ScalarType, kDeviceTypes> dtypes = {};
 
@@ -28,8 +29,10 @@ struct Autocast {
   static Autocast read(Reader& in);
 };
 
-/// Applies autocast settings to this thread, as `torch.autocast` does, until it is destroyed.
-/// Unlike that, it also keeps autocast on for a device that this worker lacks, for further calls.
+/// A guard that applies autocast settings to this thread. Unlike `torch.autocast`, it keeps
+/// autocast on for a device that this worker lacks, for nested calls, and it turns the cache of
+/// casts off. That cache is one for the whole process: a call would get the weight that a
+/// concurrent call cast, before a step or to another dtype.
 class AutocastGuard {
  public:
   explicit AutocastGuard(const Autocast& settings);
@@ -42,7 +45,7 @@ class AutocastGuard {
   std::optional<Autocast> before_;
 };
 
-/// Leaves every autocast block that is still open on this thread, and drops its cached casts.
+/// Sets this thread's count of open autocast blocks to zero, and drops the casts that they cached.
 void close_autocast_blocks();
 
 }  // namespace gradwire

@@ -71,6 +71,30 @@ def test_what_a_function_leaves_set_holds_for_no_later_one():
     )
 
 
+def yield_in_autocast():
+    with torch.autocast("cpu"):
+        yield
+
+
+def start_generator():
+    _left_open.append(yield_in_autocast())
+    next(_left_open[-1])
+
+
+def finish_generator():
+    next(_left_open.pop(), None)
+    return threading.get_ident()
+
+
+@job(num_worker_threads=1)
+def test_an_autocast_block_may_end_in_a_later_call_than_it_began_in():
+    def end_later():
+        rpc.rpc_sync("w1", start_generator)
+        return rpc.rpc_sync("w1", finish_generator)
+
+    assert_thread_is_reset(end_later, lambda: rpc.rpc_sync("w1", settings_of_thread))
+
+
 @job(num_worker_threads=1)
 def test_what_a_callback_leaves_set_holds_for_no_later_one():
     def in_callback(function):

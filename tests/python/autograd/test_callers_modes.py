@@ -9,6 +9,7 @@ from twins import equals_one_process, layer
 
 from gradwire import autograd, rpc
 from jobs import job
+from latches import Latch
 
 
 def product(a):
@@ -45,6 +46,31 @@ def test_autocast_follows_every_call_and_ends_with_it(dtype):
                     rpc.remote("w1", function, arguments).to_here(),
                 ]
             torch.testing.assert_close(results, [expected] * 3, rtol=0, atol=0)
+
+
+def project(layer, x, started=None, resume=None):
+    y = layer.local_value()(x)
+    if started:
+        started.open()
+        resume.wait()
+    return y
+
+
+def double_weight(layer):
+    layer.local_value().weight.detach().mul_(2)
+
+
+@job()
+def test_a_call_under_autocast_never_uses_the_weight_that_another_call_cast():
+    layer, x = rpc.remote("w1", torch.nn.Linear, (4, 4, False)), torch.ones(4)
+    started, resume = Latch(), Latch()
+    with torch.autocast("cpu"):
+        running = rpc.rpc_async("w1", project, (layer, x, started, resume))
+        started.wait()
+        rpc.rpc_sync("w1", double_weight, (layer,))
+        later = rpc.rpc_sync("w1", project, (layer, x))
+    resume.open()
+    assert later.equal(2 * running.wait())
 
 
 def layer_with_gradients(world, x, name):
