@@ -7,6 +7,7 @@
 #include "autograd/backward.h"
 #include "autograd/context_state.h"
 #include "bind.h"
+#include "callback_guard.h"
 #include "hooks.h"
 #include "interrupts.h"
 #include "values.h"
@@ -104,7 +105,7 @@ class ContextSwitch {
 /// For callbacks and tasks. Whoever runs those swallows what they raise, so Ctrl-C is raised again.
 py::object run_in(const CallScope& scope, const py::object& function, const py::args& arguments) {
   DeferredInterrupt interrupt;
-  const CallScopeGuard guard(scope);
+  const CallbackGuard guard(scope);
   try {
     return call_with(function, arguments);
   } catch (const py::error_already_set& error) {

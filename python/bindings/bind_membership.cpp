@@ -3,6 +3,7 @@
 #include <set>
 
 #include "bind.h"
+#include "callback_guard.h"
 #include "embedder.h"
 #include "runner.h"
 #include "waits.h"
@@ -48,6 +49,8 @@ std::shared_ptr<Runtime> join(const std::string& name, std::optional<int> rank,
   runtime->server.set_runner(Request::Language::kPython, runner);
   runtime->server.set_runner(Request::Language::kCrossLanguage, named);
   register_ddp_support(*runtime);
+  const WithGil gil;
+  CallbackGuard::set_worker(runtime);
   return runtime;
 }
 

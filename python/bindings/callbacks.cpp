@@ -7,6 +7,7 @@
 #include <memory>
 #include <utility>
 
+#include "callback_guard.h"
 #include "device/streams.h"
 #include "errors.h"
 #include "interrupts.h"
@@ -62,18 +63,12 @@ py::object call_outside_chain(const py::object& callback, const py::object& futu
   return call(callback, future);
 }
 
-/// That of the thread that adds a callback, if it is in a context, or else that of the call.
-CallScope callback_scope(const Completion& completion) {
-  const CallScope here = CallScope::current();
-  return here.context != 0 ? here : completion.scope();
-}
-
 /// `job` runs with the GIL, in `scope` and on the streams that are current now.
 void when_done(Completion& completion, const CallScope& scope, Job job) {
   completion.when_done([scope, streams = current_streams(), job = std::move(job)] {
     const WithGil gil;
     run_logged([&] {
-      const CallScopeGuard scope_guard(scope);
+      const CallbackGuard scope_guard(scope);
       const c10::MultiStreamGuard stream_guard(streams);
       job();
     });
@@ -99,7 +94,7 @@ void run_and_complete(const py::object& callback, const py::object& future,
 }  // namespace
 
 void add_done_callback(Completion& completion, py::object future, py::object callback) {
-  when_done(completion, callback_scope(completion),
+  when_done(completion, CallScope::for_callback(completion.scope()),
             [future = std::make_shared<GilSafeObject>(std::move(future)),
              callback = std::make_shared<GilSafeObject>(std::move(callback))] {
               call_outside_chain(callback->get(), future->get());
@@ -107,7 +102,7 @@ void add_done_callback(Completion& completion, py::object future, py::object cal
 }
 
 void then(Completion& completion, py::object future, py::object callback, py::object child) {
-  const CallScope scope = callback_scope(completion);
+  const CallScope scope = CallScope::for_callback(completion.scope());
   auto child_completion = std::make_shared<Completion>(completion.runtime(), child, scope);
   child.attr("_completion") = child_completion;
   child.attr("_parent") = future;

@@ -48,7 +48,7 @@ struct SavedHooksProbe::Saved {
 
 SavedHooksProbe SavedHooksProbe::of_this_thread() {
   SavedHooksProbe probe;
-  if (has_users_saved_hooks() && c10::GradMode::is_enabled() && CallScope::current().context != 0) {
+  if (has_users_saved_hooks() && c10::GradMode::is_enabled() && CallScope::current_context() != 0) {
     probe.saved_ = std::make_shared<Saved>();
   }
   return probe;

@@ -123,7 +123,7 @@ class CallbackFuture final : public Waitable<Continuation> {
 template <class Source>
 std::shared_ptr<FutureState> Waitable<Source>::then(std::function<Box()> callback) {
   runtime_->env().refuse_if_inherited();
-  const CallScope scope = CallScope::current().context != 0 ? CallScope::current() : scope_;
+  const CallScope scope = CallScope::for_callback(scope_);
   auto next = std::make_shared<Continuation>();
   // Moved on whole, so that the user's objects are never dropped on the I/O thread.
   const auto job =

@@ -79,7 +79,7 @@ Value serve_step(const ShardService& service, const Arguments& arguments) {
   const auto shard = object_in<OptimizerShard>(arguments[0]);
   const auto changes = from_value<OptionChanges>(arguments[1]);
   Parameters parameters = shard->parameters();
-  service.step_executor.step(CallScope::current().context, parameters, Access::kStep, [&] {
+  service.step_executor.step(CallScope::current_context(), parameters, Access::kStep, [&] {
     if (!shard->inconsistency.empty()) throw Error(shard->inconsistency);
     if (!changes.empty()) shard->set_options(changes);
     const Span span(service.references.env().timeline,
@@ -94,7 +94,7 @@ Value serve_zero_grad(const ShardService& service, const Arguments& arguments) {
     shard.zero_grad(arguments[1].as<bool>());
   };
   with_shard(service, arguments, 0, clear, Access::kClear);
-  if (const GlobalId context = CallScope::current().context) {
+  if (const GlobalId context = CallScope::current_context()) {
     with_shard(service, arguments, context, clear, Access::kClear);
   }
   return {};
@@ -103,7 +103,7 @@ Value serve_zero_grad(const ShardService& service, const Arguments& arguments) {
 Value serve_norms(const ShardService& service, const Arguments& arguments) {
   Value result;
   with_shard(
-      service, arguments, CallScope::current().context,
+      service, arguments, CallScope::current_context(),
       [&](OptimizerShard& shard, const Parameters& parameters) {
         const at::Tensor norms =
             gradient_norms(parameters, from_value<double>(arguments[1]),
@@ -115,7 +115,7 @@ Value serve_norms(const ShardService& service, const Arguments& arguments) {
 }
 
 Value serve_scale(const ShardService& service, const Arguments& arguments) {
-  with_shard(service, arguments, CallScope::current().context,
+  with_shard(service, arguments, CallScope::current_context(),
              [&](OptimizerShard&, const Parameters& parameters) {
                scale_gradients(parameters, from_value<double>(arguments[1]));
              });

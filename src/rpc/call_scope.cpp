@@ -2,33 +2,52 @@
 
 #include <c10/core/AutogradState.h>
 
+#include <algorithm>
 #include <utility>
 
 namespace gradwire {
 namespace {
 
-thread_local GlobalId current_context = 0;
-thread_local uint32_t current_depth = 0;
+thread_local GlobalId thread_context = 0;
+thread_local uint32_t thread_depth = 0;
 thread_local bool had_device_threads = true;
 
 }  // namespace
 
 CallScope CallScope::current() {
-  return {current_context, c10::GradMode::is_enabled(), current_depth,
+  return {thread_context, c10::GradMode::is_enabled(), thread_depth,
           Modes{Autocast::current(), CheckpointState::current()}};
 }
 
+GlobalId CallScope::current_context() {
+  return thread_context;
+}
+
+CallScope CallScope::with_context(GlobalId context) {
+  return {context, true, thread_depth};
+}
+
+CallScope CallScope::for_callback(const CallScope& call) {
+  CallScope scope = current();
+  scope.depth = std::max(scope.depth, call.depth);
+  if (scope.context == 0) {
+    scope.context = call.context;
+    scope.grad_enabled = call.grad_enabled;
+  }
+  return scope;
+}
+
 uint32_t CallScope::exchange_depth(uint32_t depth) {
-  return std::exchange(current_depth, depth);
+  return std::exchange(thread_depth, depth);
 }
 
 GlobalId CallScope::exchange_context(GlobalId context) {
-  if ((context == 0) != (current_context == 0)) {
+  if ((context == 0) != (thread_context == 0)) {
     c10::AutogradState& engine = c10::AutogradState::get_tls_state();
     if (context != 0) had_device_threads = engine.get_multithreading_enabled();
     engine.set_multithreading_enabled(context == 0 && had_device_threads);
   }
-  return std::exchange(current_context, context);
+  return std::exchange(thread_context, context);
 }
 
 CallScopeGuard::CallScopeGuard(const CallScope& scope)

@@ -15,7 +15,7 @@ struct CallScope {
   /// The autograd context, or 0.
   GlobalId context = 0;
   bool grad_enabled = true;
-  /// How many calls the thread's work is nested in. The callee's pool shares out threads by it.
+  /// How many calls the thread's work is nested in. The callee's pool reserves threads by depth.
   uint32_t depth = 0;
 
   struct Modes {
@@ -26,6 +26,13 @@ struct CallScope {
   std::optional<Modes> modes = std::nullopt;
 
   static CallScope current();
+  /// The same as `current().context`, at less cost.
+  static GlobalId current_context();
+  /// This thread's depth and modes, in `context` and with gradients.
+  static CallScope with_context(GlobalId context);
+  /// For a callback that this thread adds to the future of a call made in `call`: this thread's
+  /// scope, but with the call's context and grad mode if this thread has no context.
+  static CallScope for_callback(const CallScope& call);
 
   /// Sets this thread's context and returns the one before.
   ///

@@ -26,7 +26,7 @@ std::shared_ptr<Functions> make_builtins(const std::string& language,
     const Reference& reference = *root.as<std::shared_ptr<Reference>>();
     const at::Tensor tensor =
         local_tensor(reference, "RRef should contain a tensor for .backward()");
-    Runtime::of(reference)->backward().run(CallScope::current().context, {tensor}, {}, retain_graph,
+    Runtime::of(reference)->backward().run(CallScope::current_context(), {tensor}, {}, retain_graph,
                                            /*create_graph=*/false);
   });
   for (const std::string_view operation : ShardService::operations()) {

@@ -1,6 +1,7 @@
 """What a call does under the caller's autocast, grad mode and saved-tensor hooks."""
 
 import asyncio
+import contextlib
 
 import pytest
 import torch
@@ -46,6 +47,20 @@ def test_autocast_follows_every_call_and_ends_with_it(dtype):
                     rpc.remote("w1", function, arguments).to_here(),
                 ]
             torch.testing.assert_close(results, [expected] * 3, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+@job()
+def test_a_callback_has_the_autocast_of_the_code_that_adds_it(enabled):
+    for context in (contextlib.nullcontext, autograd.context):
+        latch = Latch()
+        with context():
+            with torch.autocast("cpu", enabled=not enabled):
+                future = rpc.rpc_async("w1", latch.wait)
+            with torch.autocast("cpu", enabled=enabled):
+                seen = future.then(lambda _: torch.is_autocast_enabled("cpu"))
+            latch.open()
+            assert seen.wait() == enabled
 
 
 def project(layer, x, started=None, resume=None):
