@@ -90,7 +90,8 @@ Value OptimizerCoordinator::groups_for(const ShardLayout& shard,
 
 OptimizerCoordinator::AddedGroups OptimizerCoordinator::add_groups(
     const std::vector<ParameterGroup>& groups) {
-  const CallScopeGuard outside_context({});
+  finish_interrupted_steps();
+  const CallScopeGuard outside_context(CallScope::with_context(0));
   const std::shared_ptr<const OptimizerLayout> before = layout();
   const size_t old_shards = before->shards.size();
   Partition partition =
@@ -218,7 +219,7 @@ void OptimizerCoordinator::step(GlobalId context, const std::vector<Record>& opt
     requests.push_back(request_to(shard, own));
   }
   // The call brings the context to an owner that the forward pass never reached.
-  const CallScopeGuard scope({context, true});
+  const CallScopeGuard scope(CallScope::with_context(context));
   try {
     update_all("step", "step", std::move(requests), AfterTotalFailure::kConsistent);
   } catch (...) {
@@ -235,6 +236,7 @@ void OptimizerCoordinator::step(GlobalId context, const std::vector<Record>& opt
 }
 
 void OptimizerCoordinator::zero_grad(bool set_to_none) {
+  finish_interrupted_steps();
   call_all(client_, "zero_grad", request_to_all(*layout(), set_to_none));
 }
 
@@ -278,7 +280,8 @@ at::Tensor OptimizerCoordinator::clip(GlobalId context, double max_norm, double 
   if (!(max_norm >= 0)) {
     throw InvalidArgument(concat("max_norm must not be negative, but is ", max_norm));
   }
-  const CallScopeGuard scope({context, true});
+  finish_interrupted_steps();
+  const CallScopeGuard scope(CallScope::with_context(context));
   const std::shared_ptr<const OptimizerLayout> current = layout();
   at::Tensor total = total_norm(norms(*current, norm_type), norm_type);
   if (error_if_nonfinite && !std::isfinite(total.item<double>())) {
@@ -291,7 +294,8 @@ at::Tensor OptimizerCoordinator::clip(GlobalId context, double max_norm, double 
 }
 
 std::optional<bool> OptimizerCoordinator::unscale(GlobalId context, double factor) {
-  const CallScopeGuard scope({context, true});
+  finish_interrupted_steps();
+  const CallScopeGuard scope(CallScope::with_context(context));
   const std::shared_ptr<const OptimizerLayout> current = layout();
   const at::Tensor largest = norms(*current, HUGE_VAL);
   if (largest.eq(kNoGradient).all().item<bool>()) return std::nullopt;
@@ -301,7 +305,7 @@ std::optional<bool> OptimizerCoordinator::unscale(GlobalId context, double facto
 
 OptimizerState OptimizerCoordinator::state(const std::vector<Record>& options) {
   finish_interrupted_steps();
-  const CallScopeGuard outside_context({});
+  const CallScopeGuard outside_context(CallScope::with_context(0));
   const std::shared_ptr<const OptimizerLayout> current = layout();
   const OptionChanges pending = changed_options(options);
   std::vector<OptimizerState> parts;
@@ -315,7 +319,7 @@ OptimizerState OptimizerCoordinator::state(const std::vector<Record>& options) {
 
 std::vector<Record> OptimizerCoordinator::load(const OptimizerState& state) {
   finish_interrupted_steps();
-  const CallScopeGuard outside_context({});
+  const CallScopeGuard outside_context(CallScope::with_context(0));
   const std::shared_ptr<const OptimizerLayout> current = layout();
   const std::vector<ShardLayout>& shards = current->shards;
   std::vector<ShardRequest> requests;
@@ -405,10 +409,11 @@ void OptimizerCoordinator::note_outcome(const ShardCalls& calls, std::string_vie
       requests.push_back(request_to(shard, failure.message));
     }
   }
-  const CallScopeGuard outside_context({});
+  const CallScopeGuard outside_context(CallScope::with_context(0));
   ShardCalls(client_, "invalidate", std::move(requests)).wait();
 }
 
+/// Every operation begins with this. It could otherwise overtake a step on some owners only.
 void OptimizerCoordinator::finish_interrupted_steps() {
   std::unique_lock lock(mutex_);
   while (!interrupted_.empty()) {
