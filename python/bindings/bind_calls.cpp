@@ -66,6 +66,7 @@ std::shared_ptr<Completion> call_async(Runtime& runtime, py::handle to, py::hand
 
 std::shared_ptr<Reference> call_remote(Runtime& runtime, py::handle to, py::handle function,
                                        py::handle args, py::handle kwargs, py::handle timeout) {
+  SavedHooksProbe::of_this_thread().check_now();
   Profiled profiled{ProfilerRange::Verb::kRemote};
   return send_call(runtime, to, function, args, kwargs, timeout, profiled,
                    [&](const auto& reference, PeerId callee, Request request, const auto&... rest) {

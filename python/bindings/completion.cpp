@@ -25,7 +25,9 @@ std::shared_ptr<Completion> Completion::of(std::shared_ptr<Runtime> runtime, py:
                                            std::shared_ptr<Call> call) {
   auto self = std::make_shared<Completion>(std::move(runtime), future, call->scope);
   self->call_ = std::move(call);
-  self->probe_ = SavedHooksProbe::of_this_thread();
+  if (self->call_->request.service != Request::Service::kCreate) {
+    self->probe_ = SavedHooksProbe::of_this_thread();
+  }
   self->state_ = std::make_shared<CompletionState>();
   if (self->call_->done().is_set() && self->call_->failure()) {
     // This worker may have stopped, and its pool with it.

@@ -7,7 +7,7 @@
 
 #include <atomic>
 
-#include "gil.h"
+#include "errors.h"
 #include "rpc/call_scope.h"
 
 namespace gradwire::python {
@@ -59,6 +59,21 @@ void SavedHooksProbe::attach_to(const Payload& reply) const {
   for (const at::Tensor& tensor : reply.tensors) {
     if (!tensor.defined() || !tensor.grad_fn()) continue;
     tensor.register_hook([saved = saved_](const at::Tensor&) { saved->check(); });
+  }
+}
+
+void SavedHooksProbe::check_now() const {
+  if (!saved_) return;
+  try {
+    saved_->check();
+  } catch (const Error&) {
+    throw;
+  } catch (const std::exception&) {
+    // Some hooks can unpack only in a backward pass. `to_here` under them still checks.
+    const py::object error = to_exception(std::current_exception());
+    if (PyErr_GivenExceptionMatches(error.ptr(), PyExc_Exception) == 0) {
+      std::rethrow_exception(to_exception_ptr(error));
+    }
   }
 }
 

@@ -17,6 +17,8 @@ class SavedHooksProbe {
   static SavedHooksProbe of_this_thread();
 
   void attach_to(const Payload& reply) const;
+  /// For `remote`, whose result may reach the loss without ever coming here. Throws at once.
+  void check_now() const;
 
  private:
   struct Saved;

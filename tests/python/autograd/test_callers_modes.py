@@ -138,11 +138,22 @@ def test_saved_tensor_hooks_that_keep_the_values_change_no_gradient():
             torch.testing.assert_close(x.grad, torch.autograd.grad(x.exp().sin().exp().sum(), x)[0])
 
 
+def lossy_hooks():
+    return saved_tensors_hooks(lambda t: t.bfloat16(), lambda t: t.float())
+
+
 @job()
 def test_saved_tensor_hooks_that_change_the_values_are_refused():
-    for call in CALLS:
+    for call in CALLS[:2]:
         with autograd.context():
-            with saved_tensors_hooks(lambda t: t.bfloat16(), lambda t: t.float()):
+            with lossy_hooks():
                 y = call(torch.randn(5, requires_grad=True))
             with pytest.raises(RuntimeError, match="enter them inside the remote function"):
                 y.sum().backward()
+
+
+@job()
+def test_remote_refuses_them_at_once_since_its_result_may_be_fetched_outside_them():
+    with autograd.context(), lossy_hooks():
+        with pytest.raises(RuntimeError, match="enter them inside the remote function"):
+            rpc.remote("w1", torch.sin, (torch.randn(5, requires_grad=True),))
