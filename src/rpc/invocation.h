@@ -72,6 +72,8 @@ class Invocation {
   void fail(const Failure& failure);
 
   InboundCallTable::Place place;
+  /// The size of the request's frame, for FlowControl.
+  size_t request_bytes = 0;
 
  private:
   void close_draws() const;

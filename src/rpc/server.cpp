@@ -45,12 +45,14 @@ void RpcServer::on_request(PeerId from, Reader& in, Frame& frame) {
       codec_.receive(from, in, frame), work_tracker_.begin());
   inbound_.add(*invocation, env_.scheduler.now());
   const uint32_t depth = invocation->scope().depth;
-  Refusal refuse = [size, &flow = flow_, &refused = *invocation](const std::string& reason) {
-    flow.started(refused.caller(), size);
+  invocation->request_bytes = size;
+  // Two words, which std::function stores without allocating.
+  Refusal refuse = [this, &refused = *invocation](const std::string& reason) {
+    flow_.started(refused.caller(), refused.request_bytes);
     refused.fail_here(Failure{.message = reason});
   };
-  Job handler = [this, size, invocation = std::move(invocation)] {
-    flow_.started(invocation->caller(), size);
+  Job handler = [this, invocation = std::move(invocation)] {
+    flow_.started(invocation->caller(), invocation->request_bytes);
     if (peers_.is_lost(peers_.self().id)) return;  // a worker that has stopped starts nothing
     const ThreadReset reset(env_, peers_);
     const CallScopeGuard scope(invocation->scope());
