@@ -4,9 +4,9 @@ Pickle calls that with `args`, which fails or garbles the text for most classes 
 """
 
 import builtins
-import copyreg
 import functools
 import pickle
+import types
 from collections.abc import Hashable, Iterator
 from typing import Any, cast
 
@@ -47,13 +47,21 @@ def parts_of(error: BaseException) -> Parts:
     reduced: Any = _builtin_base(kind).__reduce__(error)
     _, arguments, *state = reduced
     attributes = {**vars(error), **(state[0] if state else {})}
-    for name in copyreg._slotnames(kind):  # type: ignore[attr-defined]
+    for name in _slot_names(kind):
         if hasattr(error, name):
             attributes[name] = getattr(error, name)
     if isinstance(error, (AttributeError, NameError)):
         attributes["name"] = error.name
     attributes["args"] = error.args
     return tuple(arguments), attributes
+
+
+def _slot_names(kind: type) -> list[str]:
+    """As copyreg finds them, but copyreg's bare `except` swallows Ctrl-C."""
+    members = [
+        item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items()
+    ]
+    return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
 
 
 def portable_parts_of(error: BaseException, outer: tuple[BaseException, ...] = ()) -> Parts:

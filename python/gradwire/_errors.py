@@ -4,6 +4,7 @@ import builtins
 import inspect
 import os
 import pickle
+import re
 import traceback
 import types
 
@@ -24,13 +25,15 @@ from gradwire._pickling import dumps_by_value
 from gradwire._torch_objects import LoadedFunction
 
 _TRACEBACK_FOLLOWS = "\n\n"
+# What the traceback module prints for a `str` that raised.
+_FAILED_STR = re.compile(r"<\w+ str\(\) failed>|<unprintable \w+ object>")
 _SCRIPTS = (torch.jit.ScriptFunction, LoadedFunction, torch.jit.ScriptModule, torch._C.ScriptMethod)
 
 
 def describe_error(error: BaseException, function: object) -> tuple[bytes, bytes]:
     """The text with the traceback, and what `rebuild_error` needs to make `error` again."""
     text = text_of(error) or type(error).__name__
-    message = text + _TRACEBACK_FOLLOWS + "".join(traceback.format_exception(error)).rstrip()
+    message = text + _TRACEBACK_FOLLOWS + _traceback_of(error)
     kind = original_type(error)
     widen = kind is not type(error) or _torch_raises_runtime_error(kind, function)
     try:
@@ -38,6 +41,15 @@ def describe_error(error: BaseException, function: object) -> tuple[bytes, bytes
     except Exception:
         recipe = b""
     return message.encode(errors="backslashreplace"), recipe
+
+
+def _traceback_of(error: BaseException) -> str:
+    """The traceback module takes Ctrl-C for a `str` that raised, but that would raise again."""
+    text = "".join(traceback.format_exception(error))
+    failed = len(_FAILED_STR.findall(text))
+    if failed and len(_FAILED_STR.findall("".join(traceback.format_exception(error)))) < failed:
+        raise KeyboardInterrupt
+    return text.rstrip()
 
 
 def rebuild_error(

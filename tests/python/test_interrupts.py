@@ -1,6 +1,7 @@
 """Ctrl-C at any moment reaches the user, and leaves no future pending and no thread in a context."""
 
 import contextlib
+import itertools
 import random
 import signal
 
@@ -70,6 +71,27 @@ def test_then_leaves_no_future_pending(callback):
         assert child.done()
         with contextlib.suppress(KeyError):
             child.value()
+
+
+@pytest.mark.parametrize("nth", [1, 2])
+@job()
+def test_then_passes_it_on_from_the_text_of_an_error(nth):
+    turns = itertools.count(1)
+
+    class Interrupting(RuntimeError):
+        def __str__(self):
+            if next(turns) == nth:
+                press_ctrl_c(None)
+            return "text"
+
+    def fail_with_text(_):
+        raise Interrupting
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    done = rpc.rpc_async("w1", int)
+    done.wait()
+    with pytest.raises(KeyboardInterrupt):
+        done.then(fail_with_text)
 
 
 @job()

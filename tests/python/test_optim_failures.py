@@ -2,6 +2,7 @@
 
 import inspect
 import signal
+import threading
 
 import pytest
 import torch
@@ -139,16 +140,8 @@ def test_no_step_follows_one_that_timed_out_on_one_owner():
         optimizer.step()
 
 
-@pytest.mark.parametrize("then_fails", [False, True])
-@job(workers=3)
-def test_an_interrupted_step_counts_as_what_it_turns_out_to_be(then_fails):
-    latch, (rrefs, optimizer) = Latch(), counters()
+def interrupt_a_step(rrefs, optimizer, stall):
     waiting = inspect.unwrap(DistributedOptimizer.step).__code__
-
-    def stall():
-        latch.wait()
-        if then_fails:
-            fail()
 
     def interrupt_the_wait(_, frame):
         """Once the local owner has stepped, the innermost frame is that of the wait."""
@@ -162,6 +155,19 @@ def test_an_interrupted_step_counts_as_what_it_turns_out_to_be(then_fails):
     with pytest.raises(KeyboardInterrupt):
         optimizer.step()
     signal.signal(signal.SIGALRM, signal.SIG_IGN)
+
+
+@pytest.mark.parametrize("then_fails", [False, True])
+@job(workers=3)
+def test_an_interrupted_step_counts_as_what_it_turns_out_to_be(then_fails):
+    latch, (rrefs, optimizer) = Latch(), counters()
+
+    def stall():
+        latch.wait()
+        if then_fails:
+            fail()
+
+    interrupt_a_step(rrefs, optimizer, stall)
     latch.open()
     if then_fails:
         with pytest.raises(RuntimeError, match="step of this optimizer failed on 'w1'"):
@@ -169,3 +175,21 @@ def test_an_interrupted_step_counts_as_what_it_turns_out_to_be(then_fails):
     else:
         optimizer.step()
     assert values(rrefs) == ([1, 0, 1] if then_fails else [2, 2, 2])
+
+
+def has_gradient(rref):
+    return rref.local_value().grad is not None
+
+
+@job(workers=3)
+def test_zero_grad_reaches_no_owner_before_an_interrupted_step_has_ended():
+    latch, (rrefs, optimizer) = Latch(), counters()
+    interrupt_a_step(rrefs, optimizer, latch.wait)
+    clearing = threading.Thread(target=optimizer.zero_grad)
+    clearing.start()
+    clearing.join(0.2)
+    assert rpc.rpc_sync("w2", has_gradient, (rrefs[2],))
+    latch.open()
+    clearing.join()
+    assert values(rrefs) == [1, 1, 1]
+    assert not rpc.rpc_sync("w2", has_gradient, (rrefs[2],))

@@ -33,7 +33,8 @@ def make_weight():
     return torch.nn.Parameter(torch.zeros(2))
 
 
-def step(weight, midway):
+def step(weight, started, midway):
+    started.wait()
     DistributedOptimizer(StepInHalves, [weight], midway).step()
 
 
@@ -69,9 +70,7 @@ async def read_after_await(weight, started, midway):
 @job(workers=3)
 def test_a_forward_sees_no_half_of_a_step(forward):
     weight, started, midway = rpc.remote("w1", make_weight), Latch(), Latch()
+    stepping = rpc.rpc_async("w2", step, (weight, started, midway))
     with autograd.context():
-        seen = rpc.rpc_async("w1", forward, (weight, started, midway))
-        started.wait()
-        with autograd.detached():
-            rpc.rpc_sync("w2", step, (weight, midway))
-        assert seen.wait() == [1, 1]
+        assert rpc.rpc_sync("w1", forward, (weight, started, midway)) == [1, 1]
+    stepping.wait()
