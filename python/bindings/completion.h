@@ -5,7 +5,7 @@
 
 #include "runtime/runtime.h"
 #include "saved_hooks.h"
-#include "torch_future.h"
+#include "torch_internals/torch_future.h"
 
 namespace gradwire::python {
 

@@ -1,7 +1,7 @@
 #include "bind.h"
 #include "errors.h"
 #include "hooks.h"
-#include "torch_future.h"
+#include "torch_internals/torch_future.h"
 
 namespace gradwire::python {
 namespace {

@@ -8,8 +8,8 @@
 
 #include <utility>
 
-#include "device/generators.h"
 #include "rpc/draw_log.h"
+#include "torch_internals/generators.h"
 
 namespace gradwire {
 namespace {

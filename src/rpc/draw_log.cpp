@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "base/text.h"
-#include "device/generators.h"
+#include "torch_internals/generators.h"
 
 namespace gradwire {
 namespace {

@@ -4,7 +4,7 @@
 #include <functional>
 #include <memory>
 
-#include "gil.h"
+#include "../gil.h"
 
 namespace c10::ivalue {
 struct Future;

@@ -1,7 +1,8 @@
-#include "device/generators.h"
+#include "torch_internals/generators.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
+#include <ATen/DeviceAccelerator.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/record_function.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
@@ -9,8 +10,6 @@
 
 #include <mutex>
 #include <string_view>
-
-#include "device/streams.h"
 
 namespace gradwire {
 namespace {
@@ -59,7 +58,7 @@ std::optional<at::Generator> default_generator_of(const at::RecordFunction& op) 
     if (!value.isTensor() || !value.toTensor().defined()) continue;
     const at::Tensor& tensor = value.toTensor();
     if (tensor.key_set().has(c10::DispatchKey::Python) || tensor.is_meta()) return std::nullopt;
-    if (!device || is_on_accelerator(tensor)) device = tensor.device();
+    if (!device || at::isAccelerator(tensor.device().type())) device = tensor.device();
   }
   try {
     const at::Generator& standard =
