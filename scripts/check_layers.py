@@ -47,7 +47,10 @@ LOWER_PUBLIC_HEADERS = {
 }
 INCLUDE_PATH = [Path("src"), Path("include")]
 
-_WITH_TORCH = {PUBLIC, *(folder for row in LAYERS[HEIGHTS["src/torch_internals"] :] for folder in row)}
+_WITH_TORCH = {
+    PUBLIC,
+    *(folder for row in LAYERS[HEIGHTS["src/torch_internals"] :] for folder in row),
+}
 # The first pattern that matches a header says who may include it.
 LIBRARIES = {
     r"torch/csrc/distributed/(rpc|autograd)/": set(),  # gradwire must outlive them
@@ -59,6 +62,19 @@ LIBRARIES = {
     r"openssl/": {"src/transport", "src/transport/tcp", "python/bindings"},
     r"msgpack": {"src/wire"},
 }
+
+
+# torch's private API, which only a folder named torch_internals may use.
+PRIVATE_TORCH_NAMES = re.compile(
+    r"\bunsafe(Get|Release)\w+|\bat::(\w+::)*_\w+|(?:(?<=\.)|(?<=->))_[a-z]\w*(?=\()"
+    r"|\b(at|c10|autograd)::(detail|impl)\b|\btorch::jit\b|\bTHP\w+|\bget_current_graph_task\w*"
+    r"|\b(Engine|GraphTask|AccumulateGrad|AutogradState|AnomalyMode)\b"
+)
+PRIVATE_TORCH_HEADERS = re.compile(
+    r"(ATen|c10)/(.*/)?(impl/|detail/|_)"
+    r"|torch/csrc/(?!api/|distributed/c10d/\w*Store|autograd/(function|edge|variable)\.h)"
+)
+CPP_COMMENT_OR_LITERAL = re.compile(r"""//.*|/\*(?s:.*?)\*/|"(\\.|[^"\\\n])*"|'(\\.|[^'\\\n])'""")
 
 
 def folder_of(path: Path) -> str:
@@ -81,6 +97,15 @@ def may_use_library(folder: str, header: str) -> bool:
     return next((folder in who for name, who in LIBRARIES.items() if re.match(name, header)), True)
 
 
+def private_torch_faults(file: Path) -> Iterator[str]:
+    if "torch_internals" in file.parts:
+        return
+    code = CPP_COMMENT_OR_LITERAL.sub(lambda found: "\n" * found[0].count("\n"), file.read_text())
+    for number, line in enumerate(code.splitlines(), 1):
+        if found := PRIVATE_TORCH_NAMES.search(line):
+            yield f"{file}:{number}: {found[0]} is private to torch: wrap it in torch_internals"
+
+
 def include_faults() -> Iterator[str]:
     files = [file for top in ("include", "src", "python") for file in Path(top).rglob("*")]
     for file in sorted(file for file in files if file.suffix in (".h", ".cpp")):
@@ -88,6 +113,7 @@ def include_faults() -> Iterator[str]:
         if folder != PUBLIC and folder not in HEIGHTS:
             yield f"{file}: {folder} is not in LAYERS"
             continue
+        yield from private_torch_faults(file)
         for number, line in enumerate(file.read_text().splitlines(), 1):
             if not (found := re.match(r'\s*#\s*include\s*[<"](.+?)[>"]', line)):
                 continue
@@ -95,6 +121,8 @@ def include_faults() -> Iterator[str]:
             own = next((place for place in places if place.is_file()), None)
             if not (may_include(folder, own) if own else may_use_library(folder, found[1])):
                 yield f"{file}:{number}: {folder} may not include {found[1]}"
+            elif PRIVATE_TORCH_HEADERS.match(found[1]) and "torch_internals" not in file.parts:
+                yield f"{file}:{number}: {found[1]} is private to torch: wrap it in torch_internals"
 
 
 def imports_in(node: ast.AST, package: list[str]) -> Iterator[tuple[str, str]]:

@@ -1,10 +1,10 @@
 #include "cross_language.h"
 
-#include <torch/csrc/autograd/python_variable.h>
-
 #include <string>
 
 #include "base/text.h"
+#include "torch_internals/dense_tensors.h"
+#include "torch_internals/tensor_objects.h"
 #include "values.h"
 #include "wire/message_pack.h"
 
@@ -26,7 +26,7 @@ class CrossLanguageEncoder {
 
   void encode(py::handle value) {
     PyObject* object = value.ptr();
-    if (THPVariable_Check(object)) {
+    if (is_tensor_object(object)) {
       encode_tensor(value);
     } else if (value.is_none()) {
       packer_->pack_nil();
@@ -68,8 +68,8 @@ class CrossLanguageEncoder {
   }
 
   void encode_tensor(py::handle value) {
-    const at::Tensor& tensor = THPVariable_Unpack(value.ptr());
-    if (!tensor.unsafeGetTensorImpl()->is_python_dispatch()) return packer_.pack_tensor(tensor);
+    const at::Tensor& tensor = unwrap_tensor(value.ptr());
+    if (!has_python_dispatch(tensor)) return packer_.pack_tensor(tensor);
     if (std::string_view(Py_TYPE(value.ptr())->tp_name) != "AsyncCollectiveTensor") {
       refuse_type(value);
     }

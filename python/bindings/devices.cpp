@@ -1,13 +1,13 @@
 #include "devices.h"
 
 #include <pybind11/stl.h>
-#include <torch/csrc/utils/device_lazy_init.h>
 
 #include <memory>
 
 #include "bind.h"
 #include "device/device_map.h"
 #include "device/streams.h"
+#include "torch_internals/tensor_objects.h"
 #include "values.h"
 
 namespace gradwire::python {
@@ -48,9 +48,7 @@ OnRead on_read_of_value(py::handle value) {
 
 void start_accelerators(const Payload& payload) {
   for (const at::Tensor& tensor : payload.tensors) {
-    if (!is_on_accelerator(tensor)) continue;
-    at::Device device = tensor.device();
-    torch::utils::maybe_initialize_device(device);
+    if (is_on_accelerator(tensor)) initialize_device_in_python(tensor.device());
   }
 }
 

@@ -1,9 +1,8 @@
 #include "errors.h"
 
-#include <torch/csrc/Exceptions.h>
-
 #include "hooks.h"
 #include "interrupts.h"
+#include "torch_internals/exceptions.h"
 
 namespace gradwire::python {
 namespace {
@@ -27,7 +26,7 @@ void translate(const std::exception_ptr& error) {
     set(Failure::Kind::kLocal, caught.what(), "");
   } catch (const StoredFailure& caught) {
     set_error(to_exception(caught.read()));
-  } catch (python_error& caught) {
+  } catch (TorchPythonError& caught) {
     caught.restore();
   } catch (const py::builtin_exception& caught) {
     caught.set_error();
@@ -55,7 +54,7 @@ py::object to_exception(const std::exception_ptr& error) {
   } catch (const py::error_already_set& caught) {
     pending.emplace(caught);
   } catch (const std::exception&) {
-    torch::translate_exception_to_python(error);
+    set_python_error_as_torch(error);
   } catch (...) {
     PyErr_SetString(PyExc_RuntimeError, "an exception that is not a std::exception");
   }
@@ -77,9 +76,7 @@ Failure describe(py::handle exception, py::handle function) {
 
 std::exception_ptr to_exception_ptr(py::handle exception) {
   set_error(exception);
-  python_error error;
-  error.persist();
-  return std::make_exception_ptr(std::move(error));
+  return take_python_error();
 }
 
 void register_error_translation() {

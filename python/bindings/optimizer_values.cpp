@@ -1,13 +1,12 @@
 #include "optimizer_values.h"
 
-#include <torch/csrc/autograd/python_variable.h>
-
 #include <optional>
 #include <string>
 
 #include "devices.h"
 #include "hooks.h"
 #include "optim/embedder_objects.h"
+#include "torch_internals/tensor_objects.h"
 #include "values.h"
 
 namespace gradwire::python {
@@ -20,7 +19,7 @@ std::optional<Value> scalar_value(PyObject* object) {
   if (object == Py_None) return Value();
   if (PyBool_Check(object)) return Value{object == Py_True};
   if (PyFloat_CheckExact(object)) return Value{PyFloat_AS_DOUBLE(object)};
-  if (THPVariable_CheckExact(object)) return Value{THPVariable_Unpack(object)};
+  if (is_exact_tensor_or_parameter(object)) return Value{unwrap_tensor(object)};
   if (PyLong_CheckExact(object)) {
     int overflow = 0;
     const int64_t number = PyLong_AsLongLongAndOverflow(object, &overflow);
@@ -42,7 +41,7 @@ py::object summary_of(py::handle object) {
     return checked(PySequence_List(object.ptr()));
   }
   const bool has_own_dispatch =
-      THPVariable_Check(object.ptr()) && to_tensor(object).key_set().has(c10::DispatchKey::Python);
+      is_tensor_object(object.ptr()) && to_tensor(object).key_set().has(c10::DispatchKey::Python);
   if (has_own_dispatch || PyType_Check(object.ptr()) || !py::hasattr(held, "tolist")) {
     return py::none();
   }

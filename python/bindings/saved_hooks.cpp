@@ -1,14 +1,12 @@
 #include "saved_hooks.h"
 
-#include <ATen/SavedTensorHooks.h>
 #include <ATen/ops/linspace.h>
-#include <torch/csrc/autograd/saved_variable.h>
-#include <torch/csrc/autograd/variable.h>
 
 #include <atomic>
 
 #include "errors.h"
 #include "rpc/call_scope.h"
+#include "torch_internals/default_hooks.h"
 
 namespace gradwire::python {
 namespace {
@@ -19,10 +17,8 @@ at::Tensor probe_values() {
 }
 
 bool has_users_saved_hooks() {
-  if (at::SavedTensorDefaultHooks::get_tls_state().stack.empty()) return false;
-  const auto hooks = at::SavedTensorDefaultHooks::get_hooks();
-  if (!hooks) return false;
-  const py::handle pack = hooks->first.ptr(&hooks->first.pyinterpreter());
+  const py::handle pack = innermost_pack_hook();
+  if (!pack) return false;
   const std::string module = py::str(py::getattr(pack, "__module__", py::none()));
   return !module.starts_with("torch.");
 }
@@ -30,13 +26,13 @@ bool has_users_saved_hooks() {
 }  // namespace
 
 struct SavedHooksProbe::Saved {
-  const torch::autograd::SavedVariable variable{probe_values(), /*is_output=*/false};
+  const std::function<at::Tensor()> unpack = save_with_default_hooks(probe_values());
   std::atomic<bool> passed = false;
 
   /// Unpacks only once, since hooks may free what they return.
   void check() {
     if (passed.exchange(true)) return;
-    const at::Tensor unpacked = variable.unpack();
+    const at::Tensor unpacked = unpack();
     if (unpacked.scalar_type() == at::kFloat && unpacked.cpu().equal(probe_values())) return;
     passed = false;
     throw Error(

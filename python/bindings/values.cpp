@@ -1,13 +1,12 @@
 #include "values.h"
 
-#include <torch/csrc/autograd/python_variable.h>
-
 #include <span>
 
 #include "cross_language.h"
 #include "devices.h"
 #include "hooks.h"
 #include "rref/references.h"
+#include "torch_internals/tensor_objects.h"
 #include "wire/message_pack.h"
 
 namespace gradwire::python {
@@ -24,8 +23,8 @@ class BuiltinEncoder {
   /// False if the value needs pickle. Runs no Python code, so containers cannot change under it.
   bool encode(PyObject* value, size_t depth = 1) {
     PyTypeObject* type = Py_TYPE(value);
-    if (type == reinterpret_cast<PyTypeObject*>(THPVariableClass)) {
-      packer_.pack_tensor(THPVariable_Unpack(value));
+    if (is_tensor_class(type)) {
+      packer_.pack_tensor(unwrap_tensor(value));
     } else if (value == Py_None) {
       packer_->pack_nil();
     } else if (type == &PyBool_Type) {
@@ -197,7 +196,7 @@ std::shared_ptr<Reference> reference_in(py::handle value) {
 }
 
 at::Tensor to_tensor(py::handle value) {
-  if (THPVariable_Check(value.ptr())) return THPVariable_Unpack(value.ptr());
+  if (is_tensor_object(value.ptr())) return unwrap_tensor(value.ptr());
   throw py::type_error(std::string("expected a tensor, got ") + Py_TYPE(value.ptr())->tp_name);
 }
 
@@ -210,7 +209,7 @@ std::vector<at::Tensor> to_tensors(const py::iterable& values) {
 }
 
 py::object from_tensor(const at::Tensor& tensor) {
-  return checked(THPVariable_Wrap(tensor));
+  return wrap_tensor(tensor);
 }
 
 WithoutGilIfLarge::WithoutGilIfLarge(const Payload& payload) {

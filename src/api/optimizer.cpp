@@ -8,6 +8,7 @@
 #include "optim/libtorch_records.h"
 #include "runtime/builtins.h"
 #include "runtime/runtime.h"
+#include "torch_internals/identity.h"
 
 namespace gradwire {
 namespace {
@@ -24,7 +25,7 @@ std::vector<at::Tensor> stand_ins(size_t count) {
 std::vector<void*> keys_of(const TorchOptimizer& torch_optimizer) {
   std::vector<void*> keys;
   for (const auto& group : torch_optimizer.param_groups()) {
-    for (const at::Tensor& each : group.params()) keys.push_back(each.unsafeGetTensorImpl());
+    for (const at::Tensor& each : group.params()) keys.push_back(identity_of(each));
   }
   return keys;
 }

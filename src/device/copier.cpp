@@ -1,7 +1,6 @@
 #include "device/copier.h"
 
 #include <ATen/Context.h>
-#include <ATen/EmptyTensor.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/StreamGuard.h>
 
@@ -14,12 +13,6 @@ namespace {
 
 constexpr size_t kMostIdleBuffers = 16;
 
-/// CUDA hands out the same few streams again and again. Those of high priority are seldom asked
-/// for, so a copy is unlikely to queue behind a user's work.
-c10::Stream new_stream(c10::Device device) {
-  return c10::impl::getDeviceGuardImpl(device.type())->getNewStream(device, /*priority=*/-1);
-}
-
 at::Tensor part_of(const at::Tensor& bytes, size_t offset, size_t size) {
   if (size == static_cast<size_t>(bytes.numel())) return bytes;
   return bytes.narrow(0, static_cast<int64_t>(offset), static_cast<int64_t>(size));
@@ -27,7 +20,10 @@ at::Tensor part_of(const at::Tensor& bytes, size_t offset, size_t size) {
 
 }  // namespace
 
-Copier::Copier(c10::Device device) : downloads(new_stream(device)), uploads(new_stream(device)) {}
+// CUDA hands out the same few streams again and again. Those of high priority are seldom asked for,
+// so a copy is unlikely to queue behind a user's work.
+Copier::Copier(c10::Device device)
+    : downloads(new_high_priority_stream(device)), uploads(new_high_priority_stream(device)) {}
 
 Copier& Copier::of(c10::Device device) {
   static std::mutex mutex;
@@ -62,9 +58,7 @@ const at::Tensor& Copier::Buffer::memory() {
   }
   const c10::Device device = copier_.uploads.device();
   const c10::DeviceGuard guard(device);
-  c10::Allocator* pinned = at::globalContext().getPinnedMemoryAllocator(device.type());
-  memory_ = at::detail::empty_generic(c10::IntArrayRef{static_cast<int64_t>(kBufferBytes)}, pinned,
-                                      c10::DispatchKeySet(c10::DispatchKey::CPU), at::kByte, {});
+  memory_ = empty_pinned_bytes(device.type(), kBufferBytes);
   return memory_;
 }
 

@@ -1,9 +1,9 @@
 #include "device/devices.h"
 
 #include <ATen/DeviceAccelerator.h>
-#include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "base/text.h"
+#include "torch_internals/accelerators.h"
 
 namespace gradwire {
 
@@ -23,8 +23,8 @@ DeviceId read_device(Reader& in) {
 
 bool exists(c10::Device device) {
   const c10::DeviceType type = device.type();
-  return device.is_cpu() || (at::isAccelerator(type) && c10::impl::hasDeviceGuardImpl(type) &&
-                             device.index() < c10::impl::getDeviceGuardImpl(type)->deviceCount());
+  return device.is_cpu() ||
+         (at::isAccelerator(type) && std::max<int>(device.index(), 0) < device_count(type));
 }
 
 void require(c10::Device device) {

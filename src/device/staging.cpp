@@ -1,8 +1,6 @@
 #include "device/staging.h"
 
-#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
-#include <c10/core/InferenceMode.h>
 #include <c10/core/StreamGuard.h>
 
 #include <array>
@@ -10,17 +8,12 @@
 
 #include "device/copier.h"
 #include "device/devices.h"
+#include "torch_internals/dense_tensors.h"
 
 namespace gradwire {
 namespace {
 
 constexpr size_t kPiece = Copier::kBufferBytes;
-
-/// Tensors made under this are ordinary ones, and autograd sees nothing of what is done to them.
-struct RawBytes {
-  c10::InferenceMode ordinary{false};
-  at::AutoDispatchBelowADInplaceOrView unrecorded;
-};
 
 /// Two buffers that take the pieces of a blob in turn.
 class Buffers {
@@ -89,18 +82,18 @@ c10::Storage storage_of(Blob blob, c10::Device device) {
 
 DeviceSource::DeviceSource(const at::Tensor& tensor, size_t size, DeviceId destination)
     : destination_(destination) {
-  const RawBytes raw;
+  const BelowAutogradGuard raw;
   bytes_ = view_of(tensor.storage(), at::kByte, tensor.storage_offset() * tensor.element_size(),
                    {static_cast<int64_t>(size)}, {1});
 }
 
 void DeviceSource::detach() {
-  const RawBytes raw;
+  const BelowAutogradGuard raw;
   bytes_ = bytes_.clone();
 }
 
 void DeviceSource::read(const Take& take) {
-  const RawBytes raw;
+  const BelowAutogradGuard raw;
   const size_t size = bytes_.nbytes();
   Buffers buffers(Copier::of(bytes_.device()));
   const auto fetch = [&](size_t offset) {
@@ -116,7 +109,7 @@ void DeviceSource::read(const Take& take) {
 }
 
 Blob DeviceSource::snapshot() {
-  const RawBytes raw;
+  const BelowAutogradGuard raw;
   const c10::Stream stream = Copier::of(bytes_.device()).downloads;
   const c10::StreamGuard guard(stream);
   const at::Tensor copy = bytes_.clone();
@@ -129,7 +122,7 @@ DeviceId DeviceSource::device() const {
 }
 
 Blob allocate_on_device(DeviceId device, size_t size) {
-  const RawBytes raw;
+  const BelowAutogradGuard raw;
   const Copier& copier = Copier::of(device_of(device));
   const at::Tensor bytes = allocate_bytes(copier, size);
   StreamEvent(copier.uploads).wait();  // a block is only free in its stream's order
@@ -138,7 +131,7 @@ Blob allocate_on_device(DeviceId device, size_t size) {
 
 at::Tensor place_on_device(Blob blob, c10::Device device, at::ScalarType dtype,
                            c10::IntArrayRef sizes, c10::IntArrayRef strides) {
-  const RawBytes raw;
+  const BelowAutogradGuard raw;
   at::Tensor tensor = view_of(storage_of(std::move(blob), device), dtype, 0, sizes, strides);
   record_stream(tensor, default_stream(device));
   record_current_stream(tensor);

@@ -1,8 +1,5 @@
 #include "device/streams.h"
 
-#include <ATen/SparseCsrTensorUtils.h>
-#include <ATen/detail/CUDAHooksInterface.h>
-#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
 
@@ -11,49 +8,25 @@
 #include <future>
 #include <thread>
 
+#include "torch_internals/dense_tensors.h"
+#include "torch_internals/tensor_layouts.h"
+
 namespace gradwire {
 namespace {
 
-using c10::impl::getDeviceGuardImpl;
-
-/// Asking a driver anything would keep the children of a later fork from using it.
-std::optional<c10::DeviceType> accelerator_in_use() {
-  const std::optional<c10::DeviceType> type = at::getAccelerator();
-  if (!type || !c10::impl::hasDeviceGuardImpl(*type)) return std::nullopt;
-  try {
-    // c10's table goes on naming CUDA's own allocator when a user has plugged in another.
-    auto* allocator = dynamic_cast<c10::DeviceAllocator*>(
-        type == c10::kCUDA ? at::detail::getCUDAHooks().getCUDADeviceAllocator()
-                           : c10::GetAllocator(*type));
-    return allocator == nullptr || allocator->initialized() ? type : std::nullopt;
-  } catch (const c10::Error&) {
-    return std::nullopt;  // a backend without memory of its own
-  }
-}
-
 std::vector<c10::Stream> current_streams_of(c10::DeviceType type) {
   std::vector<c10::Stream> streams;
-  const c10::DeviceIndex count = getDeviceGuardImpl(type)->deviceCount();
+  const c10::DeviceIndex count = device_count(type);
   streams.reserve(count);
   for (c10::DeviceIndex i = 0; i < count; ++i) streams.push_back(current_stream({type, i}));
   return streams;
 }
 
-/// A stream that is recording a graph can wait for nothing outside it. torch 2.10 cannot tell.
-template <class Backend>
-bool is_capturing(const Backend& backend, c10::Stream stream) {
-  if constexpr (requires { backend.isStreamCapturing(stream); }) {
-    return backend.isStreamCapturing(stream);
-  } else {
-    return false;
-  }
-}
-
+/// Leaves out a stream that is recording a graph, which can wait for nothing outside it.
 std::vector<c10::Stream> side_streams() {
   std::vector<c10::Stream> streams = current_streams();
   std::erase_if(streams, [](c10::Stream each) {
-    return each == default_stream(each.device()) ||
-           is_capturing(*getDeviceGuardImpl(each.device_type()), each);
+    return each == default_stream(each.device()) || is_capturing(each);
   });
   return streams;
 }
@@ -63,10 +36,6 @@ void follow_home(const std::vector<c10::Stream>& sides) {
 }
 
 }  // namespace
-
-c10::Stream current_stream(c10::Device device) {
-  return getDeviceGuardImpl(device.type())->getStream(device);
-}
 
 c10::Stream default_stream(c10::Device device) {
   struct Entry {
@@ -135,16 +104,15 @@ void reset_device_and_streams() noexcept {
   try {
     const std::optional<c10::DeviceType> type = accelerator_in_use();
     if (!type) return;
-    const c10::impl::DeviceGuardImplInterface& backend = *getDeviceGuardImpl(*type);
-    const c10::DeviceIndex count = backend.deviceCount();
+    const c10::DeviceIndex count = device_count(*type);
     for (c10::DeviceIndex i = 0; i < count; ++i) {
-      const c10::Stream home = default_stream({*type, i});
-      if (backend.getStream(home.device()) == home) continue;
-      const c10::Stream left = backend.exchangeStream(home);
-      if (!is_capturing(backend, left)) StreamEvent(left).precede(home);
+      const c10::Stream standard = default_stream({*type, i});
+      const c10::Stream left = current_stream(standard.device());
+      if (left == standard) continue;
+      select_stream(standard);
+      if (!is_capturing(left)) StreamEvent(left).precede(standard);
     }
-    // Unlike setDevice, this makes no CUDA context on a device that the process does not use.
-    if (count > 1 && backend.getDevice().index() != 0) backend.uncheckedSetDevice({*type, 0});
+    if (count > 1) select_first_device(*type);
   } catch (const std::exception&) {  // ignored: the driver has failed, as its next user will hear
   }
 }
@@ -152,16 +120,16 @@ void reset_device_and_streams() noexcept {
 void record_stream(const at::Tensor& tensor, c10::Stream stream) {
   if (tensor.is_sparse()) {
     const c10::AutoGradMode no_grad(false);
-    record_stream(tensor._indices(), stream);
-    record_stream(tensor._values(), stream);
-  } else if (at::sparse_csr::is_sparse_compressed(tensor)) {
-    const at::SparseCsrTensorImpl& parts = *at::sparse_csr::get_sparse_csr_impl(tensor);
-    record_stream(parts.compressed_indices(), stream);
-    record_stream(parts.plain_indices(), stream);
-    record_stream(parts.values(), stream);
-  } else if (tensor.has_storage() && !tensor.unsafeGetTensorImpl()->is_python_dispatch()) {
-    getDeviceGuardImpl(stream.device_type())
-        ->recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
+    const CoordinateParts parts = coordinate_parts(tensor);
+    record_stream(parts.indices, stream);
+    record_stream(parts.values, stream);
+  } else if (is_compressed_layout(tensor.layout())) {
+    const CompressedParts parts = compressed_parts(tensor);
+    record_stream(parts.compressed_indices, stream);
+    record_stream(parts.plain_indices, stream);
+    record_stream(parts.values, stream);
+  } else if (tensor.has_storage() && !has_python_dispatch(tensor)) {
+    record_storage_on_stream(tensor.storage(), stream);
   }
 }
 

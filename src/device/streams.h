@@ -10,6 +10,8 @@
 #include <optional>
 #include <vector>
 
+#include "torch_internals/accelerators.h"
+
 /// Orders accelerator work between threads, by events and never by waiting for a whole device.
 ///
 /// Functions and other workers' backward passes run on each device's *home* stream, the one that a
@@ -17,7 +19,6 @@
 /// only a thread on a *side* stream has anything to do here. Nothing here starts an accelerator.
 namespace gradwire {
 
-c10::Stream current_stream(c10::Device device);
 c10::Stream default_stream(c10::Device device);
 
 /// This thread's, one for each device. Empty while the process uses no accelerator.

@@ -8,6 +8,7 @@
 #include "optim/embedder_objects.h"
 #include "optim/libtorch_records.h"
 #include "rref/local_tensor.h"
+#include "torch_internals/identity.h"
 
 namespace gradwire {
 namespace {
@@ -111,7 +112,7 @@ OptimizerState LibtorchShard::state() {
   for (const Group& group : groups_) {
     for (const at::Tensor& parameter : group->param_groups().front().params()) {
       const size_t index = next++;
-      const auto found = group->state().find(parameter.unsafeGetTensorImpl());
+      const auto found = group->state().find(identity_of(parameter));
       if (found == group->state().end()) continue;
       saved.parameters[index] = snapshot(to_value(record_of(algorithm_, *found->second)));
     }
@@ -135,7 +136,7 @@ OptimizerShard::CommitLoad LibtorchShard::prepare_load(OptimizerState state) {
                       [&](std::string_view name, at::Tensor& tensor) {
                         tensor = copy_for(parameter, name, tensor);
                       });
-      fresh.state()[parameter.unsafeGetTensorImpl()] = std::move(saved);
+      fresh.state()[identity_of(parameter)] = std::move(saved);
     }
   }
   if (!state.parameters.empty()) {
@@ -153,7 +154,7 @@ class LibtorchShardFactory final : public ShardFactory {
   std::vector<int64_t> identify(const Value& references) const override {
     std::vector<int64_t> identities;
     for (const at::Tensor& parameter : parameters_in(references)) {
-      identities.push_back(reinterpret_cast<intptr_t>(parameter.unsafeGetTensorImpl()));
+      identities.push_back(reinterpret_cast<intptr_t>(identity_of(parameter)));
     }
     return identities;
   }

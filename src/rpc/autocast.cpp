@@ -2,6 +2,8 @@
 
 #include <ATen/autocast_mode.h>
 
+#include "torch_internals/thread_modes.h"
+
 namespace gradwire {
 namespace {
 
@@ -12,11 +14,6 @@ constexpr std::array<c10::DeviceType, Autocast::kDeviceTypes> kAutocastDevices =
 
 bool has_bit(uint16_t bits, size_t index) {
   return ((bits >> index) & 1) != 0;
-}
-
-/// A new thread excludes exactly the dispatch keys of autocast.
-bool is_autocast_off() {
-  return c10::impl::tls_local_dispatch_key_set().excluded_.isSupersetOf(c10::default_excluded_set);
 }
 
 }  // namespace

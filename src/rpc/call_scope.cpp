@@ -1,9 +1,9 @@
 #include "rpc/call_scope.h"
 
-#include <c10/core/AutogradState.h>
-
 #include <algorithm>
 #include <utility>
+
+#include "torch_internals/thread_modes.h"
 
 namespace gradwire {
 namespace {
@@ -43,9 +43,8 @@ uint32_t CallScope::exchange_depth(uint32_t depth) {
 
 GlobalId CallScope::exchange_context(GlobalId context) {
   if ((context == 0) != (thread_context == 0)) {
-    c10::AutogradState& engine = c10::AutogradState::get_tls_state();
-    if (context != 0) had_device_threads = engine.get_multithreading_enabled();
-    engine.set_multithreading_enabled(context == 0 && had_device_threads);
+    const bool before = exchange_device_threads_enabled(context == 0 && had_device_threads);
+    if (context != 0) had_device_threads = before;
   }
   return std::exchange(thread_context, context);
 }

@@ -1,51 +1,44 @@
 #include "rpc/checkpoint.h"
 
-#include <ATen/SavedTensorHooks.h>
-#include <ATen/record_function.h>
-#include <c10/core/AutogradState.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
 #include <c10/util/hash.h>
-#include <torch/csrc/autograd/engine.h>
 
 #include <utility>
 
 #include "rpc/draw_log.h"
+#include "torch_internals/default_hooks.h"
 #include "torch_internals/generators.h"
+#include "torch_internals/thread_modes.h"
 
 namespace gradwire {
 namespace {
 
 thread_local CheckpointState inherited_checkpoint;
 
-bool has_saved_tensor_hooks() {
-  return !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
-}
-
-CheckpointPhase phase_in_backward(const torch::autograd::Node& node) {
-  const c10::AutogradState& state = c10::AutogradState::get_tls_state();
+CheckpointPhase phase_in_backward(const RunningNodeInfo& node) {
   // A forward under inference mode is not recorded, and must not pass for a hook here.
-  if (state.get_inference_mode()) return CheckpointPhase::kRecompute;
-  if (!state.get_grad_mode()) return CheckpointPhase::kBackward;
-  const bool reentrant = !has_saved_tensor_hooks() || node.name() == "CheckpointFunctionBackward";
+  if (c10::InferenceMode::is_enabled()) return CheckpointPhase::kRecompute;
+  if (!c10::GradMode::is_enabled()) return CheckpointPhase::kBackward;
+  const bool reentrant = !has_default_saved_hooks() || node.is_reentrant_checkpoint;
   return reentrant ? CheckpointPhase::kReentrant : CheckpointPhase::kRecompute;
 }
 
 }  // namespace
 
 bool is_in_checkpoint_forward() {
-  // A custom Function's forward, unlike `no_grad`, also turns off forward-mode gradients.
-  const c10::AutogradState& state = c10::AutogradState::get_tls_state();
-  return has_saved_tensor_hooks() || (!state.get_fw_grad_mode() && !state.get_inference_mode());
+  return has_default_saved_hooks() || is_in_custom_function_forward();
 }
 
 CheckpointState CheckpointState::current() {
   CheckpointState state = inherited_checkpoint;
-  if (const auto node = torch::autograd::get_current_node()) {
+  if (const std::optional<RunningNodeInfo> node = running_node_info()) {
     state.phase = phase_in_backward(*node);
-    state.retained = torch::autograd::get_current_graph_task_keep_graph();
-    state.forward_thread = node->thread_id();
+    state.retained = node->retains_graph;
+    state.forward_thread = node->forward_thread;
   } else if (is_in_checkpoint_forward()) {
     if (state.phase == CheckpointPhase::kNone) state.phase = CheckpointPhase::kForward;
-    state.forward_thread = at::RecordFunction::currentThreadId();
+    state.forward_thread = torch_thread_id();
   }
   return state;
 }

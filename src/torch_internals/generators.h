@@ -9,7 +9,10 @@ namespace at {
 struct RecordFunction;
 }
 
-/// torch's default random generators: one for each device, shared by all threads of a process.
+/// torch's default random generators: one for each device, used by all threads of a process.
+///
+/// Assumes that each operator that draws from one has the tag `nondeterministic_seeded`, and that
+/// the CPU's is a Mersenne Twister whose whole state `get_state` saves.
 namespace gradwire {
 
 /// The default generator that the operator in `op` is about to draw from, if any. An operator that

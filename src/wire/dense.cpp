@@ -6,6 +6,7 @@
 
 #include "base/limits.h"
 #include "base/text.h"
+#include "torch_internals/dense_tensors.h"
 
 namespace gradwire {
 namespace {
@@ -30,7 +31,7 @@ at::Tensor compacted(const at::Tensor& tensor) {
   for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
     if (tensor.stride(dim) == 0 && tensor.size(dim) > 1) distinct = distinct.narrow(dim, 0, 1);
   }
-  if (distinct._is_zerotensor()) distinct = distinct.new_zeros(distinct.sizes());
+  if (is_zero_tensor(distinct)) distinct = distinct.new_zeros(distinct.sizes());
   distinct = distinct.resolve_conj().resolve_neg();
   if (!distinct.is_non_overlapping_and_dense()) distinct = packed(distinct);
   return distinct.expand(tensor.sizes());
@@ -53,7 +54,7 @@ uint64_t extent(c10::IntArrayRef sizes, c10::IntArrayRef strides, size_t element
 
 /// A zero tensor needs no storage.
 void check_storage(const at::Tensor& tensor, uint64_t size) {
-  if (size == 0 || tensor._is_zerotensor()) return;
+  if (size == 0 || is_zero_tensor(tensor)) return;
   if (tensor.storage_offset() * tensor.element_size() + size > tensor.storage().nbytes()) {
     throw Error("cannot send a tensor whose storage has been freed or shrunk");
   }
@@ -89,7 +90,7 @@ at::ScalarType read_dtype(Reader& in) {
 void write_dense(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs,
                  DeviceId destination) {
   const bool as_it_lies = tensor.is_non_overlapping_and_dense() && !tensor.is_conj() &&
-                          !tensor.is_neg() && !tensor._is_zerotensor();
+                          !tensor.is_neg() && !is_zero_tensor(tensor);
   uint64_t size = extent(tensor.sizes(), tensor.strides(), tensor.element_size());
   check_storage(tensor, size);  // before a copy reads it
   const at::Tensor& sent = as_it_lies ? tensor : blobs.temporaries.emplace_back(compacted(tensor));
@@ -122,11 +123,7 @@ at::Tensor read_dense(Reader& in, IncomingBlobs& blobs, c10::Device device) {
   c10::Storage storage(c10::Storage::use_byte_size_t(), static_cast<int64_t>(size),
                        at::DataPtr(data, owner.release(), deleter, at::kCPU),
                        c10::GetCPUAllocator(), /*resizable=*/true);
-  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
-      c10::scalarTypeToTypeMeta(dtype));
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
-  return tensor;
+  return cpu_tensor_over(std::move(storage), dtype, sizes, strides);
 }
 
 }  // namespace gradwire

@@ -11,6 +11,7 @@
 
 #include "base/bytes.h"
 #include "base/limits.h"
+#include "torch_internals/identity.h"
 #include "wire/payload.h"
 
 /// Payload::Format::kMessagePack, the values that every language can read.
@@ -43,8 +44,7 @@ class Packer {
   /// A tensor that is packed twice travels once.
   void pack_tensor(const at::Tensor& tensor) {
     std::vector<at::Tensor>& tensors = payload_.tensors;
-    const auto [entry, added] =
-        tensor_indices_.emplace(tensor.unsafeGetTensorImpl(), tensors.size());
+    const auto [entry, added] = tensor_indices_.emplace(identity_of(tensor), tensors.size());
     if (added) tensors.push_back(tensor);
     pack_index(Extension::kTensor, entry->second);
   }
@@ -76,7 +76,7 @@ class Packer {
   }
 
   Payload& payload_;
-  ska::flat_hash_map<const c10::TensorImpl*, size_t> tensor_indices_;
+  ska::flat_hash_map<const void*, size_t> tensor_indices_;
   Sink sink_;
   msgpack::packer<Sink> packer_{sink_};
 };

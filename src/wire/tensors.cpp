@@ -1,11 +1,5 @@
 #include "wire/tensors.h"
 
-#include <ATen/SparseCsrTensorUtils.h>
-#include <ATen/ops/_empty_affine_quantized.h>
-#include <ATen/ops/_empty_per_channel_affine_quantized.h>
-#include <ATen/ops/_nested_tensor_from_tensor_list.h>
-#include <ATen/ops/_sparse_compressed_tensor_unsafe.h>
-#include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
@@ -16,6 +10,8 @@
 #include "base/text.h"
 #include "device/devices.h"
 #include "device/streams.h"
+#include "torch_internals/dense_tensors.h"
+#include "torch_internals/tensor_layouts.h"
 #include "wire/dense.h"
 
 namespace gradwire {
@@ -63,8 +59,9 @@ at::Tensor read_sparse_part(Reader& in, IncomingBlobs& blobs, c10::Device device
 void write_coordinates(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs, DeviceId to) {
   write_shape(tensor.sizes(), out);
   out.put(tensor.is_coalesced());
-  write_sparse_part(tensor._indices(), out, blobs, to);
-  write_sparse_part(tensor._values(), out, blobs, to);
+  auto [indices, values] = coordinate_parts(tensor);
+  write_sparse_part(std::move(indices), out, blobs, to);
+  write_sparse_part(std::move(values), out, blobs, to);
 }
 
 // The indices of sparse tensors are not checked, as in torch itself: they come from a peer that
@@ -74,28 +71,26 @@ at::Tensor read_coordinates(Reader& in, IncomingBlobs& blobs, c10::Device device
   const bool coalesced = in.get<bool>();
   const at::Tensor indices = read_sparse_part(in, blobs, device);
   const at::Tensor values = read_sparse_part(in, blobs, device);
-  return at::_sparse_coo_tensor_unsafe(indices, values, sizes, values.options().layout(at::kSparse),
-                                       coalesced);
+  return from_coordinate_parts({indices, values}, sizes, coalesced);
 }
 
 void write_compressed(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs, DeviceId to) {
   out.put(tensor.layout());
   write_shape(tensor.sizes(), out);
-  auto [compressed, plain] = at::sparse_csr::getCompressedPlainIndices(tensor);
+  auto [compressed, plain, values] = compressed_parts(tensor);
   write_sparse_part(std::move(compressed), out, blobs, to);
   write_sparse_part(std::move(plain), out, blobs, to);
-  write_sparse_part(tensor.values(), out, blobs, to);
+  write_sparse_part(std::move(values), out, blobs, to);
 }
 
 at::Tensor read_compressed(Reader& in, IncomingBlobs& blobs, c10::Device device) {
   const auto layout = in.get_enum(at::Layout::SparseBsc);
-  if (!at::sparse_csr::is_sparse_compressed(layout)) throw ProtocolError("an unknown layout");
+  if (!is_compressed_layout(layout)) throw ProtocolError("an unknown layout");
   const at::DimVector sizes = read_shape(in);
   const at::Tensor compressed = read_sparse_part(in, blobs, device);
   const at::Tensor plain = read_sparse_part(in, blobs, device);
   const at::Tensor values = read_sparse_part(in, blobs, device);
-  return at::_sparse_compressed_tensor_unsafe(compressed, plain, values, sizes,
-                                              values.options().layout(layout));
+  return from_compressed_parts({compressed, plain, values}, sizes, layout);
 }
 
 /// Some quantized dtypes pack several elements into a byte.
@@ -133,7 +128,7 @@ at::Tensor read_quantized(Reader& in, IncomingBlobs& blobs) {
   at::Tensor tensor;
   if (per_tensor) {
     const auto scale = in.get<double>();
-    tensor = at::_empty_affine_quantized(sizes, at::dtype(dtype), scale, in.get<int64_t>());
+    tensor = empty_per_tensor_quantized(sizes, dtype, scale, in.get<int64_t>());
   } else {
     const auto axis = in.get<int64_t>();
     const at::Tensor scales = read_dense(in, blobs);
@@ -142,8 +137,7 @@ at::Tensor read_quantized(Reader& in, IncomingBlobs& blobs) {
     if (!scales.is_contiguous() || !zero_points.is_contiguous()) {
       throw ProtocolError("the scales of a quantized tensor have gaps");
     }
-    tensor =
-        at::_empty_per_channel_affine_quantized(sizes, scales, zero_points, axis, at::dtype(dtype));
+    tensor = empty_per_channel_quantized(sizes, dtype, scales, zero_points, axis);
   }
   elements.view().copy(static_cast<char*>(tensor.data_ptr()), elements.size());
   return tensor;
@@ -163,7 +157,7 @@ at::Tensor read_nested(Reader& in, IncomingBlobs& blobs) {
     part = read_dense(in, blobs);
     if (!part.is_contiguous()) throw ProtocolError("a part of a nested tensor has gaps");
   }
-  return at::_nested_tensor_from_tensor_list(parts, dtype);
+  return from_nested_parts(parts, dtype);
 }
 
 at::Tensor read_mkldnn(Reader& in, IncomingBlobs& blobs) {
@@ -176,7 +170,7 @@ at::Tensor read_mkldnn(Reader& in, IncomingBlobs& blobs) {
 at::Tensor plain_copy_of(const at::Tensor& subclass) {
   const c10::AutoGradMode no_grad(false);
   at::Tensor copy = subclass.clone();
-  if (copy.unsafeGetTensorImpl()->is_python_dispatch()) {
+  if (has_python_dispatch(copy)) {
     throw Error("cannot send the gradient of a tensor subclass that has __torch_dispatch__");
   }
   return copy;
@@ -259,7 +253,7 @@ at::Tensor read_form(Form form, Reader& in, IncomingBlobs& blobs, c10::Device de
 
 void write_tensor(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs,
                   const DeviceMap& devices) {
-  if (tensor.defined() && tensor.unsafeGetTensorImpl()->is_python_dispatch()) {
+  if (tensor.defined() && has_python_dispatch(tensor)) {
     at::Tensor copy = plain_copy_of(tensor);
     write_tensor(copy, out, blobs, devices);
     blobs.temporaries.push_back(std::move(copy));

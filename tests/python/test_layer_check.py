@@ -44,6 +44,32 @@ def test_a_wrong_include_is_named(tmp_path, folder, header):
     assert output == f"{folder}/b.h:2: {folder} may not include {header}\n"
 
 
+@pytest.mark.parametrize(
+    ("code", "name"),
+    [
+        ("tensor.unsafeGetTensorImpl();", "unsafeGetTensorImpl"),
+        ("at::_sparse_coo_tensor_unsafe(a);", "at::_sparse_coo_tensor_unsafe"),
+        ("tensor._values();", "_values"),
+        ("tensor->_values();", "_values"),
+        ("using c10::impl::getDeviceGuardImpl;", "c10::impl"),
+        ("torch::autograd::impl::gradient_edge(a);", "autograd::impl"),
+        ('f("//", torch::autograd::Engine::get_default_engine());', "Engine"),
+        ("THPVariable_Wrap(a);", "THPVariable_Wrap"),
+        ("#include <torch/csrc/autograd/engine.h>", "torch/csrc/autograd/engine.h"),
+        ("#include <c10/core/impl/COW.h>", "c10/core/impl/COW.h"),
+    ],
+)
+def test_torchs_private_api_is_refused_outside_torch_internals(tmp_path, code, name):
+    folders = "src/rpc", "src/torch_internals", "python/bindings/torch_internals"
+    output = check(tmp_path, {f"{each}/b.h": f"/*\n*/ \n{code}" for each in folders}, status=1)
+    assert output == f"src/rpc/b.h:3: {name} is private to torch: wrap it in torch_internals\n"
+
+
+def test_public_torch_names_and_private_ones_in_prose_pass(tmp_path):
+    code = '#include <torch/csrc/autograd/edge.h>\nProgressEngine a("GraphTask");  // at::detail'
+    assert check(tmp_path, {"src/rpc/b.h": code}, status=0) == ""
+
+
 def test_a_new_folder_needs_a_place(tmp_path):
     assert "src/new is not in LAYERS" in check(tmp_path, {"src/new/a.h": ""}, status=1)
 

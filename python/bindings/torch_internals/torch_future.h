@@ -14,6 +14,9 @@ namespace gradwire::python {
 
 /// The C++ state inside a `torch.futures.Future`, which is all that `wait_all` and `collect_all`
 /// look at. It hides torch's slowest headers. Needs the GIL, but not to be dropped.
+///
+/// Assumes that the Python class wraps a PythonFutureWrapper, and that torch reads a result only
+/// through `PyObjectHolder::getPyObject`.
 class TorchFuture {
  public:
   explicit TorchFuture(py::handle future);
