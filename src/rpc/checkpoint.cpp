@@ -16,11 +16,11 @@ namespace {
 
 thread_local CheckpointState inherited_checkpoint;
 
-CheckpointPhase phase_in_backward(const RunningNodeInfo& node) {
+CheckpointPhase phase_in_backward() {
   // A forward under inference mode is not recorded, and must not pass for a hook here.
   if (c10::InferenceMode::is_enabled()) return CheckpointPhase::kRecompute;
   if (!c10::GradMode::is_enabled()) return CheckpointPhase::kBackward;
-  const bool reentrant = !has_default_saved_hooks() || node.is_reentrant_checkpoint;
+  const bool reentrant = !has_default_saved_hooks() || is_running_reentrant_checkpoint();
   return reentrant ? CheckpointPhase::kReentrant : CheckpointPhase::kRecompute;
 }
 
@@ -33,7 +33,7 @@ bool is_in_checkpoint_forward() {
 CheckpointState CheckpointState::current() {
   CheckpointState state = inherited_checkpoint;
   if (const std::optional<RunningNodeInfo> node = running_node_info()) {
-    state.phase = phase_in_backward(*node);
+    state.phase = phase_in_backward();
     state.retained = node->retains_graph;
     state.forward_thread = node->forward_thread;
   } else if (is_in_checkpoint_forward()) {

@@ -42,8 +42,12 @@ void reset_thread_modes() {
 std::optional<RunningNodeInfo> running_node_info() {
   const auto node = torch::autograd::get_current_node();
   if (!node) return std::nullopt;
-  return RunningNodeInfo{node->thread_id(), torch::autograd::get_current_graph_task_keep_graph(),
-                         node->name() == "CheckpointFunctionBackward"};
+  return RunningNodeInfo{node->thread_id(), torch::autograd::get_current_graph_task_keep_graph()};
+}
+
+bool is_running_reentrant_checkpoint() {
+  const auto node = torch::autograd::get_current_node();
+  return node && node->name() == "CheckpointFunctionBackward";
 }
 
 uint64_t torch_thread_id() {

@@ -7,9 +7,9 @@
 
 /// torch's thread-local modes, and the node that a thread runs in a backward pass.
 ///
-/// Assumes that a new thread excludes exactly autocast's dispatch keys; that a custom Function's
-/// forward turns forward-mode gradients off, and `no_grad` does not; and that a node keeps the
-/// profiler's id of the thread that made it.
+/// Assumes that a new thread excludes exactly autocast's dispatch keys; that the forward of a
+/// custom Python Function turns forward-mode gradients off, and `no_grad` does not; and that a node
+/// keeps the profiler's id of the thread that made it.
 namespace gradwire {
 
 /// For every type of device.
@@ -35,10 +35,12 @@ struct RunningNodeInfo {
   /// The `torch_thread_id` of the thread that made the node.
   uint64_t forward_thread;
   bool retains_graph;
-  bool is_reentrant_checkpoint;
 };
 /// Empty outside a backward pass.
 std::optional<RunningNodeInfo> running_node_info();
+
+/// Whether that node is a reentrant checkpoint's, going by its class name. May take the GIL.
+bool is_running_reentrant_checkpoint();
 
 /// Never 0.
 uint64_t torch_thread_id();

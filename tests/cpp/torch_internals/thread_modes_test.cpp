@@ -4,7 +4,6 @@
 #include <ATen/ops/ones.h>
 #include <c10/core/InferenceMode.h>
 #include <gtest/gtest.h>
-#include <torch/csrc/autograd/custom_function.h>
 
 #include <future>
 
@@ -17,17 +16,6 @@ template <class Action>
 auto on_new_thread(Action action) {
   return std::async(std::launch::async, action).get();
 }
-
-/// Returns whether its forward counted as that of a custom Function.
-struct ForwardDetector : torch::autograd::Function<ForwardDetector> {
-  static at::Tensor forward(torch::autograd::AutogradContext* /*context*/, const at::Tensor& x) {
-    return x.mul(is_in_custom_function_forward() ? 1 : 0);
-  }
-  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* /*context*/,
-                                                 torch::autograd::variable_list gradients) {
-    return gradients;
-  }
-};
 
 TEST(TorchThreadModes, ANewThreadExcludesExactlyTheKeysOfAutocast) {
   for (const c10::DeviceType type : {c10::kCPU, c10::kCUDA, c10::kPrivateUse1}) {
@@ -58,10 +46,6 @@ TEST(TorchThreadModes, NoGradAndInferenceModeDoNotPassForACustomFunctionsForward
   EXPECT_FALSE(is_in_custom_function_forward());
   const c10::InferenceMode inference;
   EXPECT_FALSE(is_in_custom_function_forward());
-}
-
-TEST(TorchThreadModes, ACustomFunctionsForwardTurnsForwardGradientsOff) {
-  EXPECT_EQ(ForwardDetector::apply(at::ones({}).requires_grad_()).item<float>(), 1);
 }
 
 TEST(TorchThreadModes, ANodeKeepsTheIdOfTheThreadThatMadeIt) {

@@ -206,6 +206,18 @@ def test_a_replay_that_cannot_be_right_is_refused(reentrant):
             total.sum().backward()
 
 
+def test_torch_marks_a_reentrant_checkpoint_as_torch_internals_assumes():
+    in_forward = []
+
+    def region(x):
+        in_forward.append(not torch._C._is_fwd_grad_enabled())
+        return x.sin()
+
+    y = checkpoint(region, torch.ones(1, requires_grad=True), use_reentrant=True)
+    assert in_forward == [True]
+    assert y.grad_fn.name() == "CheckpointFunctionBackward"
+
+
 @job()
 def test_a_gradient_hook_may_make_a_random_call():
     x = torch.ones(SIZE, requires_grad=True)
