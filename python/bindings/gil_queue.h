@@ -1,8 +1,8 @@
 #pragma once
 
 #include <deque>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "rpc/server.h"
 
 namespace gradwire::python {
@@ -18,18 +18,18 @@ class GilQueue {
   void post(RpcServer& server, CallScope scope, Job job);
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
   struct Entry {
     CallScope scope;
     Job job;
   };
 
-  void summon_if_needed(RpcServer& server, Lock lock);
+  /// Posts a `drain` to the pool, unless the queue is empty or one has yet to get the GIL.
+  void request_drain(RpcServer& server);
   void drain(RpcServer& server);
 
-  std::mutex mutex_;  // guards everything below
-  std::deque<Entry> entries_;
-  bool summoned_ = false;  // a thread is on its way to the GIL
+  Mutex mutex_;
+  std::deque<Entry> entries_ GUARDED_BY(mutex_);
+  bool drain_requested_ GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace gradwire::python

@@ -6,6 +6,7 @@
 
 #include <map>
 
+#include "base/mutex.h"
 #include "device/devices.h"
 
 namespace gradwire {
@@ -26,9 +27,9 @@ Copier::Copier(c10::Device device)
     : downloads(new_high_priority_stream(device)), uploads(new_high_priority_stream(device)) {}
 
 Copier& Copier::of(c10::Device device) {
-  static std::mutex mutex;
+  static Mutex mutex;
   static auto& copiers = *new std::map<DeviceId, Copier*>();  // drivers shut down before statics do
-  const std::lock_guard lock(mutex);
+  const MutexLock lock(mutex);
   if (const auto found = copiers.find(id_of(device)); found != copiers.end()) return *found->second;
   require(device);
   at::globalContext().lazyInitDevice(device.type());
@@ -40,7 +41,7 @@ Copier::Buffer::~Buffer() {
   if (!memory_.defined()) return;
   try {
     wait();
-    const std::lock_guard lock(copier_.mutex_);
+    const MutexLock lock(copier_.mutex_);
     if (copier_.idle_.size() < kMostIdleBuffers) copier_.idle_.push_back(std::move(memory_));
   } catch (const std::exception&) {  // ignored: the device has failed, and the copy's user is told
   }
@@ -49,7 +50,7 @@ Copier::Buffer::~Buffer() {
 const at::Tensor& Copier::Buffer::memory() {
   if (memory_.defined()) return memory_;
   {
-    const std::lock_guard lock(copier_.mutex_);
+    const MutexLock lock(copier_.mutex_);
     if (!copier_.idle_.empty()) {
       memory_ = std::move(copier_.idle_.back());
       copier_.idle_.pop_back();

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <mutex>
 #include <optional>
 #include <vector>
 
 #include "base/limits.h"
+#include "base/mutex.h"
 #include "device/streams.h"
 
 namespace gradwire {
@@ -50,8 +50,8 @@ class Copier {
  private:
   explicit Copier(c10::Device device);
 
-  std::mutex mutex_;
-  std::vector<at::Tensor> idle_;  // guarded by `mutex_`
+  Mutex mutex_;
+  std::vector<at::Tensor> idle_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <future>
+#include <mutex>
 #include <thread>
 
 #include "torch_internals/dense_tensors.h"
@@ -151,11 +152,12 @@ void StreamSync::take(const Tensors& tensors) {
     streams.push_back(taker);
   }
   const auto is_new = [this](c10::Stream stream) {
+    mutex_.assume_held();
     return std::ranges::find(made_, stream, &StreamEvent::stream) == made_.end() &&
            std::ranges::find(takers_, stream) == takers_.end();
   };
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     std::erase_if(streams, std::not_fn(is_new));
   }
   if (streams.empty()) return;
@@ -163,7 +165,7 @@ void StreamSync::take(const Tensors& tensors) {
     for (const at::Tensor& tensor : tensors()) record_current_stream(tensor);
   } catch (const std::exception&) {  // ignored: an opaque value's memory is its user's concern
   }
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   takers_.insert(takers_.end(), streams.begin(), streams.end());
 }
 

@@ -6,10 +6,10 @@
 #include <c10/core/Stream.h>
 
 #include <functional>
-#include <mutex>
 #include <optional>
 #include <vector>
 
+#include "base/mutex.h"
 #include "torch_internals/accelerators.h"
 
 /// Orders accelerator work between threads, by events and never by waiting for a whole device.
@@ -78,8 +78,8 @@ class StreamSync {
 
  private:
   std::vector<StreamEvent> made_;
-  std::mutex mutex_;
-  std::vector<c10::Stream> takers_;  // guarded by `mutex_`
+  Mutex mutex_;
+  std::vector<c10::Stream> takers_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire

@@ -60,7 +60,7 @@ OptimizerCoordinator::OptimizerCoordinator(const ShardClient& client,
       sent_(std::make_shared<std::vector<Record>>(layout_->groups)) {}
 
 std::shared_ptr<const OptimizerLayout> OptimizerCoordinator::layout() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return layout_;
 }
 
@@ -110,7 +110,7 @@ OptimizerCoordinator::AddedGroups OptimizerCoordinator::add_groups(
              AfterTotalFailure::kConsistent);
 
   edit_sent_options([&](std::vector<Record>& sent) { sent.resize(partition.layout.groups); });
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   layout_ = std::make_shared<OptimizerLayout>(std::move(partition.layout));
   return added;
 }
@@ -161,7 +161,7 @@ void OptimizerCoordinator::create_shards(Partition& partition, size_t old_shards
 }
 
 std::vector<Record> OptimizerCoordinator::sent_options() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return *sent_;
 }
 
@@ -175,14 +175,14 @@ void OptimizerCoordinator::set_sent_options(size_t first_group, std::vector<Reco
 void OptimizerCoordinator::edit_sent_options(
     const std::function<void(std::vector<Record>&)>& edit) {
   std::shared_ptr<const std::vector<Record>> old;  // dropped after the lock: it may hold tensors
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   auto edited = std::make_shared<std::vector<Record>>(*sent_);
   edit(*edited);
   old = std::exchange(sent_, std::move(edited));
 }
 
 OptionChanges OptimizerCoordinator::changed_options(const std::vector<Record>& options) const {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const std::shared_ptr<const std::vector<Record>> sent = sent_;
   lock.unlock();
   if (options.size() != sent->size()) {
@@ -345,7 +345,7 @@ std::vector<Record> OptimizerCoordinator::load(const OptimizerState& state) {
     }
   }
   set_sent_options(0, std::vector<Record>(options.size()));
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   inconsistency_.reset();
   return options;
 }
@@ -359,7 +359,7 @@ std::vector<Value> OptimizerCoordinator::update_all(std::string_view operation,
   try {
     calls->wait();
   } catch (...) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (operation == "step") {
       interrupted_.push_back(std::move(calls));
     } else if (!inconsistency_) {  // the caller's own view of the groups has stayed behind
@@ -396,7 +396,7 @@ void OptimizerCoordinator::note_outcome(const ShardCalls& calls, std::string_vie
                     worker}
           : Failure{.message = inconsistency_message(activity, concat("failed on '", worker, "'"))};
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!inconsistency_) inconsistency_ = failure;
   }
   // The shards refuse too, for the sake of other handles. One that has not answered would not now.
@@ -415,26 +415,28 @@ void OptimizerCoordinator::note_outcome(const ShardCalls& calls, std::string_vie
 
 /// Every operation begins with this. It could otherwise overtake a step on some owners only.
 void OptimizerCoordinator::finish_interrupted_steps() {
-  std::unique_lock lock(mutex_);
-  while (!interrupted_.empty()) {
-    std::unique_ptr<ShardCalls> last = std::move(interrupted_.back());
-    interrupted_.pop_back();
-    lock.unlock();
+  for (;;) {
+    std::unique_ptr<ShardCalls> last;
+    {
+      const MutexLock lock(mutex_);
+      if (interrupted_.empty()) return;
+      last = std::move(interrupted_.back());
+      interrupted_.pop_back();
+    }
     try {
       last->wait();
     } catch (...) {
-      lock.lock();
+      const MutexLock lock(mutex_);
       interrupted_.push_back(std::move(last));
       throw;
     }
-    note_outcome(*std::exchange(last, nullptr), "step", AfterTotalFailure::kConsistent);
-    lock.lock();
+    note_outcome(*last, "step", AfterTotalFailure::kConsistent);
   }
 }
 
 void OptimizerCoordinator::check_consistent() {
   finish_interrupted_steps();
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const std::optional<Failure> failure = inconsistency_;
   lock.unlock();
   if (failure) references().env().embedder.raise(*failure);

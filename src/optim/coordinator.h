@@ -2,11 +2,11 @@
 
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "base/mutex.h"
 #include "optim/partition.h"
 
 namespace gradwire {
@@ -102,14 +102,14 @@ class OptimizerCoordinator {
   const ShardClient client_;
   const std::shared_ptr<const OptimizerSpec> spec_;
 
-  mutable std::mutex mutex_;  // guards everything below
-  std::shared_ptr<const OptimizerLayout> layout_;
+  mutable Mutex mutex_;
+  std::shared_ptr<const OptimizerLayout> layout_ GUARDED_BY(mutex_);
   /// Replaced whole, so that no tensor is compared or dropped under the lock.
-  std::shared_ptr<const std::vector<Record>> sent_;
+  std::shared_ptr<const std::vector<Record>> sent_ GUARDED_BY(mutex_);
   /// Steps whose wait was interrupted, so that their outcome is not known yet.
-  std::vector<std::unique_ptr<ShardCalls>> interrupted_;
+  std::vector<std::unique_ptr<ShardCalls>> interrupted_ GUARDED_BY(mutex_);
   /// What steps raise while the shards may disagree.
-  std::optional<Failure> inconsistency_;
+  std::optional<Failure> inconsistency_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire

@@ -2,8 +2,7 @@
 
 #include <c10/core/GradMode.h>
 
-#include <mutex>
-
+#include "base/mutex.h"
 #include "base/text.h"
 #include "optim/embedder_objects.h"
 #include "optim/libtorch_records.h"
@@ -47,7 +46,7 @@ class LibtorchShard final : public OptimizerShard {
   explicit LibtorchShard(const Algorithm& algorithm) : algorithm_(algorithm) {}
 
   std::vector<at::Tensor> parameters() override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return parameters_;
   }
 
@@ -56,7 +55,7 @@ class LibtorchShard final : public OptimizerShard {
     if (references == group.end()) throw Error("a parameter group lacks 'params'");
     const std::vector<at::Tensor> added = parameters_in(references->second);
     groups_.push_back(make_group(added, group));
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     parameters_.insert(parameters_.end(), added.begin(), added.end());
   }
 
@@ -101,8 +100,8 @@ class LibtorchShard final : public OptimizerShard {
   /// its Adagrad makes no state for such a group. Guarded by the lock of StepExecutor::step.
   std::vector<Group> groups_;
 
-  std::mutex mutex_;
-  std::vector<at::Tensor> parameters_;  // guarded by `mutex_`
+  Mutex mutex_;
+  std::vector<at::Tensor> parameters_ GUARDED_BY(mutex_);
 };
 
 OptimizerState LibtorchShard::state() {

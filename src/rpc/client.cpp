@@ -107,7 +107,7 @@ void RpcClient::send_from_device(const Call& call, OutgoingMessage outgoing) {
     });
   };
   const auto is_abandoned = [=, this] {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto found = pending_.find(number);
     return found != pending_.end() && found->second.call->done().is_set() &&
            found->second.call->request.service != Request::Service::kCreate;
@@ -124,7 +124,7 @@ void RpcClient::send_from_device(const Call& call, OutgoingMessage outgoing) {
 bool RpcClient::register_call(const std::shared_ptr<Call>& call, Job& settled) {
   const TimePoint now = env_.scheduler.now();
   const TimePoint deadline = deadline_after(now, call->timeout);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   // A worker that is leaving still serves itself, since its functions may need that to finish.
   const bool to_self = call->callee == peers_.self().id;
   if (to_self ? peers_.is_lost(call->callee) : !peers_.takes_calls(call->callee)) return false;
@@ -140,7 +140,7 @@ bool RpcClient::register_call(const std::shared_ptr<Call>& call, Job& settled) {
 }
 
 std::optional<RpcClient::Pending> RpcClient::take(PeerId callee, uint64_t number) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = pending_.find(number);
   if (found == pending_.end() || found->second.call->callee != callee) return std::nullopt;
   Pending taken = std::move(found->second);
@@ -180,7 +180,7 @@ void RpcClient::let_go_of(const Call& call) {
   auto stand_in =
       std::make_shared<Call>(call.number, call.callee, call.request, call.scope, call.timeout);
   stand_in->fail({});
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (const auto found = pending_.find(call.number); found != pending_.end()) {
     found->second.call.swap(stand_in);
   }
@@ -198,7 +198,7 @@ bool RpcClient::cancel_if_unsent(const Call& call) {
   return true;
 }
 
-/// One timer serves all calls, so most calls never touch it. Needs `mutex_`.
+/// One timer serves all calls, so most calls never touch it.
 void RpcClient::arm_timer() {
   if (deadlines_.empty() || deadlines_.begin()->first >= timer_) return;
   timer_ = deadlines_.begin()->first;
@@ -209,7 +209,7 @@ void RpcClient::expire() {
   const TimePoint now = env_.scheduler.now();
   std::vector<std::shared_ptr<Call>> late;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     while (!deadlines_.empty() && deadlines_.begin()->first <= now) {
       Pending& pending = pending_.at(deadlines_.begin()->second);
       deadlines_.erase(std::exchange(pending.deadline, deadlines_.end()));
@@ -234,7 +234,7 @@ Failure RpcClient::timed_out(PeerId worker, Duration timeout, std::string_view a
 void RpcClient::on_lost(PeerId lost) {
   std::vector<uint64_t> numbers;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     for (const auto& [number, pending] : pending_) {
       if (pending.call->callee == lost) numbers.push_back(number);
     }
@@ -247,7 +247,7 @@ void RpcClient::on_lost(PeerId lost) {
 }
 
 bool RpcClient::has_calls_to(PeerId callee) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return std::ranges::any_of(
       pending_, [&](const auto& entry) { return entry.second.call->callee == callee; });
 }
@@ -255,7 +255,7 @@ bool RpcClient::has_calls_to(PeerId callee) {
 std::vector<CallState> RpcClient::oldest(size_t most) {
   std::vector<CallState> calls;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     std::vector<uint64_t> numbers;
     numbers.reserve(pending_.size());
     for (const auto& entry : pending_) numbers.push_back(entry.first);
@@ -276,7 +276,7 @@ std::vector<CallState> RpcClient::oldest(size_t most) {
 }
 
 size_t RpcClient::in_flight() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return pending_.size();
 }
 

@@ -4,10 +4,10 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <unordered_map>
 #include <vector>
 
+#include "base/mutex.h"
 #include "base/unobserved_error.h"
 #include "rpc/flow_control.h"
 #include "rpc/invocation.h"
@@ -88,7 +88,7 @@ class RpcClient {
   void settle(PeerId callee, uint64_t number, const End& end);
   bool fail(Call& call, Failure failure);
   void let_go_of(const Call& call);
-  void arm_timer();
+  void arm_timer() REQUIRES(mutex_);
   void expire();
   void on_lost(PeerId lost);
 
@@ -102,11 +102,11 @@ class RpcClient {
   std::atomic<Duration> default_timeout_;
   std::atomic<uint64_t> next_number_ = 1;
 
-  std::mutex mutex_;  // guards everything below
+  Mutex mutex_;
   /// A call stays here past its timeout, until it is settled.
-  std::unordered_map<uint64_t, Pending> pending_;
-  Deadlines deadlines_;
-  TimePoint timer_ = kNever;
+  std::unordered_map<uint64_t, Pending> pending_ GUARDED_BY(mutex_);
+  Deadlines deadlines_ GUARDED_BY(mutex_);
+  TimePoint timer_ GUARDED_BY(mutex_) = kNever;
 };
 
 }  // namespace gradwire

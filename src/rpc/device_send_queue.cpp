@@ -60,7 +60,7 @@ void DeviceSendQueue::send(PeerId to, OutgoingMessage outgoing, Deliver deliver,
 bool DeviceSendQueue::keep_copy(PendingSend& pending) {
   const size_t size = size_of(pending.outgoing.view());
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (copied_bytes_ + size > limits::kDeviceSendQueueBytes) return false;
     copied_bytes_ += pending.copied_bytes = size;
   }
@@ -83,7 +83,7 @@ bool DeviceSendQueue::keep_copy(PendingSend& pending) {
 void DeviceSendQueue::enqueue(std::shared_ptr<PendingSend> pending) {
   const c10::Stream stream = pending->computed.front().stream();
   const Line line{pending->to, id_of(stream.device()), stream.id()};
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto [entry, added] = lines_.try_emplace(line);
   entry->second.push_back(std::move(pending));
   lock.unlock();
@@ -92,7 +92,7 @@ void DeviceSendQueue::enqueue(std::shared_ptr<PendingSend> pending) {
 
 void DeviceSendQueue::drain(Line line) {
   for (;;) {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     std::deque<std::shared_ptr<PendingSend>>& waiting = lines_.at(line);
     if (waiting.empty()) {
       lines_.erase(line);
@@ -121,7 +121,7 @@ void DeviceSendQueue::post(PendingSend& pending) {
 
 void DeviceSendQueue::release(PendingSend& pending) {
   if (pending.copied_bytes == 0) return;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   copied_bytes_ -= std::exchange(pending.copied_bytes, 0);
 }
 

@@ -4,11 +4,11 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <tuple>
 
 #include "base/environment.h"
+#include "base/mutex.h"
 #include "cluster/work_tracker.h"
 #include "rpc/message_codec.h"
 
@@ -47,10 +47,10 @@ class DeviceSendQueue {
   const MessageCodec& codec_;
   WorkTracker& work_tracker_;
 
-  std::mutex mutex_;  // guards everything below
+  Mutex mutex_;
   /// A line is here while a pool thread drains it.
-  std::map<Line, std::deque<std::shared_ptr<PendingSend>>> lines_;
-  size_t copied_bytes_ = 0;
+  std::map<Line, std::deque<std::shared_ptr<PendingSend>>> lines_ GUARDED_BY(mutex_);
+  size_t copied_bytes_ GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace gradwire

@@ -22,7 +22,7 @@ bool are_same_draws(const DrawRecord& a, const DrawRecord& b) {
 void DrawArchive::store(const Key& key, DrawRecord record) {
   const size_t bytes = bytes_of_record(record);
   Found found{std::make_shared<const DrawRecord>(std::move(record))};
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (const auto known = index_.find(key); known != index_.end()) {
     const Entry& old = *known->second;
     if (!old.replayed &&
@@ -40,7 +40,7 @@ void DrawArchive::store(const Key& key, DrawRecord record) {
 }
 
 DrawArchive::Found DrawArchive::replay(const Key& key, bool retained) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto known = index_.find(key);
   if (known == index_.end()) return {};
   Entry& entry = *known->second;

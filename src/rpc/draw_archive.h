@@ -7,10 +7,10 @@
 #include <list>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "base/ids.h"
+#include "base/mutex.h"
 
 namespace gradwire {
 
@@ -74,13 +74,13 @@ class DrawArchive {
   };
   using Entries = std::list<Entry>;
 
-  void erase(Entries::iterator entry);
+  void erase(Entries::iterator entry) REQUIRES(mutex_);
 
-  std::mutex mutex_;  // guards everything below
-  Entries waiting_;   // these two have the oldest first
-  Entries replayed_;
-  std::map<Key, Entries::iterator> index_;
-  size_t bytes_ = 0;
+  Mutex mutex_;
+  Entries waiting_ GUARDED_BY(mutex_);  // these two have the oldest first
+  Entries replayed_ GUARDED_BY(mutex_);
+  std::map<Key, Entries::iterator> index_ GUARDED_BY(mutex_);
+  size_t bytes_ GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace gradwire

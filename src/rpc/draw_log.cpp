@@ -5,9 +5,11 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <mutex>
 #include <unordered_map>
 #include <utility>
 
+#include "base/mutex.h"
 #include "base/text.h"
 #include "torch_internals/generators.h"
 
@@ -33,8 +35,8 @@ struct ProcessDraws {
   std::atomic<uint64_t> next_id = 1;
   /// Held while a watched random operator runs.
   std::timed_mutex operator_mutex;
-  std::mutex logs_mutex;
-  std::unordered_map<uint64_t, std::weak_ptr<DrawLog>> logs;  // guarded by `logs_mutex`
+  Mutex logs_mutex;
+  std::unordered_map<uint64_t, std::weak_ptr<DrawLog>> logs GUARDED_BY(logs_mutex);
 };
 
 /// Never destroyed, since pool threads may outlive `main`.
@@ -131,23 +133,26 @@ DrawLog::DrawLog(const DrawArchive::Key& key, const CheckpointTag& tag)
                    : process_draws().archive.replay(key, tag.retained)) {}
 
 DrawLog::~DrawLog() {
-  const std::lock_guard lock(process_draws().logs_mutex);
-  process_draws().logs.erase(id_);
+  ProcessDraws& draws = process_draws();
+  const MutexLock lock(draws.logs_mutex);
+  draws.logs.erase(id_);
 }
 
 std::shared_ptr<DrawLog> DrawLog::open(PeerId caller, PeerId callee, GlobalId context,
                                        const CheckpointTag& tag) {
   auto log = std::make_shared<DrawLog>(DrawArchive::Key{caller, callee, context, tag.key}, tag);
-  const std::lock_guard lock(process_draws().logs_mutex);
-  process_draws().logs.emplace(log->id_, log);
+  ProcessDraws& draws = process_draws();
+  const MutexLock lock(draws.logs_mutex);
+  draws.logs.emplace(log->id_, log);
   return log;
 }
 
 std::shared_ptr<DrawLog> DrawLog::find(uint64_t id) {
   if (id == 0) return nullptr;
-  const std::lock_guard lock(process_draws().logs_mutex);
-  const auto found = process_draws().logs.find(id);
-  return found == process_draws().logs.end() ? nullptr : found->second.lock();
+  ProcessDraws& draws = process_draws();
+  const MutexLock lock(draws.logs_mutex);
+  const auto found = draws.logs.find(id);
+  return found == draws.logs.end() ? nullptr : found->second.lock();
 }
 
 uint64_t DrawLog::start_watching() {
@@ -164,7 +169,7 @@ void DrawLog::stop_watching(uint64_t watch) {
 }
 
 NestedCall DrawLog::note_call(const NestedCall& call) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (closed_) return call;
   if (phase_ == CheckpointPhase::kForward) recorded_.calls.push_back(call);
   if (!forward_.record || calls_replayed_ == forward_.record->calls.size()) return call;
@@ -172,13 +177,13 @@ NestedCall DrawLog::note_call(const NestedCall& call) {
 }
 
 void DrawLog::record(Draw draw) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!closed_) recorded_.draws.push_back(std::move(draw));
 }
 
 std::optional<Draw> DrawLog::next_draw(const at::Generator& generator) {
   const c10::Device device = generator.device();
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (closed_) return std::nullopt;
   const char* cause = kOtherDraws;
   if (forward_.record) {
@@ -201,12 +206,12 @@ std::optional<Draw> DrawLog::next_draw(const at::Generator& generator) {
 }
 
 void DrawLog::fail(const char* cause) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (cause_of_failure_ == nullptr) cause_of_failure_ = cause;
 }
 
 std::optional<std::string> DrawLog::close() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!std::exchange(closed_, true) && !(recorded_.draws.empty() && recorded_.calls.empty())) {
     process_draws().archive.store(key_, std::exchange(recorded_, {}));
   }

@@ -3,11 +3,11 @@
 #include <ATen/core/Generator.h>
 
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "base/mutex.h"
 #include "rpc/checkpoint.h"
 #include "rpc/draw_archive.h"
 
@@ -59,14 +59,14 @@ class DrawLog {
   const CheckpointPhase phase_;
   const DrawArchive::Found forward_;
 
-  std::mutex mutex_;  // guards everything below
-  DrawRecord recorded_;
-  size_t draws_replayed_ = 0;
-  size_t calls_replayed_ = 0;
+  Mutex mutex_;
+  DrawRecord recorded_ GUARDED_BY(mutex_);
+  size_t draws_replayed_ GUARDED_BY(mutex_) = 0;
+  size_t calls_replayed_ GUARDED_BY(mutex_) = 0;
   /// Whose generators the function has seeded itself, so that it needs no record.
-  std::vector<c10::Device> seeded_;
-  const char* cause_of_failure_ = nullptr;
-  bool closed_ = false;
+  std::vector<c10::Device> seeded_ GUARDED_BY(mutex_);
+  const char* cause_of_failure_ GUARDED_BY(mutex_) = nullptr;
+  bool closed_ GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace gradwire

@@ -27,7 +27,7 @@ FlowControl::FlowControl(const Environment& env, Peers& peers, const MessageCode
     credit(from, lane, in.get<uint64_t>());
   });
   peers.on_lost([this](PeerId lost) {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     const auto account = accounts_.extract(lost);
     lock.unlock();
   });
@@ -36,7 +36,7 @@ FlowControl::FlowControl(const Environment& env, Peers& peers, const MessageCode
 void FlowControl::send(PeerId to, uint64_t call, const OutgoingMessage& request) {
   const size_t size = size_of(request.view());
   const size_t lane = lane_of(size);
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (peers_.is_lost(to)) return;
   Account& account = accounts_[to];
   Window& window = account.windows[lane];
@@ -73,11 +73,13 @@ void FlowControl::send(PeerId to, uint64_t call, const OutgoingMessage& request)
   env_.timeline.begin({TracePoint::Kind::kHeldBack, to, call});
   accounts_[to].held_bytes += size;
   accounts_[to].windows[lane].held.emplace(call, std::move(held));
-  start_draining(to, lane, lock);  // credit may have come during the copy
+  if (!claim_drain(to, lane)) return;  // credit may have come during the copy
+  lock.unlock();
+  post_drain(to, lane);
 }
 
 bool FlowControl::drop(PeerId to, uint64_t call) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto account = accounts_.find(to);
   if (account == accounts_.end()) return false;
   for (Window& window : account->second.windows) {
@@ -94,7 +96,7 @@ bool FlowControl::drop(PeerId to, uint64_t call) {
 
 void FlowControl::started(PeerId from, size_t size) {
   const size_t lane = lane_of(size);
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (peers_.is_lost(from)) return;
   size_t& owed = accounts_[from].windows[lane].owed;
   owed += size + kOverhead;
@@ -105,25 +107,30 @@ void FlowControl::started(PeerId from, size_t size) {
 }
 
 void FlowControl::credit(PeerId from, size_t lane, size_t amount) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (peers_.is_lost(from)) return;
   size_t& used = accounts_[from].windows[lane].used;
   if (amount > used) throw ProtocolError("credit for what was never sent");
   used -= amount;
-  start_draining(from, lane, lock);
+  if (!claim_drain(from, lane)) return;
+  lock.unlock();
+  post_drain(from, lane);
 }
 
-void FlowControl::start_draining(PeerId to, size_t lane, std::unique_lock<std::mutex>& lock) {
+bool FlowControl::claim_drain(PeerId to, size_t lane) {
   Window& window = accounts_[to].windows[lane];
-  if (window.draining || window.held.empty() || window.used >= kWindowBytes[lane]) return;
+  if (window.draining || window.held.empty() || window.used >= kWindowBytes[lane]) return false;
   window.draining = true;
-  lock.unlock();
+  return true;
+}
+
+void FlowControl::post_drain(PeerId to, size_t lane) {
   env_.scheduler.post(Lane::kPrompt, [this, to, lane] { drain(to, lane); });
 }
 
 void FlowControl::drain(PeerId to, size_t lane) {
   for (;;) {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     const auto account = accounts_.find(to);
     if (account == accounts_.end()) return;
     Window& window = account->second.windows[lane];
@@ -140,7 +147,7 @@ void FlowControl::drain(PeerId to, size_t lane) {
 }
 
 bool FlowControl::is_held_back(PeerId to, uint64_t call) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto account = accounts_.find(to);
   if (account == accounts_.end()) return false;
   return std::ranges::any_of(account->second.windows,
@@ -148,7 +155,7 @@ bool FlowControl::is_held_back(PeerId to, uint64_t call) {
 }
 
 size_t FlowControl::held_back() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   size_t count = 0;
   for (const auto& [peer, account] : accounts_) {
     for (const Window& window : account.windows) count += window.held.size();

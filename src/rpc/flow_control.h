@@ -2,9 +2,9 @@
 
 #include <array>
 #include <map>
-#include <mutex>
 #include <unordered_map>
 
+#include "base/mutex.h"
 #include "cluster/peers.h"
 #include "rpc/message_codec.h"
 
@@ -48,15 +48,17 @@ class FlowControl {
   };
 
   void credit(PeerId from, size_t lane, size_t amount);
-  void start_draining(PeerId to, size_t lane, std::unique_lock<std::mutex>& lock);
+  /// True if the caller must call `post_drain`, once it has released the mutex.
+  bool claim_drain(PeerId to, size_t lane) REQUIRES(mutex_);
+  void post_drain(PeerId to, size_t lane);
   void drain(PeerId to, size_t lane);
 
   const Environment& env_;
   Peers& peers_;
   const MessageCodec& codec_;
 
-  std::mutex mutex_;
-  std::unordered_map<PeerId, Account> accounts_;  // guarded by `mutex_`
+  Mutex mutex_;
+  std::unordered_map<PeerId, Account> accounts_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire

@@ -9,7 +9,7 @@ void InboundCallTable::add(Invocation& invocation, TimePoint now) {
   place.list_ = this;
   place.invocation_ = &invocation;
   place.arrival_ = now;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   place.earlier_ = ends_.earlier_;
   place.later_ = &ends_;
   place.earlier_->later_ = ends_.earlier_ = &place;
@@ -17,14 +17,14 @@ void InboundCallTable::add(Invocation& invocation, TimePoint now) {
 
 void InboundCallTable::Place::leave() {
   if (list_ == nullptr) return;
-  const std::lock_guard lock(list_->mutex_);
+  const MutexLock lock(list_->mutex_);
   earlier_->later_ = later_;
   later_->earlier_ = earlier_;
 }
 
 std::vector<CallState> InboundCallTable::oldest(size_t most) {
   std::vector<CallState> calls;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const Place* at = ends_.later_; at != &ends_ && calls.size() < most; at = at->later_) {
     const Invocation& invocation = *at->invocation_;
     if (invocation.has_ended()) continue;

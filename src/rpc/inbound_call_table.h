@@ -2,9 +2,9 @@
 
 #include <atomic>
 #include <cstddef>
-#include <mutex>
 #include <vector>
 
+#include "base/mutex.h"
 #include "rpc/call_state.h"
 
 namespace gradwire {
@@ -38,8 +38,8 @@ class InboundCallTable {
   std::vector<CallState> oldest(size_t most);
 
  private:
-  std::mutex mutex_;
-  Place ends_;  // closes the ring
+  Mutex mutex_;
+  Place ends_ GUARDED_BY(mutex_);  // closes the ring
 };
 
 }  // namespace gradwire

@@ -26,7 +26,7 @@ OwnedValues::OwnedValues(const Environment& env, Peers& peers) : env_(env), peer
 }
 
 std::shared_ptr<Slot> OwnedValues::begin_creation(GlobalId id, PeerId creator) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   // This worker's own share was added when it made the handle.
   const bool gets_ref = creator != peers_.self().id && !peers_.is_lost(creator);
   if (!gets_ref && !entries_.contains(id)) return std::make_shared<Slot>();
@@ -37,13 +37,13 @@ std::shared_ptr<Slot> OwnedValues::begin_creation(GlobalId id, PeerId creator) {
 }
 
 void OwnedValues::add_first_ref(GlobalId id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   ++entries_[id].refs[peers_.self().id];
 }
 
 void OwnedValues::add_ref(GlobalId id, PeerId holder) {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (holder != peers_.self().id && peers_.is_lost(holder)) return;
     if (const auto entry = entries_.find(id); entry != entries_.end()) {
       ++entry->second.refs[holder];
@@ -58,7 +58,7 @@ void OwnedValues::add_ref(GlobalId id, PeerId holder) {
 }
 
 void OwnedValues::drop_ref(GlobalId id, PeerId holder) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto entry = entries_.find(id);
   if (entry == entries_.end()) return;
   auto& refs = entry->second.refs;
@@ -72,12 +72,12 @@ void OwnedValues::drop_ref(GlobalId id, PeerId holder) {
 }
 
 std::shared_ptr<Slot> OwnedValues::slot(GlobalId id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return entries_.at(id).slot;
 }
 
 void OwnedValues::fail_unless_begun(GlobalId id, const Failure& failure) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto entry = entries_.find(id);
   if (entry == entries_.end() || entry->second.creation_begun) return;
   std::shared_ptr<Slot> slot = entry->second.slot;
@@ -90,7 +90,7 @@ void OwnedValues::on_lost(PeerId lost) {
   std::vector<GlobalId> orphans;
   std::vector<std::shared_ptr<Slot>> freed;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     for (auto each = entries_.begin(); each != entries_.end();) {
       Entry& entry = each->second;
       // Values stay readable through this worker's own handles after it has stopped.
@@ -105,7 +105,7 @@ void OwnedValues::on_lost(PeerId lost) {
 }
 
 size_t OwnedValues::size() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return entries_.size();
 }
 

@@ -2,9 +2,9 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <unordered_map>
 
+#include "base/mutex.h"
 #include "cluster/peers.h"
 #include "rpc/invocation.h"
 
@@ -44,8 +44,8 @@ class OwnedValues {
   const Environment& env_;
   Peers& peers_;
 
-  std::mutex mutex_;
-  std::unordered_map<GlobalId, Entry> entries_;  // guarded by `mutex_`
+  Mutex mutex_;
+  std::unordered_map<GlobalId, Entry> entries_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire

@@ -16,14 +16,14 @@ RefCountBatcher::RefCountBatcher(const Environment& env, Peers& peers, OwnedValu
   peers.handle(MessageType::kRefCountsAck,
                [this](PeerId from, Reader&, Frame&) { on_noted(from); });
   peers.on_lost([this](PeerId lost) {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     const auto queue = queues_.extract(lost);
     lock.unlock();  // before its tokens go
   });
 }
 
 uint64_t RefCountBatcher::add(PeerId owner, GlobalId id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (peers_.is_lost(owner)) return 0;
   OwnerQueue& queue = queues_[owner];
   queue.added.push_back(id);
@@ -31,7 +31,7 @@ uint64_t RefCountBatcher::add(PeerId owner, GlobalId id) {
 }
 
 void RefCountBatcher::flush(PeerId to) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (const auto queue = queues_.find(to); queue != queues_.end()) send(to, queue->second);
 }
 
@@ -44,7 +44,7 @@ void RefCountBatcher::acknowledge(PeerId sender, uint64_t transfer) {
 }
 
 void RefCountBatcher::queue(PeerId to, std::vector<uint64_t> OwnerQueue::*list, uint64_t item) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (peers_.is_lost(to)) return;
   OwnerQueue& queue = queues_[to];
   (queue.*list).push_back(item);
@@ -76,7 +76,7 @@ void RefCountBatcher::on_ref_counts(PeerId from, Reader& in) {
 
 void RefCountBatcher::on_noted(PeerId from) {
   std::vector<std::shared_ptr<void>> tokens;  // dropped after the lock is released
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = queues_.find(from);
   if (found == queues_.end()) return;
   OwnerQueue& queue = found->second;
@@ -87,14 +87,14 @@ void RefCountBatcher::on_noted(PeerId from) {
 }
 
 void RefCountBatcher::keep_until_noted(PeerId owner, uint64_t batch, std::shared_ptr<void> token) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = queues_.find(owner);
   if (found == queues_.end() || found->second.batches_noted >= batch) return;
   found->second.tokens.emplace(batch, std::move(token));
 }
 
 bool RefCountBatcher::is_noted(PeerId owner, uint64_t batch) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = queues_.find(owner);
   return found != queues_.end() && found->second.batches_noted >= batch;
 }

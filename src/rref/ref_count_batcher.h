@@ -3,10 +3,10 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <unordered_map>
 #include <vector>
 
+#include "base/mutex.h"
 #include "cluster/peers.h"
 #include "rref/owned_values.h"
 
@@ -45,7 +45,7 @@ class RefCountBatcher {
   };
 
   void queue(PeerId to, std::vector<uint64_t> OwnerQueue::*list, uint64_t item);
-  void send(PeerId to, OwnerQueue& queue);
+  void send(PeerId to, OwnerQueue& queue) REQUIRES(mutex_);
   void on_ref_counts(PeerId from, Reader& in);
   void on_noted(PeerId from);
 
@@ -54,8 +54,8 @@ class RefCountBatcher {
   OwnedValues& values_;
   const std::function<void(PeerId, uint64_t)> delivered_;
 
-  std::mutex mutex_;  // also held while sending, which keeps the batches in order
-  std::unordered_map<PeerId, OwnerQueue> queues_;  // guarded by `mutex_`
+  Mutex mutex_;  // also held while sending, which keeps the batches in order
+  std::unordered_map<PeerId, OwnerQueue> queues_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire

@@ -44,7 +44,7 @@ References::References(const Environment& env, Peers& peers, MessageCodec& codec
     on_ask_creator(from, in.get<GlobalId>());
   });
   peers.on_lost([this](PeerId lost) {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     const auto transfers = transfers_.extract(lost);
     lock.unlock();
   });
@@ -55,7 +55,7 @@ std::shared_ptr<Reference> References::new_handle(PeerId owner) {
   const GlobalId id = make_id(peers_.self().id, next_number_++);
   auto handle = std::make_shared<Reference>(env_.share(this), id, owner);
   if (handle->is_owner()) values_.add_first_ref(id);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   handles_[id] = handle;
   return handle;
 }
@@ -77,7 +77,7 @@ std::shared_ptr<Reference> References::create(PeerId owner, Request request,
   request.service = Request::Service::kCreate;
   request.subject = id;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     creating_[id] = {handle, handle->is_owner()};
     handle->has_creators_ref_ = true;
   }
@@ -93,7 +93,7 @@ std::shared_ptr<Reference> References::create(PeerId owner, Request request,
 }
 
 void References::end_creation(GlobalId id) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto entry = creating_.extract(id);
   lock.unlock();
   // The owner ignores this if the request did arrive.
@@ -103,7 +103,7 @@ void References::end_creation(GlobalId id) {
 }
 
 void References::on_ask_creator(PeerId owner, GlobalId id) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (const auto entry = creating_.find(id); entry != creating_.end()) {
     entry->second.awaited = true;
     return;
@@ -226,7 +226,7 @@ void References::attach(PeerId to, CallScope /*scope*/, const Payload& payload, 
       reference->creation()->unobserved.mark_observed();  // the receiver will see it
   }
   Transfer pending{payload.references, work_tracker_.begin()};
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!peers_.is_lost(to)) transfers_[to].emplace(transfer, std::move(pending));
 }
 
@@ -235,7 +235,7 @@ void References::withdraw(PeerId to, Reader section) {
 }
 
 void References::end_transfer(PeerId to, uint64_t transfer) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto transfers = transfers_.find(to);
   if (transfers == transfers_.end()) return;
   const auto ended = transfers->second.extract(transfer);
@@ -266,7 +266,7 @@ std::shared_ptr<Reference> References::adopt(GlobalId id, PeerId owner) {
   const bool owned = owner == peers_.self().id;
   // Taken first, so that no thread can find a handle whose entry is not there yet.
   if (owned) values_.add_ref(id, owner);
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   std::shared_ptr<Reference> handle = handles_[id].lock();
   if (!handle) {
     handles_[id] = handle = std::make_shared<Reference>(env_.share(this), id, owner);
@@ -282,7 +282,7 @@ std::shared_ptr<Reference> References::adopt(GlobalId id, PeerId owner) {
 void References::release(const Reference& reference) {
   if (env_.process.inherited()) return;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto entry = handles_.find(reference.id());
     // A new handle may have taken this one's place already, with a share of its own.
     if (entry != handles_.end() && entry->second.expired()) handles_.erase(entry);
@@ -296,7 +296,7 @@ void References::release(const Reference& reference) {
 
 References::Counts References::counts() {
   const size_t values = values_.size();
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   size_t transfers = 0;
   for (const auto& [receiver, pending] : transfers_) transfers += pending.size();
   return {values, handles_.size(), transfers};

@@ -2,10 +2,10 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
 #include <unordered_map>
 #include <vector>
 
+#include "base/mutex.h"
 #include "rpc/client.h"
 #include "rpc/server.h"
 #include "rref/ref_count_batcher.h"
@@ -122,12 +122,12 @@ class References final : private MessageExtension {
   RefCountBatcher batcher_;
   std::atomic<uint64_t> next_number_ = 1;
 
-  /// Guards everything below. Dropping a handle takes it.
-  std::mutex mutex_;
-  std::unordered_map<GlobalId, std::weak_ptr<Reference>> handles_;
-  std::unordered_map<PeerId, std::unordered_map<uint64_t, Transfer>> transfers_;
+  /// Dropping a handle takes this.
+  Mutex mutex_;
+  std::unordered_map<GlobalId, std::weak_ptr<Reference>> handles_ GUARDED_BY(mutex_);
+  std::unordered_map<PeerId, std::unordered_map<uint64_t, Transfer>> transfers_ GUARDED_BY(mutex_);
   /// Held until the owner answers, so that a release never overtakes the creation.
-  std::unordered_map<GlobalId, Creation> creating_;
+  std::unordered_map<GlobalId, Creation> creating_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire

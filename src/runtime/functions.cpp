@@ -7,7 +7,7 @@
 namespace gradwire {
 
 void Functions::define(const std::string& name, detail::Function function) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!functions_.emplace(name, std::move(function)).second) {
     throw Error(concat("the function '", name, "' is defined already"));
   }
@@ -24,7 +24,7 @@ void Functions::run(const std::shared_ptr<Invocation>& invocation) {
 }
 
 const detail::Function& Functions::find(const std::string& name) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (const auto found = functions_.find(name); found != functions_.end()) return found->second;
   std::string known;
   for (const auto& [other, function] : functions_) {

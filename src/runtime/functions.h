@@ -1,9 +1,9 @@
 #pragma once
 
 #include <map>
-#include <mutex>
 #include <string>
 
+#include "base/mutex.h"
 #include "gradwire/detail/box.h"
 #include "rpc/invocation.h"
 
@@ -23,8 +23,8 @@ class Functions final : public Runner {
  private:
   const detail::Function& find(const std::string& name);
 
-  std::mutex mutex_;
-  std::map<std::string, detail::Function> functions_;  // guarded by `mutex_`; never erased
+  Mutex mutex_;
+  std::map<std::string, detail::Function> functions_ GUARDED_BY(mutex_);  // never erased
 };
 
 }  // namespace gradwire

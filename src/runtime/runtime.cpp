@@ -53,7 +53,10 @@ std::shared_ptr<Runtime> Runtime::join(const std::string& name, const Options& o
     rendezvous->keep_to_loopback();
   }
   auto runtime = create(std::move(platform), std::move(embedder), std::move(member_list), options);
-  runtime->store_ = std::move(rendezvous);
+  {
+    const MutexLock lock(runtime->store_mutex_);
+    runtime->store_ = std::move(rendezvous);
+  }
   return runtime;
 }
 
@@ -152,7 +155,7 @@ void Runtime::stop() {
 }
 
 void Runtime::close_store() {
-  const std::lock_guard lock(store_mutex_);
+  const MutexLock lock(store_mutex_);
   store_.reset();
 }
 

@@ -3,10 +3,10 @@
 #include <atomic>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 
 #include "autograd/contexts.h"
+#include "base/mutex.h"
 #include "cluster/barriers.h"
 #include "cluster/dynamic_join.h"
 #include "cluster/dynamic_leave.h"
@@ -91,8 +91,8 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   std::atomic<bool> shutting_down_ = false;
   std::atomic<bool> stopping_ = false;
 
-  std::mutex store_mutex_;
-  std::shared_ptr<void> store_;  // guarded by `store_mutex_`
+  Mutex store_mutex_;
+  std::shared_ptr<void> store_ GUARDED_BY(store_mutex_);
 };
 
 }  // namespace gradwire

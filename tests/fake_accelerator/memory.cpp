@@ -6,10 +6,10 @@
 #include <atomic>
 #include <cstring>
 #include <map>
-#include <mutex>
 #include <set>
 #include <vector>
 
+#include "base/mutex.h"
 #include "queue.h"
 
 namespace fake {
@@ -39,7 +39,7 @@ class DeviceMemory final : public c10::DeviceAllocator {
 
   void recordStream(const c10::DataPtr& pointer, c10::Stream stream) override {
     if (pointer.get_deleter() != give_back) return;
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     auto& block = *static_cast<Block*>(pointer.get_context());
     if (&Queue::of(stream) != block.home) block.users.insert(&Queue::of(stream));
   }
@@ -67,7 +67,7 @@ class DeviceMemory final : public c10::DeviceAllocator {
 
   /// The newest, which is the likeliest to be in use still.
   Block* reuse(Queue& home, size_t size) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     std::vector<Block*>& blocks = free_[{&home, size}];
     const auto found = std::find_if(blocks.rbegin(), blocks.rend(), [](const Block* block) {
       return std::ranges::all_of(block->last_uses,
@@ -82,13 +82,14 @@ class DeviceMemory final : public c10::DeviceAllocator {
 
   static void give_back(void* context) {
     auto* block = static_cast<Block*>(context);
-    const std::lock_guard lock(instance().mutex_);
+    DeviceMemory& memory = instance();
+    const MutexLock lock(memory.mutex_);
     for (Queue* user : std::exchange(block->users, {})) block->last_uses.push_back(user->end());
-    instance().free_[{block->home, block->size}].push_back(block);
+    memory.free_[{block->home, block->size}].push_back(block);
   }
 
-  std::mutex mutex_;  // guards `free_` and all blocks
-  std::map<std::pair<Queue*, size_t>, std::vector<Block*>> free_;
+  Mutex mutex_;  // also guards all blocks
+  std::map<std::pair<Queue*, size_t>, std::vector<Block*>> free_ GUARDED_BY(mutex_);
 };
 
 class PinnedMemory final : public c10::Allocator {
@@ -100,7 +101,7 @@ class PinnedMemory final : public c10::Allocator {
 
   c10::DataPtr allocate(size_t size) override {
     char* data = poisoned(size + 1);
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     starts_by_end_[data + size + 1] = data;
     bytes += static_cast<int64_t>(size);
     return {data, c10::kCPU};
@@ -111,7 +112,7 @@ class PinnedMemory final : public c10::Allocator {
   }
 
   bool contains(const char* address) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto block = starts_by_end_.upper_bound(address);
     return block != starts_by_end_.end() && block->second <= address;
   }
@@ -119,8 +120,8 @@ class PinnedMemory final : public c10::Allocator {
   std::atomic<int64_t> bytes = 0;
 
  private:
-  std::mutex mutex_;
-  std::map<const char*, const char*> starts_by_end_;  // guarded by `mutex_`
+  Mutex mutex_;
+  std::map<const char*, const char*> starts_by_end_ GUARDED_BY(mutex_);
 };
 
 }  // namespace

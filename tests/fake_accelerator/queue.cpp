@@ -10,7 +10,7 @@
 namespace fake {
 namespace {
 
-constexpr auto kLag = std::chrono::milliseconds(250);
+constexpr auto kDelay = std::chrono::milliseconds(250);
 
 thread_local std::array<c10::StreamId, kDevices> current_streams{};
 
@@ -22,51 +22,54 @@ Queue& Queue::of(c10::Stream stream) {
 }
 
 void Queue::push(std::function<void()> kernel) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (pushed_++ == 0) std::thread([this] { run(); }).detach();
-  kernels_.push_back({std::move(kernel), std::chrono::steady_clock::now() + kLag});
+  kernels_.push_back({std::move(kernel), std::chrono::steady_clock::now() + kDelay});
   if (kernels_.size() == 1) changed_.notify_all();
 }
 
 void Queue::push_wait(Position other) {
   if (other.queue == this) return;
   push([other] {
-    std::unique_lock lock(other.queue->mutex_);
+    MutexLock lock(other.queue->mutex_);
     other.queue->hurry(other.count, lock);
   });
 }
 
 Position Queue::end() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return {this, pushed_};
 }
 
 bool Queue::has_reached(uint64_t count) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return finished_ >= count;
 }
 
 void Queue::wait_for(uint64_t count) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   hurry(count, lock);
   TORCH_CHECK(error_.empty(), "a kernel failed: ", std::exchange(error_, {}));
 }
 
-void Queue::hurry(uint64_t count, std::unique_lock<std::mutex>& lock) {
+void Queue::hurry(uint64_t count, MutexLock& lock) {
   if (finished_ >= count) return;
   awaited_ = std::max(awaited_, count);
   changed_.notify_all();
-  changed_.wait(lock, [&] { return finished_ >= count; });
+  while (finished_ < count) changed_.wait(lock);
 }
 
 void Queue::run() {
   const c10::InferenceMode any_tensor_may_change;
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   for (;;) {
-    changed_.wait(lock, [this] { return !kernels_.empty(); });
+    while (kernels_.empty()) changed_.wait(lock);
     Kernel kernel = std::move(kernels_.front());
     kernels_.pop_front();
-    changed_.wait_until(lock, kernel.due, [this] { return awaited_ > finished_; });
+    changed_.wait_until(lock, kernel.due, [this] {
+      mutex_.assume_held();
+      return awaited_ > finished_;
+    });
     lock.unlock();
     std::string error;
     try {

@@ -7,10 +7,14 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
-#include <mutex>
 #include <string>
 
+#include "base/mutex.h"
+
 namespace fake {
+
+using gradwire::Mutex;
+using gradwire::MutexLock;
 
 inline constexpr c10::DeviceType kType = c10::DeviceType::PrivateUse1;
 inline constexpr c10::DeviceIndex kDevices = 2;
@@ -45,16 +49,16 @@ class Queue {
     std::chrono::steady_clock::time_point due;
   };
 
-  void hurry(uint64_t count, std::unique_lock<std::mutex>& lock);
+  void hurry(uint64_t count, MutexLock& lock) REQUIRES(mutex_);
   [[noreturn]] void run();
 
-  std::mutex mutex_;  // guards everything below
+  Mutex mutex_;
   std::condition_variable changed_;
-  std::deque<Kernel> kernels_;
-  uint64_t pushed_ = 0;
-  uint64_t finished_ = 0;
-  uint64_t awaited_ = 0;
-  std::string error_;
+  std::deque<Kernel> kernels_ GUARDED_BY(mutex_);
+  uint64_t pushed_ GUARDED_BY(mutex_) = 0;
+  uint64_t finished_ GUARDED_BY(mutex_) = 0;
+  uint64_t awaited_ GUARDED_BY(mutex_) = 0;
+  std::string error_ GUARDED_BY(mutex_);
 };
 
 /// This thread's.
