@@ -23,7 +23,8 @@ class GRADWIRE_API FutureState {
 
 }  // namespace detail
 
-/// A result that comes later. Copies share it. Thread-safe, and valid after its worker is gone.
+/// A result that comes later. Copies refer to the same result. Thread-safe, and valid after its
+/// worker is gone.
 template <class T>
 class Future {
  public:
@@ -43,7 +44,8 @@ class Future {
     }
   }
 
-  /// Runs `callback(*this)` on a pool thread once this is ready, in the present autograd context.
+  /// Runs `callback(*this)` on a pool thread once this is ready, in the present autograd context
+  /// and autocast settings.
   /// The new future has its result, or what it throws.
   template <class Callback>
   auto then(Callback callback) const {

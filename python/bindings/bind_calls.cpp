@@ -45,7 +45,7 @@ std::shared_ptr<Call> start(Runtime& runtime, py::handle to, py::handle function
 }
 
 /// A handler that forwards the log by calls would get each of their failures to forward in turn.
-void spare_if_logging(Call& call) {
+void silence_if_logging(Call& call) {
   if (PythonEmbedder::is_logging()) call.unobserved.mark_observed();
 }
 
@@ -60,7 +60,7 @@ std::shared_ptr<Completion> call_async(Runtime& runtime, py::handle to, py::hand
                                        py::handle future) {
   Profiled profiled{ProfilerRange::Verb::kAsync};
   std::shared_ptr<Call> call = start(runtime, to, function, args, kwargs, timeout, profiled);
-  spare_if_logging(*call);
+  silence_if_logging(*call);
   return Completion::of(runtime.shared_from_this(), future, std::move(call));
 }
 
@@ -72,7 +72,7 @@ std::shared_ptr<Reference> call_remote(Runtime& runtime, py::handle to, py::hand
                    [&](const auto& reference, PeerId callee, Request request, const auto&... rest) {
                      std::shared_ptr<Reference> created = runtime.references.create(
                          callee, std::move(request), rest..., reference.get());
-                     spare_if_logging(*created->creation());
+                     silence_if_logging(*created->creation());
                      return created;
                    });
 }

@@ -27,38 +27,38 @@ py::object step(Runtime& runtime, int64_t context, const py::iterable& parameter
 
 /// An OptimizerSpec from a `LibtorchTwin`, which also has the user's `spec`.
 ///
-/// The twin is held weakly. A factory often refers to whatever holds the optimizer, and Python's
+/// That object is held weakly. A factory often refers to whatever holds the optimizer, and Python's
 /// collector cannot see a cycle that passes through here.
 class PythonSpec final : public OptimizerSpec {
  public:
-  PythonSpec(References& references, py::handle twin)
+  PythonSpec(References& references, py::handle libtorch_spec)
       : encoder_{references, /*summarize=*/false},
-        twin_(checked(PyWeakref_NewProxy(twin.ptr(), nullptr))) {}
+        libtorch_spec_(checked(PyWeakref_NewProxy(libtorch_spec.ptr(), nullptr))) {}
 
   Value embedder_optimizer() const override {
     const WithGil gil;
-    return encoder_.encode(py::object(twin_.get().attr("spec")));
+    return encoder_.encode(py::object(libtorch_spec_.get().attr("spec")));
   }
 
   std::string algorithm(const std::string& owner) const override {
     const WithGil gil;
-    return call(twin_.get().attr("algorithm"), owner).cast<std::string>();
+    return call(libtorch_spec_.get().attr("algorithm"), owner).cast<std::string>();
   }
 
   Record libtorch_defaults(const std::string& owner) const override {
     const WithGil gil;
-    return encoder_.options(call(twin_.get().attr("defaults"), owner));
+    return encoder_.options(call(libtorch_spec_.get().attr("defaults"), owner));
   }
 
   Record libtorch_options(const std::string& owner, Record options) const override {
     const WithGil gil;
     return encoder_.options(
-        call(twin_.get().attr("options"), owner, to_python_object(to_value(options))));
+        call(libtorch_spec_.get().attr("options"), owner, to_python_object(to_value(options))));
   }
 
  private:
   const OptimizerValueEncoder encoder_;
-  const GilSafeObject twin_;
+  const GilSafeObject libtorch_spec_;
 };
 
 /// Runs a method of the coordinator without the GIL.
@@ -85,7 +85,8 @@ OptimizerValueEncoder encoder_for(const OptimizerCoordinator& self) {
   return {self.references()};
 }
 
-// A ShardLayout's reference, whether it is of the host, and its groups, parameters and identities.
+// A ShardLayout's reference, whether it runs a Python optimizer, and its groups, parameters and
+// identities.
 using ShardParts =
     std::tuple<Value, bool, std::vector<size_t>, std::vector<size_t>, std::vector<int64_t>>;
 
@@ -111,11 +112,11 @@ OptimizerLayout import_layout(References& references, const py::tuple& exported)
   return layout;
 }
 
-std::unique_ptr<OptimizerCoordinator> make_coordinator(Runtime& runtime, py::handle twin,
+std::unique_ptr<OptimizerCoordinator> make_coordinator(Runtime& runtime, py::handle libtorch_spec,
                                                        const py::object& layout) {
   return std::make_unique<OptimizerCoordinator>(
       shard_client(runtime, &python_shard_factory()),
-      std::make_shared<PythonSpec>(runtime.references, twin),
+      std::make_shared<PythonSpec>(runtime.references, libtorch_spec),
       layout.is_none() ? OptimizerLayout() : import_layout(runtime.references, layout));
 }
 

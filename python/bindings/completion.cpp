@@ -37,13 +37,13 @@ std::shared_ptr<Completion> Completion::of(std::shared_ptr<Runtime> runtime, py:
   }
   self->state_->completion = self;
   self->call_->when_done([state = self->state_, events = self->events_] {
-    hand_to_pool(*state);
+    post_to_pool(*state);
     events->wait_is_over.set();
   });
   return self;
 }
 
-void Completion::hand_to_pool(CompletionState& state) {
+void Completion::post_to_pool(CompletionState& state) {
   CompletionState::Holder expected = CompletionState::kNobody;
   if (!state.holder.compare_exchange_strong(expected, CompletionState::kPool)) return;
   const std::shared_ptr<Runtime> runtime = state.completion->runtime_;
@@ -88,7 +88,7 @@ void Completion::wait_and_complete() {
 
 void Completion::stop_completing() {
   state_->holder = CompletionState::kNobody;
-  if (call_->done().is_set()) hand_to_pool(*state_);
+  if (call_->done().is_set()) post_to_pool(*state_);
 }
 
 void Completion::complete() {

@@ -42,13 +42,13 @@ class Completion {
   }
 
  private:
-  /// Who will complete the future. The I/O thread sees only this, which holds nothing of Python's
-  /// that it would have to free.
+  /// The record of which thread will complete the future. The I/O thread sees only this, which
+  /// holds nothing of Python's that it would have to free.
   struct CompletionState {
     enum Holder : uint8_t { kNobody, kWaiter, kPool };
 
     std::atomic<Holder> holder = kNobody;
-    /// Keeps the completion alive. It passes to whoever takes the duty from kNobody.
+    /// Keeps the completion alive. It passes to whoever changes `holder` from kNobody.
     std::shared_ptr<Completion> completion;
   };
 
@@ -58,7 +58,7 @@ class Completion {
     Event wait_is_over;
   };
 
-  static void hand_to_pool(CompletionState& state);
+  static void post_to_pool(CompletionState& state);
   void wait_and_complete();
   void stop_completing();
   void complete();

@@ -13,10 +13,10 @@
 namespace gradwire::python {
 namespace {
 
-OnRead handing_over(StreamSync::Tensors tensors) {
+OnRead sync_on_read(StreamSync::Tensors tensors) {
   auto stream_sync = std::make_shared<StreamSync>();
-  stream_sync->give();
-  return [stream_sync, tensors = std::move(tensors)] { stream_sync->take(tensors); };
+  stream_sync->record();
+  return [stream_sync, tensors = std::move(tensors)] { stream_sync->wait(tensors); };
 }
 
 void check_device_map(const DeviceMap::Names& names) {
@@ -34,7 +34,7 @@ OnRead on_read_of_reply(const Payload& payload) {
   if (tensors.empty()) return nullptr;
   // Unpickling can run kernels. Otherwise the tensors are there for any stream.
   if (payload.format == Payload::Format::kPickle) {
-    return handing_over([tensors = std::move(tensors)] { return tensors; });
+    return sync_on_read([tensors = std::move(tensors)] { return tensors; });
   }
   return [tensors = std::move(tensors)] {
     for (const at::Tensor& tensor : tensors) record_current_stream(tensor);
@@ -43,7 +43,7 @@ OnRead on_read_of_reply(const Payload& payload) {
 
 OnRead on_read_of_value(py::handle value) {
   if (current_streams().empty()) return nullptr;
-  return handing_over([value] { return encode(value).tensors; });
+  return sync_on_read([value] { return encode(value).tensors; });
 }
 
 void start_accelerators(const Payload& payload) {

@@ -12,8 +12,8 @@ namespace gradwire::python {
 
 namespace py = pybind11;
 
-/// Gives a pool thread a Python thread state for its whole life, so that taking the GIL is cheap
-/// and errors survive the way through torch's engine.
+/// The Python thread state that a pool thread keeps for its whole life, so that taking the GIL is
+/// cheap and errors survive the way through torch's engine.
 class PoolThreadState {
  public:
   PoolThreadState();

@@ -7,7 +7,7 @@
 
 namespace gradwire::python {
 
-/// Runs jobs on pool threads, with the GIL. Thread-safe.
+/// A queue of jobs that run on pool threads, with the GIL. Thread-safe.
 ///
 /// Given one job each, the pool would take threads that wait for the GIL for slow ones and add
 /// more, which then pass it round. Here only one thread waits, ready for the next job, so a job

@@ -12,7 +12,7 @@
 namespace gradwire::python {
 namespace {
 
-/// Leaves room for the levels that messages and host objects add.
+/// Leaves room for the levels that messages and embedder objects add.
 constexpr size_t kOptimizerValueNesting = limits::kNesting / 4;
 
 std::optional<Value> scalar_value(PyObject* object) {
@@ -33,7 +33,7 @@ std::optional<Value> scalar_value(PyObject* object) {
   return std::nullopt;
 }
 
-/// The plain twin of an array, or of a subclass of a container. None for other objects.
+/// An array, or a subclass of a container, as a built-in list. None for other objects.
 py::object summary_of(py::handle object) {
   const auto held = py::reinterpret_borrow<py::object>(object);
   if (PyDict_Check(object.ptr())) return checked(PyMapping_Items(object.ptr()));

@@ -10,8 +10,8 @@
 /// GIL.
 namespace gradwire::python {
 
-/// Converts Python objects to Values. What is not plain data of an exact type becomes a host
-/// object.
+/// An encoder from Python objects to Values. What is not built-in data of an exact type becomes an
+/// embedder object.
 struct OptimizerValueEncoder {
   Value encode(py::handle object, size_t depth = 0) const;
 
@@ -23,7 +23,7 @@ struct OptimizerValueEncoder {
   OptimizerState state(const py::tuple& parts) const;
 
   References& references;
-  /// Whether host objects get a summary, for values that are compared.
+  /// Whether embedder objects get a summary, for values that are compared.
   bool summarize = true;
 };
 

@@ -13,7 +13,7 @@
 namespace gradwire::python {
 namespace {
 
-py::handle frame_maker;  // set at import, and never released
+py::handle trampoline;  // set at import, and never released
 
 py::object function_of(const py::object& target, const std::string& name) {
   if (target.is_none()) {
@@ -36,8 +36,8 @@ py::object call_in_frame(py::handle function, py::handle positional,
   if (PyFunction_Check(function.ptr()) || PyMethod_Check(function.ptr())) {
     return call_with(function, positional, keywords);
   }
-  if (keywords) return call(frame_maker, function, positional, keywords);
-  return call(frame_maker, function, positional, py::dict());
+  if (keywords) return call(trampoline, function, positional, keywords);
+  return call(trampoline, function, positional, py::dict());
 }
 
 bool is_asynchronous(py::handle function, py::handle result) {
@@ -46,8 +46,8 @@ bool is_asynchronous(py::handle function, py::handle result) {
   return PyCoro_CheckExact(result.ptr()) || PyObject_HasAttr(function.ptr(), kMark) != 0;
 }
 
-void conclude(const std::shared_ptr<Invocation>& invocation, py::handle function,
-              py::object result) {
+void finish_now_or_later(const std::shared_ptr<Invocation>& invocation, py::handle function,
+                         py::object result) {
   if (is_asynchronous(function, result)) {
     call(hooks().finish_later, result, invocation);
   } else {
@@ -61,7 +61,7 @@ void invoke(const std::shared_ptr<Invocation>& invocation, const py::tuple& part
     function = function_of(parts[0], invocation->request().function);
     const py::tuple positional = parts[1];
     const py::object keywords = parts[2].is_none() ? py::object() : py::dict(parts[2]);
-    conclude(invocation, function, call_in_frame(function, positional, keywords));
+    finish_now_or_later(invocation, function, call_in_frame(function, positional, keywords));
   } catch (const std::exception&) {
     invocation->fail_here(describe(to_exception(std::current_exception()), function));
   }
@@ -133,7 +133,7 @@ void prepare_runners() {
   const char* const source = "lambda __f, __args, __kwargs: __f(*__args, **__kwargs)";
   const py::object code = checked(Py_CompileString(source, "<remote call>", Py_eval_input));
   const py::object globals = py::module_::import("__main__").attr("__dict__");
-  frame_maker = checked(PyEval_EvalCode(code.ptr(), globals.ptr(), globals.ptr())).release();
+  trampoline = checked(PyEval_EvalCode(code.ptr(), globals.ptr(), globals.ptr())).release();
   ThreadReset::before_dropping_function_modes(forget_default_device);
 }
 
@@ -179,7 +179,7 @@ void NamedRunner::run(const std::shared_ptr<Invocation>& invocation) {
   try {
     const py::tuple positional = decode(*std::exchange(arguments, std::nullopt));
     const py::object function = call(hooks().defined_function, to_text(name));
-    conclude(invocation, function, call_in_frame(function, positional));
+    finish_now_or_later(invocation, function, call_in_frame(function, positional));
   } catch (const std::exception&) {
     invocation->fail_here(describe(to_exception(std::current_exception())));
   }

@@ -24,7 +24,7 @@ class PythonRunner final : public Runner {
   void run(const std::shared_ptr<Invocation>& invocation) override;
 };
 
-/// Runs what `rpc.define` has named, and the built-in functions.
+/// The Runner for what `rpc.define` has named, and the built-in functions.
 class NamedRunner final : public Runner {
  public:
   NamedRunner();

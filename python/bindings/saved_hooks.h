@@ -9,7 +9,8 @@ namespace gradwire::python {
 /// A test tensor that is saved through the caller's saved-tensor hooks, as an operator saves one.
 ///
 /// Hooks do not follow a call. That changes no number unless they change what they save, as lossy
-/// compression does. Then the backward pass fails when it reaches the call's result.
+/// compression does. Then the backward pass fails when it reaches the call's result, or `remote`
+/// does.
 class SavedHooksProbe {
  public:
   /// Holds nothing unless this thread records calls under hooks that are not torch's own.

@@ -15,7 +15,8 @@ namespace {
 using message_pack::Extension;
 using message_pack::Packer;
 
-/// Takes only exact built-in types, so that what arrives is what pickle would have given.
+/// A MessagePack encoder for exact built-in types only, so that what arrives is what pickle would
+/// have given.
 class BuiltinEncoder {
  public:
   explicit BuiltinEncoder(Payload& payload) : packer_(payload) {}

@@ -9,7 +9,7 @@
 /// Python values to and from payloads. Everything here needs the GIL, unless it says otherwise.
 namespace gradwire::python {
 
-/// Plain data, tensors and references go as MessagePack, which is several times faster for small
+/// Built-in data, tensors and references go as MessagePack, which is several times faster for small
 /// values. Anything else is pickled, for `reader` or without one for any member.
 Payload encode(py::handle value, std::optional<PeerId> reader = std::nullopt);
 py::object decode(const Payload& payload);
@@ -22,7 +22,7 @@ at::Tensor to_tensor(py::handle value);
 std::vector<at::Tensor> to_tensors(const py::iterable& values);
 py::object from_tensor(const at::Tensor& tensor);
 
-/// Gives up the GIL while it lives, if sending `payload` takes long enough to be worth that.
+/// A guard that releases the GIL if sending `payload` takes long enough to be worth that.
 class WithoutGilIfLarge {
  public:
   explicit WithoutGilIfLarge(const Payload& payload);

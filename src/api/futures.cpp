@@ -40,13 +40,13 @@ class Outcome {
   std::exception_ptr error_;
 };
 
-/// What a callback from `then` returns or throws.
+/// A promise of what a callback from `then` returns or throws.
 struct Continuation : Promise<Outcome> {
   UnobservedError unobserved;
   StreamSync stream_sync;
 };
 
-/// A future over an Promise, which a subclass knows how to read.
+/// A future over a Promise, which a subclass knows how to read.
 template <class Source>
 class Waitable : public FutureState {
  public:
@@ -113,7 +113,7 @@ class CallbackFuture final : public Waitable<Continuation> {
     wait();
     source().unobserved.mark_observed();
     Box result = source().value().get();
-    source().stream_sync.take([&] { return to_payload(result.encode()).tensors; });
+    source().stream_sync.wait([&] { return to_payload(result.encode()).tensors; });
     return result;
   }
 
@@ -132,7 +132,7 @@ std::shared_ptr<FutureState> Waitable<Source>::then(std::function<Box()> callbac
         Outcome outcome([&] {
           const c10::MultiStreamGuard guard(streams);
           Box result = callback();
-          next->stream_sync.give();
+          next->stream_sync.record();
           return result;
         });
         if (outcome.error() && !runtime->peers.is_stopping()) {

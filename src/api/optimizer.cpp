@@ -15,7 +15,7 @@ namespace {
 
 using TorchOptimizer = torch::optim::Optimizer;
 
-std::vector<at::Tensor> stand_ins(size_t count) {
+std::vector<at::Tensor> placeholder_parameters(size_t count) {
   std::vector<at::Tensor> tensors(count);
   for (at::Tensor& each : tensors) each = at::empty({0});
   return tensors;
@@ -53,7 +53,7 @@ struct Optimizer::State {
 
   const Algorithm& algorithm;
   OptimizerCoordinator coordinator;
-  /// Has the groups and their options, with a stand-in for each parameter, and no state.
+  /// Has the groups and their options, with a placeholder for each parameter, and no state.
   std::unique_ptr<TorchOptimizer> prototype;
 
   std::unique_ptr<TorchOptimizer> copy_of_prototype() const {
@@ -101,7 +101,7 @@ size_t Optimizer::add_group(const std::vector<Ref<at::Tensor>>& parameters,
   }
   const size_t count = state_->coordinator.add_groups({group}).kept.front().size();
   auto& groups = state_->prototype->param_groups();
-  groups.emplace_back(stand_ins(count), std::move(own));
+  groups.emplace_back(placeholder_parameters(count), std::move(own));
   return groups.size() - 1;
 }
 

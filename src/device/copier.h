@@ -9,9 +9,9 @@
 
 namespace gradwire {
 
-/// What copies to and from one accelerator need: a stream for each direction, so that they overlap
-/// each other and all computing, and a pool of pinned buffers. Like the device, it belongs to the
-/// process and lives as long. Thread-safe.
+/// The resources for copies to and from one accelerator: a stream for each direction, so that
+/// copies overlap each other and all computing, and a pool of pinned buffers. Like the device, it
+/// belongs to the process and lives as long. Thread-safe.
 class Copier {
  public:
   static constexpr size_t kBufferBytes = limits::kMiB;

@@ -11,7 +11,7 @@
 
 namespace gradwire {
 
-/// Says on which of a receiver's devices a sender's tensors arrive. It is one to one.
+/// A one-to-one map from a sender's devices to those of the receiver on which their tensors arrive.
 class DeviceMap {
  public:
   using Names = std::vector<std::pair<std::string, std::string>>;

@@ -36,7 +36,7 @@ at::Tensor view_of(const c10::Storage& storage, at::ScalarType dtype, int64_t of
       .set_(storage, offset, sizes, strides);
 }
 
-/// From the upload stream's share of the allocator. A block from a stream that computes might still
+/// From the upload stream's pool in the allocator. A block from a stream that computes might still
 /// be in use there, and the copy would have to wait for all that stream's work.
 at::Tensor allocate_bytes(const Copier& copier, size_t size) {
   const c10::StreamGuard guard(copier.uploads);
@@ -44,12 +44,12 @@ at::Tensor allocate_bytes(const Copier& copier, size_t size) {
                    at::dtype(at::kByte).device(copier.uploads.device()));
 }
 
-c10::Storage upload(std::string_view host, c10::Device device) {
+c10::Storage upload(std::string_view source, c10::Device device) {
   Copier& copier = Copier::of(device);
-  const at::Tensor bytes = allocate_bytes(copier, host.size());
+  const at::Tensor bytes = allocate_bytes(copier, source.size());
   Buffers buffers(copier);
-  for (size_t offset = 0; offset < host.size(); offset += kPiece) {
-    const std::string_view piece = host.substr(offset, kPiece);
+  for (size_t offset = 0; offset < source.size(); offset += kPiece) {
+    const std::string_view piece = source.substr(offset, kPiece);
     Copier::Buffer& buffer = buffers.at(offset);
     buffer.wait();
     std::memcpy(buffer.data(), piece.data(), piece.size());

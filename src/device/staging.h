@@ -8,7 +8,7 @@
 /// the device fills or drains one while this thread works on the other.
 namespace gradwire {
 
-/// The elements of an outgoing tensor.
+/// A BlobSource over the elements of an outgoing tensor on an accelerator.
 class DeviceSource final : public BlobSource {
  public:
   /// `size` bytes from the first element of `tensor`.
@@ -32,7 +32,7 @@ Blob allocate_on_device(DeviceId device, size_t size);
 
 /// A tensor on `device` with the bytes of `blob`, which is in host memory or from
 /// `allocate_on_device`. The copy has ended, so any stream may read it. Its memory is kept for this
-/// thread's stream and the home stream.
+/// thread's stream and the default stream.
 at::Tensor place_on_device(Blob blob, c10::Device device, at::ScalarType dtype,
                            c10::IntArrayRef sizes, c10::IntArrayRef strides);
 

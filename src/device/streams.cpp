@@ -32,7 +32,7 @@ std::vector<c10::Stream> side_streams() {
   return streams;
 }
 
-void follow_home(const std::vector<c10::Stream>& sides) {
+void wait_for_defaults(const std::vector<c10::Stream>& sides) {
   for (const c10::Stream side : sides) StreamEvent(default_stream(side.device())).precede(side);
 }
 
@@ -93,7 +93,7 @@ void StreamEvent::wait() const {
 }
 
 void wait_default_streams() {
-  follow_home(side_streams());
+  wait_for_defaults(side_streams());
 }
 
 void join_default_streams() {
@@ -114,7 +114,7 @@ void reset_device_and_streams() noexcept {
       if (!is_capturing(left)) StreamEvent(left).precede(standard);
     }
     if (count > 1) select_first_device(*type);
-  } catch (const std::exception&) {  // ignored: the driver has failed, as its next user will hear
+  } catch (const std::exception&) {  // ignored: the driver has failed, which its next user will see
   }
 }
 
@@ -138,23 +138,24 @@ void record_current_stream(const at::Tensor& tensor) {
   if (is_on_accelerator(tensor)) record_stream(tensor, current_stream(tensor.device()));
 }
 
-void StreamSync::give() {
-  for (const c10::Stream side : side_streams()) made_.emplace_back(side);
+void StreamSync::record() {
+  for (const c10::Stream side : side_streams()) produced_.emplace_back(side);
 }
 
-void StreamSync::take(const Tensors& tensors) {
+void StreamSync::wait(const Tensors& tensors) {
   std::vector<c10::Stream> streams = side_streams();
-  if (streams.empty() && made_.empty()) return;
-  follow_home(streams);  // where the value was made, or where functions may have changed it since
-  for (const StreamEvent& made : made_) {
-    const c10::Stream taker = current_stream(made.stream().device());
-    made.precede(taker);
-    streams.push_back(taker);
+  if (streams.empty() && produced_.empty()) return;
+  wait_for_defaults(
+      streams);  // where the value was made, or where functions may have changed it since
+  for (const StreamEvent& made : produced_) {
+    const c10::Stream consumer = current_stream(made.stream().device());
+    made.precede(consumer);
+    streams.push_back(consumer);
   }
   const auto is_new = [this](c10::Stream stream) {
     mutex_.assume_held();
-    return std::ranges::find(made_, stream, &StreamEvent::stream) == made_.end() &&
-           std::ranges::find(takers_, stream) == takers_.end();
+    return std::ranges::find(produced_, stream, &StreamEvent::stream) == produced_.end() &&
+           std::ranges::find(consumers_, stream) == consumers_.end();
   };
   {
     const MutexLock lock(mutex_);
@@ -166,7 +167,7 @@ void StreamSync::take(const Tensors& tensors) {
   } catch (const std::exception&) {  // ignored: an opaque value's memory is its user's concern
   }
   const MutexLock lock(mutex_);
-  takers_.insert(takers_.end(), streams.begin(), streams.end());
+  consumers_.insert(consumers_.end(), streams.begin(), streams.end());
 }
 
 }  // namespace gradwire

@@ -14,8 +14,8 @@
 
 /// Orders accelerator work between threads, by events and never by waiting for a whole device.
 ///
-/// Functions and other workers' backward passes run on each device's *home* stream, the one that a
-/// thread has until it chooses another: CUDA's default stream. So they see each other's work, and
+/// Functions and other workers' backward passes run on each device's default stream, the one that a
+/// thread has until it chooses another. So they see each other's work, and
 /// only a thread on a *side* stream has anything to do here. Nothing here starts an accelerator.
 namespace gradwire {
 
@@ -29,7 +29,7 @@ inline bool is_on_accelerator(const at::Tensor& tensor) {
 }
 std::vector<at::Tensor> on_accelerators(const std::vector<at::Tensor>& tensors);
 
-/// The work that a stream had been given when this was made.
+/// An event that marks the work that a stream had been given when the event was made.
 class StreamEvent {
  public:
   explicit StreamEvent(c10::Stream stream);
@@ -40,9 +40,9 @@ class StreamEvent {
 
   c10::Stream stream() const { return stream_; }
 
-  /// Makes `other`, of the same device, wait for it. The thread goes on.
+  /// Makes `other`, of the same device, wait for the event. The thread goes on.
   void precede(c10::Stream other) const;
-  /// Makes this thread wait for it.
+  /// Makes this thread wait for the event.
   void wait() const;
 
  private:
@@ -50,12 +50,12 @@ class StreamEvent {
   std::optional<c10::Event> event_;
 };
 
-/// For state that a worker's threads share: this thread's streams wait for what the home streams
-/// have been given so far, and the other way round.
+/// For state that all of a worker's threads use: this thread's streams wait for what the default
+/// streams have been given so far, and the other way round.
 void wait_default_streams();
 void join_default_streams();
 
-/// Puts this thread on the first device and on the home streams, which then wait for the work on
+/// Puts this thread on the first device and on the default streams, which then wait for the work on
 /// the streams that it leaves.
 void reset_device_and_streams() noexcept;
 
@@ -64,22 +64,22 @@ void record_stream(const at::Tensor& tensor, c10::Stream stream);
 /// For this thread's stream on the tensor's device, if it is on an accelerator.
 void record_current_stream(const at::Tensor& tensor);
 
-/// Takes a value from the streams of the thread that made it to those of the threads that use it.
+/// The events that order the streams of a value's consumers after those of its producer.
 class StreamSync {
  public:
   using Tensors = std::function<std::vector<at::Tensor>()>;
 
   /// On the thread that made the value, before any other sees it.
-  void give();
+  void record();
 
-  /// Thread-safe. `tensors` lists those in the value. It is called only for a change of stream,
-  /// once, and may throw if it cannot tell.
-  void take(const Tensors& tensors);
+  /// Makes this thread's streams wait. Thread-safe. `tensors` lists those in the value, is called
+  /// only for a change of stream, once, and may throw if it cannot tell.
+  void wait(const Tensors& tensors);
 
  private:
-  std::vector<StreamEvent> made_;
+  std::vector<StreamEvent> produced_;
   Mutex mutex_;
-  std::vector<c10::Stream> takers_ GUARDED_BY(mutex_);
+  std::vector<c10::Stream> consumers_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire

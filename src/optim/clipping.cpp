@@ -29,7 +29,7 @@ at::Tensor gradient_norms(const std::vector<at::Tensor>& parameters, double norm
                           const std::function<at::Tensor(const at::Tensor&)>& plain_norm) {
   const c10::NoGradGuard no_grad;
   if (parameters.empty()) return at::zeros({0});
-  // Gathered on one device, so that the host waits for it once.
+  // Gathered on one device, so that the CPU waits for the device once.
   const at::Device device = parameters.front().device();
   std::vector<at::Tensor> norms;
   norms.reserve(parameters.size());

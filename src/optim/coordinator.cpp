@@ -402,10 +402,10 @@ void OptimizerCoordinator::note_outcome(const ShardCalls& calls, std::string_vie
   // The shards refuse too, for the sake of other handles. One that has not answered would not now.
   std::vector<ShardRequest> requests;
   for (const ShardLayout& shard : current->shards) {
-    const auto is_silent = [&](size_t i) {
+    const auto has_not_answered = [&](size_t i) {
       return unanswered(i) && calls.owner_name(i) == owner_name(shard);
     };
-    if (std::ranges::none_of(failed, is_silent)) {
+    if (std::ranges::none_of(failed, has_not_answered)) {
       requests.push_back(request_to(shard, failure.message));
     }
   }

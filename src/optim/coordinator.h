@@ -16,8 +16,8 @@ class OptimizerSpec {
  public:
   virtual ~OptimizerSpec() = default;
 
-  /// A host object for the ShardFactory of the host's language, or nothing if every owner is to
-  /// run libtorch's optimizer.
+  /// An embedder object for the ShardFactory of the embedder's language, or nothing if every owner
+  /// is to run libtorch's optimizer.
   virtual Value embedder_optimizer() const { return {}; }
 
   /// For an owner that runs libtorch's: the Algorithm's name, the defaults of its options, and
@@ -71,8 +71,8 @@ class OptimizerCoordinator {
   /// finite, or nothing if there are none.
   std::optional<bool> unscale(GlobalId context, double factor);
 
-  /// Its groups have the options that the shards report, and those of `options` that they have yet
-  /// to hear. Throws if the shards differ in anything that is saved once for all.
+  /// Its groups have the options that the shards report, and those of `options` that have yet to
+  /// be sent. Throws if the shards differ in anything that is saved once for all.
   OptimizerState state(const std::vector<Record>& options);
 
   /// Returns for each group the options that its shards report. If a shard refuses `state`, none

@@ -5,8 +5,8 @@
 #include "gradwire/value.h"
 #include "rref/references.h"
 
-/// Objects of the host's language inside a Value: an optimizer's class, or an option or a piece of
-/// state that is no plain data. The coordinator passes them on unread.
+/// Objects of the embedder's language inside a Value: an optimizer's class, or an option or a piece
+/// of state that is no plain data. The coordinator passes them on unread.
 ///
 /// Such an object is a list that begins with Bytes, which options and state hold nowhere else. It
 /// is serialized only when it leaves its worker, so a local shard gets the object itself.
@@ -29,7 +29,7 @@ Value serialize_embedder_objects(Value value);
 /// `value` with a copy on the CPU of each tensor, safe from changes in place.
 Value snapshot(Value value);
 
-/// How `same_value` treats host objects that have no summary.
+/// How `same_value` treats embedder objects that have no summary.
 enum class OpaqueObjects : uint8_t {
   /// Local ones by their identity, and serialized ones by their bytes and tensors.
   kCompare,

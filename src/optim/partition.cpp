@@ -7,7 +7,7 @@
 namespace gradwire {
 namespace {
 
-/// What one owner is asked about its new parameters, and what it answers.
+/// The query to one owner about its new parameters, with the answer.
 struct OwnerQuery {
   Value::List references = {};
   std::vector<int64_t> identities = {};

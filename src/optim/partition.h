@@ -16,11 +16,11 @@ struct ParameterGroup {
   Value::List names = {};
 };
 
-/// Which of an optimizer's groups and parameters one shard has.
+/// The indices of one shard's groups and parameters in the whole optimizer.
 struct ShardLayout {
   /// The shard, or one of its parameters until it has been created.
   std::shared_ptr<Reference> reference;
-  /// Whether it runs an optimizer class of the host's language, and not libtorch's.
+  /// Whether it runs an optimizer class of the embedder's language, and not libtorch's.
   bool of_embedder = false;
   /// For each of its groups and parameters, the index in the whole optimizer.
   std::vector<size_t> groups = {};
@@ -55,7 +55,7 @@ class InvalidArgument : public Error {
 };
 
 /// Asks the owners which references are to the same tensor, and changes nothing anywhere. Shards
-/// are of the host's language if `prefer_embedder` is set and their owner can run it.
+/// are of the embedder's language if `prefer_embedder` is set and their owner can run it.
 Partition partition_by_owner(const ShardClient& client, OptimizerLayout layout,
                              const std::vector<ParameterGroup>& groups, bool prefer_embedder);
 

@@ -42,7 +42,7 @@ class OptimizerShard : public OwnedObject {
   std::string inconsistency;
 };
 
-/// Makes the shards of one language. Thread-safe.
+/// A factory for the shards of one language. Thread-safe.
 class ShardFactory {
  public:
   struct Created {
@@ -59,7 +59,7 @@ class ShardFactory {
   virtual std::vector<int64_t> identify(const Value& references) const = 0;
 
   /// Throws unless several instances of `optimizer`, each over some parameters, step as one over
-  /// all does. The flags tell whether instances share a group, and whether one starts late.
+  /// all does. The flags tell whether a group is split over instances, and whether one starts late.
   virtual void check_separable(const Value& optimizer, const std::vector<Record>& groups,
                                bool splits_group, bool starts_late) const = 0;
 

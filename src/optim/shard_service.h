@@ -19,7 +19,7 @@ struct ShardService {
 
   References& references;
   StepExecutor& step_executor;
-  /// Makes shards with the optimizer classes of the host's language. Null on a C++ worker.
+  /// Makes shards with the optimizer classes of the embedder's language. Null on a C++ worker.
   const ShardFactory* embedder_factory;
 };
 

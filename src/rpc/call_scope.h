@@ -10,7 +10,7 @@
 
 namespace gradwire {
 
-/// What a call inherits from the thread that makes it.
+/// The thread-local state that a call inherits from the thread that makes it.
 struct CallScope {
   /// The autograd context, or 0.
   GlobalId context = 0;
@@ -42,8 +42,8 @@ struct CallScope {
   static uint32_t exchange_depth(uint32_t depth);
 };
 
-/// Puts this thread into a scope, and back. A caller's grad mode counts only inside a context:
-/// outside one, programs expect their functions to run with gradients, as in PyTorch.
+/// A guard that puts this thread into a CallScope. A caller's grad mode counts only inside a
+/// context: outside one, programs expect their functions to run with gradients, as in PyTorch.
 class CallScopeGuard {
  public:
   explicit CallScopeGuard(const CallScope& scope);

@@ -5,7 +5,7 @@
 
 namespace gradwire {
 
-/// Shows in traces and in torch's profiler that this thread waits for the future of a call.
+/// A span in traces and in torch's profiler, for this thread's wait for the future of a call.
 class CallWait {
  public:
   CallWait(const Environment& env, Peers& peers, const Call& call)

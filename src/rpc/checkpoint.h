@@ -27,7 +27,7 @@ enum class CheckpointPhase : uint8_t {
   kReentrant,
 };
 
-/// What a request says of the checkpoint that it is made in.
+/// The part of a request that names the checkpoint that it is made in.
 struct CheckpointTag {
   CheckpointPhase phase = CheckpointPhase::kNone;
   /// The backward pass retains its graph, so the region may be recomputed again.
@@ -61,7 +61,7 @@ struct CheckpointState {
   CheckpointTag tag_call(PeerId callee, std::string_view function) const;
 };
 
-/// Makes this thread inherit `state`, and watches its random operators if that has a log.
+/// A guard that makes this thread inherit `state`, and watches its random operators for the log.
 class CheckpointGuard {
  public:
   explicit CheckpointGuard(const CheckpointState& state);

@@ -100,7 +100,7 @@ OutgoingMessage RpcClient::pack(const Call& call, const Payload& arguments) {
 void RpcClient::send_from_device(const Call& call, OutgoingMessage outgoing) {
   const PeerId to = call.callee;
   const uint64_t number = call.number;
-  const auto give_up = [=, this](const std::string& reason) {
+  const auto fail_unsent = [=, this](const std::string& reason) {
     settle(to, number, [&](Call& unsent) {
       if (unsent.done().is_set()) return;
       fail(unsent, {.message = concat(unsent.request.describe(), " could not be sent: ", reason)});
@@ -117,7 +117,7 @@ void RpcClient::send_from_device(const Call& call, OutgoingMessage outgoing) {
     codec_.withdraw(to, ready.head, ready.payload_offset);
     settle(to, number, [](Call&) {});
   };
-  send_queue_.send(to, std::move(outgoing), deliver, give_up);
+  send_queue_.send(to, std::move(outgoing), deliver, fail_unsent);
 }
 
 /// False if the callee is gone.
@@ -171,18 +171,18 @@ bool RpcClient::fail(Call& call, Failure failure) {
 }
 
 void RpcClient::abandon(const std::shared_ptr<Call>& call, Failure failure) {
-  if (fail(*call, std::move(failure)) && !cancel_if_unsent(*call)) let_go_of(*call);
+  if (fail(*call, std::move(failure)) && !cancel_if_unsent(*call)) replace_with_placeholder(*call);
 }
 
-/// Leaves a stand-in to wait for the callee's answer, which may never come, so that the failure of
-/// `call` is logged as soon as its users have dropped it unread.
-void RpcClient::let_go_of(const Call& call) {
-  auto stand_in =
+/// Leaves a placeholder to wait for the callee's answer, which may never come, so that the failure
+/// of `call` is logged as soon as its users have dropped it unread.
+void RpcClient::replace_with_placeholder(const Call& call) {
+  auto placeholder =
       std::make_shared<Call>(call.number, call.callee, call.request, call.scope, call.timeout);
-  stand_in->fail({});
+  placeholder->fail({});
   const MutexLock lock(mutex_);
   if (const auto found = pending_.find(call.number); found != pending_.end()) {
-    found->second.call.swap(stand_in);
+    found->second.call.swap(placeholder);
   }
 }
 

@@ -29,7 +29,7 @@ class Call : public Promise<IncomingMessage> {
   const Request request;
   const CallScope scope;
   const Duration timeout;
-  /// Whoever raises this call's failure, or passes it on, tells this.
+  /// Marked by whoever raises this call's failure or passes it on.
   UnobservedError unobserved;
 };
 
@@ -87,7 +87,7 @@ class RpcClient {
   template <class End>
   void settle(PeerId callee, uint64_t number, const End& end);
   bool fail(Call& call, Failure failure);
-  void let_go_of(const Call& call);
+  void replace_with_placeholder(const Call& call);
   void arm_timer() REQUIRES(mutex_);
   void expire();
   void on_lost(PeerId lost);

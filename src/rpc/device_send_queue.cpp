@@ -82,20 +82,20 @@ bool DeviceSendQueue::keep_copy(PendingSend& pending) {
 
 void DeviceSendQueue::enqueue(std::shared_ptr<PendingSend> pending) {
   const c10::Stream stream = pending->computed.front().stream();
-  const Line line{pending->to, id_of(stream.device()), stream.id()};
+  const QueueKey key{pending->to, id_of(stream.device()), stream.id()};
   MutexLock lock(mutex_);
-  const auto [entry, added] = lines_.try_emplace(line);
+  const auto [entry, added] = queues_.try_emplace(key);
   entry->second.push_back(std::move(pending));
   lock.unlock();
-  if (added) env_.scheduler.post(Lane::kPrompt, [this, line] { drain(line); });
+  if (added) env_.scheduler.post(Lane::kPrompt, [this, key] { drain(key); });
 }
 
-void DeviceSendQueue::drain(Line line) {
+void DeviceSendQueue::drain(QueueKey key) {
   for (;;) {
     MutexLock lock(mutex_);
-    std::deque<std::shared_ptr<PendingSend>>& waiting = lines_.at(line);
+    std::deque<std::shared_ptr<PendingSend>>& waiting = queues_.at(key);
     if (waiting.empty()) {
-      lines_.erase(line);
+      queues_.erase(key);
       return;
     }
     const std::shared_ptr<PendingSend> pending = std::move(waiting.front());

@@ -14,7 +14,7 @@
 
 namespace gradwire {
 
-/// Sends the messages that have tensors on an accelerator, once those have been computed.
+/// A queue of outgoing messages whose tensors an accelerator is still computing.
 ///
 /// If the sender's streams are still busy, the message waits here as a copy, which those streams
 /// make, and the sender goes on. It has blobs, so the protocol lets others overtake it.
@@ -34,12 +34,12 @@ class DeviceSendQueue {
 
  private:
   struct PendingSend;
-  /// Letters wait in line only behind those for the same worker and from the same stream.
-  using Line = std::tuple<PeerId, DeviceId, c10::StreamId>;
+  /// A message waits only behind those for the same worker and from the same stream.
+  using QueueKey = std::tuple<PeerId, DeviceId, c10::StreamId>;
 
   bool keep_copy(PendingSend& pending);
   void enqueue(std::shared_ptr<PendingSend> pending);
-  void drain(Line line);
+  void drain(QueueKey key);
   void post(PendingSend& pending);
   void release(PendingSend& pending);
 
@@ -48,8 +48,8 @@ class DeviceSendQueue {
   WorkTracker& work_tracker_;
 
   Mutex mutex_;
-  /// A line is here while a pool thread drains it.
-  std::map<Line, std::deque<std::shared_ptr<PendingSend>>> lines_ GUARDED_BY(mutex_);
+  /// A queue is here while a pool thread drains it.
+  std::map<QueueKey, std::deque<std::shared_ptr<PendingSend>>> queues_ GUARDED_BY(mutex_);
   size_t copied_bytes_ GUARDED_BY(mutex_) = 0;
 };
 

@@ -32,7 +32,7 @@ struct NestedCall {
   uint64_t key = 0;
 };
 
-/// All that it takes to repeat the random numbers of one call.
+/// The draws and nested calls of one call, from which its random numbers can be repeated.
 struct DrawRecord {
   std::vector<Draw> draws;
   std::vector<NestedCall> calls;

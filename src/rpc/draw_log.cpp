@@ -60,8 +60,8 @@ void load_state(at::Generator generator, const at::Tensor& state) {
 
 }  // namespace
 
-/// Spans one random operator of a watched thread. torch only logs what its observers throw, so a
-/// failure is left in the DrawLog.
+/// The observer's context for one random operator of a watched thread. torch only logs what its
+/// observers throw, so a failure is left in the DrawLog.
 class DrawLog::OperatorRun final : public at::ObserverContext {
  public:
   OperatorRun(std::shared_ptr<DrawLog> log, at::Generator generator)

@@ -13,14 +13,14 @@
 
 namespace gradwire {
 
-/// Records or replays the random draws of one call that is served for a checkpoint.
+/// A log that records or replays the random draws of one call that is served for a checkpoint.
 ///
 /// In the checkpoint's forward, the function draws from the default generators as any other does,
 /// and the generator's state before each random operator is recorded. In the recomputation, each
 /// operator runs from its recorded state, and the generator is then put back. Only the call's own
 /// threads are watched, so a function that draws nothing is not affected by those that do.
 ///
-/// The generators belong to the process, so all of its workers share one DrawArchive. Thread-safe.
+/// The generators belong to the process, so all of its workers use one DrawArchive. Thread-safe.
 class DrawLog {
  public:
   /// Use `open`.

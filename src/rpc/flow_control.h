@@ -10,8 +10,8 @@
 
 namespace gradwire {
 
-/// Keeps a fast caller from filling a slow worker's memory, by holding back requests, and nothing
-/// else. Credit returns when a handler starts: at its end, nested calls could deadlock. Small and
+/// Credit-based flow control for requests, which keeps a fast caller from filling a slow worker's
+/// memory. Credit returns when a handler starts: at its end, nested calls could deadlock. Small and
 /// large requests have separate credit, so that small ones do not wait behind large ones.
 /// Thread-safe.
 class FlowControl {

@@ -5,27 +5,28 @@
 namespace gradwire {
 
 void InboundCallTable::add(Invocation& invocation, TimePoint now) {
-  Place& place = invocation.place;
-  place.list_ = this;
-  place.invocation_ = &invocation;
-  place.arrival_ = now;
+  ListNode& node = invocation.list_node;
+  node.list_ = this;
+  node.invocation_ = &invocation;
+  node.arrival_ = now;
   const MutexLock lock(mutex_);
-  place.earlier_ = ends_.earlier_;
-  place.later_ = &ends_;
-  place.earlier_->later_ = ends_.earlier_ = &place;
+  node.previous_ = sentinel_.previous_;
+  node.next_ = &sentinel_;
+  node.previous_->next_ = sentinel_.previous_ = &node;
 }
 
-void InboundCallTable::Place::leave() {
+void InboundCallTable::ListNode::leave() {
   if (list_ == nullptr) return;
   const MutexLock lock(list_->mutex_);
-  earlier_->later_ = later_;
-  later_->earlier_ = earlier_;
+  previous_->next_ = next_;
+  next_->previous_ = previous_;
 }
 
 std::vector<CallState> InboundCallTable::oldest(size_t most) {
   std::vector<CallState> calls;
   const MutexLock lock(mutex_);
-  for (const Place* at = ends_.later_; at != &ends_ && calls.size() < most; at = at->later_) {
+  for (const ListNode* at = sentinel_.next_; at != &sentinel_ && calls.size() < most;
+       at = at->next_) {
     const Invocation& invocation = *at->invocation_;
     if (invocation.has_ended()) continue;
     calls.push_back({invocation.caller(), invocation.number(),

@@ -11,11 +11,11 @@ namespace gradwire {
 
 class Invocation;
 
-/// The requests that have reached this worker and have no answer yet. Thread-safe.
+/// A list of the requests that have reached this worker and have no answer yet. Thread-safe.
 class InboundCallTable {
  public:
-  /// An invocation's place in the list, which spares every call an allocation.
-  class Place {
+  /// An invocation's node in the intrusive list, which spares every call an allocation.
+  class ListNode {
    public:
     void note_started() { started_.store(true, std::memory_order_relaxed); }
     /// The invocation's destructor begins with this.
@@ -28,8 +28,8 @@ class InboundCallTable {
     const Invocation* invocation_ = nullptr;
     TimePoint arrival_;
     std::atomic<bool> started_ = false;
-    Place* earlier_ = this;  // these two are guarded by the list's mutex
-    Place* later_ = this;
+    ListNode* previous_ = this;  // these two are guarded by the list's mutex
+    ListNode* next_ = this;
   };
 
   void add(Invocation& invocation, TimePoint now);
@@ -39,7 +39,7 @@ class InboundCallTable {
 
  private:
   Mutex mutex_;
-  Place ends_ GUARDED_BY(mutex_);  // closes the ring
+  ListNode sentinel_ GUARDED_BY(mutex_);  // closes the ring
 };
 
 }  // namespace gradwire

@@ -67,7 +67,7 @@ Invocation::~Invocation() {
     [[maybe_unused]] const WorkTracker* parents = token_.release();
     return;
   }
-  place.leave();
+  list_node.leave();
   if (!ended_) {
     fail_here(Failure{.message = "the function's future was dropped before it had a result"});
   }
@@ -77,8 +77,8 @@ void Invocation::finish(std::shared_ptr<OwnedObject> result) {
   if (ended_) return;
   try {
     if (keeps_result()) {
-      close_draws();
-      result->stream_sync.give();
+      close_draw_log();
+      result->stream_sync.record();
       slot_->succeed(std::move(result));
       reply({});
     } else {
@@ -92,7 +92,7 @@ void Invocation::finish(std::shared_ptr<OwnedObject> result) {
 void Invocation::reply(const Payload& result) {
   OutgoingMessage outgoing;
   try {
-    close_draws();
+    close_draw_log();
     outgoing = pack(result);
   } catch (const std::exception&) {
     fail_here(std::current_exception());
@@ -111,7 +111,7 @@ void Invocation::reply(const Payload& result) {
   }
 }
 
-void Invocation::close_draws() const {
+void Invocation::close_draw_log() const {
   if (!draws_) return;
   if (const std::optional<std::string> error = draws_->close()) throw Error(*error);
 }

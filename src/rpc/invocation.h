@@ -17,7 +17,7 @@ namespace gradwire {
 
 class DrawLog;
 
-/// A value of the host's language that stays on its worker.
+/// A value of the embedder's language that stays on its worker.
 class OwnedObject {
  public:
   virtual ~OwnedObject() = default;
@@ -27,11 +27,11 @@ class OwnedObject {
   /// For a reader of any language.
   virtual Payload encode_cross_language() const { return encode(); }
 
-  /// Given where the value is kept.
+  /// Recorded by the thread that stores the value.
   StreamSync stream_sync;
   /// Orders this thread's accelerator streams after the work that made the value.
-  void take_over() {
-    stream_sync.take([this] { return encode().tensors; });
+  void sync_streams() {
+    stream_sync.wait([this] { return encode().tensors; });
   }
 };
 
@@ -57,7 +57,7 @@ class Invocation {
   /// Call it at most once.
   Payload take_arguments() { return codec_.open(std::move(incoming_)); }
 
-  /// From now on the outcome goes to `slot`, and the caller only hears that it has.
+  /// From now on the outcome goes to `slot`, and the reply has no value.
   void keep_in(std::shared_ptr<Slot> slot) { slot_ = std::move(slot); }
   bool keeps_result() const { return slot_ != nullptr; }
 
@@ -71,12 +71,12 @@ class Invocation {
   void fail_here(const std::exception_ptr& error) { fail_here(env_->embedder.describe(error)); }
   void fail(const Failure& failure);
 
-  InboundCallTable::Place place;
+  InboundCallTable::ListNode list_node;
   /// The size of the request's frame, for FlowControl.
   size_t request_bytes = 0;
 
  private:
-  void close_draws() const;
+  void close_draw_log() const;
   OutgoingMessage pack(const Payload& result) const;
   void send_from_device(OutgoingMessage outgoing) const;
 
@@ -95,7 +95,7 @@ class Invocation {
   WorkTracker::Token token_;  // passes to the thread that sets `ended_`
 };
 
-/// Runs the functions of one language.
+/// The executor of the functions of one language.
 class Runner {
  public:
   virtual ~Runner() = default;

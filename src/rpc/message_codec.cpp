@@ -59,14 +59,14 @@ void check_size(FrameView frame) {
   }
 }
 
-/// What `pack` appended to a head.
+/// A parser of what `pack` appended to a head.
 struct Layout {
   Layout(std::string_view head, size_t payload_offset)
       : sections(head.substr(payload_offset)),
         scope{sections.get<GlobalId>(), sections.get<bool>(), sections.get<uint32_t>()},
         contents(sections.get_text()) {}
 
-  Reader sections;  // one string for each attachment, once the others have been read
+  Reader sections;  // one string for each extension, once the others have been read
   CallScope scope;
   Reader contents;
 };

@@ -10,8 +10,8 @@
 
 namespace gradwire {
 
-/// Lets a layer above add a section of its own to every message that has a payload.
-/// This is all that calls know of references and gradients.
+/// The interface by which a higher layer adds a section of its own to every message that has a
+/// payload. This is all that calls know of references and gradients.
 class MessageExtension {
  public:
   virtual ~MessageExtension() = default;
@@ -49,7 +49,7 @@ struct IncomingMessage {
   Payload payload;
 };
 
-/// Puts payloads into frames and takes them out, with their attachments. Thread-safe.
+/// The encoder and decoder between payloads and frames, with the extensions' sections. Thread-safe.
 class MessageCodec {
  public:
   /// For the time before the worker starts.

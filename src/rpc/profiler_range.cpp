@@ -13,7 +13,7 @@ namespace {
 constexpr std::array kVerbs = {"rpc_sync", "rpc_async", "remote", "wait", "serve"};
 
 /// Some versions of the profiler put a name into their JSON as it is.
-std::string harmless(std::string_view name) {
+std::string json_safe(std::string_view name) {
   std::string text = printable(name);
   for (char& c : text) {
     if (c == '"' || c == '\\') c = '?';
@@ -30,7 +30,7 @@ ProfilerRange::ProfilerRange(Verb verb, const Request& request, Peers& peers, Pe
   std::string_view callee = peers.member(other).name;
   if (verb == Verb::kServe) std::swap(caller, callee);
   record_ = std::make_unique<at::RecordFunction>(std::move(*callbacks));
-  record_->before(concat(kVerbs.at(static_cast<size_t>(verb)), "#", harmless(request.name()), "(",
+  record_->before(concat(kVerbs.at(static_cast<size_t>(verb)), "#", json_safe(request.name()), "(",
                          caller, " -> ", callee, ")"));
 }
 

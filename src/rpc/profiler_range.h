@@ -12,7 +12,7 @@ struct RecordFunction;
 
 namespace gradwire {
 
-/// Shows its own scope in torch's profiler, if that is recording this thread, under a name like
+/// A range in torch's profiler, if the profiler is recording this thread, with a name like
 /// those of PyTorch's RPC: `rpc_sync#function(caller -> callee)`.
 class ProfilerRange {
  public:

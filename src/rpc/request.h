@@ -11,7 +11,7 @@
 
 namespace gradwire {
 
-/// What a request asks for.
+/// The header of a request.
 struct Request {
   enum class Service : uint8_t {
     /// Run `function` and reply with its result.

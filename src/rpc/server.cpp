@@ -58,7 +58,7 @@ void RpcServer::on_request(PeerId from, Reader& in, Frame& frame) {
     const CallScopeGuard scope(invocation->scope());
     const ParameterLock::Reader reader(env_.parameter_lock, invocation->scope().context,
                                        invocation->caller());
-    invocation->place.note_started();
+    invocation->list_node.note_started();
     const Span span(env_.timeline, {TracePoint::Kind::kRun, invocation->caller(),
                                     invocation->number(), invocation->request().name()});
     const ProfilerRange range(ProfilerRange::Verb::kServe, invocation->request(), peers_,

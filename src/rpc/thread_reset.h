@@ -5,10 +5,11 @@
 
 namespace gradwire {
 
-/// Spans a job that runs users' code, and then gives its pool thread the torch settings of a new
-/// thread: grad and inference mode, autocast, the default device, function and dispatch modes,
-/// saved-tensor hooks, and the accelerator's current device and streams. So what one function
-/// leaves set holds for no later one. The profiler stays, since one call may start it for others.
+/// A guard around a job that runs users' code. Its end gives the pool thread the torch settings of
+/// a new thread: grad and inference mode, autocast, the default device, function and dispatch
+/// modes, saved-tensor hooks, and the accelerator's current device and streams. So what one
+/// function leaves set holds for no later one. The profiler stays, since one call may start it for
+/// others.
 class ThreadReset {
  public:
   ThreadReset(const Environment& env, const Peers& peers);

@@ -7,7 +7,7 @@ namespace {
 
 constexpr std::string_view kCreating = "the creation of a reference's value";
 
-Failure absence(const std::string& owner, bool surely_unsent) {
+Failure missing_value(const std::string& owner, bool surely_unsent) {
   return {surely_unsent ? Failure::Kind::kRemote : Failure::Kind::kLost,
           concat("The value of this reference is missing on worker '", owner, "': ",
                  surely_unsent ? "" : "the worker that passed the reference on was lost first, or ",
@@ -20,14 +20,14 @@ Failure absence(const std::string& owner, bool surely_unsent) {
 OwnedValues::OwnedValues(const Environment& env, Peers& peers) : env_(env), peers_(peers) {
   peers.handle(MessageType::kValueGone, [this](PeerId, Reader& in, Frame&) {
     const auto id = in.get<GlobalId>();
-    fail_unless_begun(id, absence(peers_.self().name, in.get<bool>()));
+    fail_unless_begun(id, missing_value(peers_.self().name, in.get<bool>()));
   });
   peers.on_lost([this](PeerId lost) { on_lost(lost); });
 }
 
 std::shared_ptr<Slot> OwnedValues::begin_creation(GlobalId id, PeerId creator) {
   const MutexLock lock(mutex_);
-  // This worker's own share was added when it made the handle.
+  // This worker's own reference was counted when it made the handle.
   const bool gets_ref = creator != peers_.self().id && !peers_.is_lost(creator);
   if (!gets_ref && !entries_.contains(id)) return std::make_shared<Slot>();
   Entry& entry = entries_[id];
@@ -62,8 +62,8 @@ void OwnedValues::drop_ref(GlobalId id, PeerId holder) {
   const auto entry = entries_.find(id);
   if (entry == entries_.end()) return;
   auto& refs = entry->second.refs;
-  const auto share = refs.find(holder);
-  if (share != refs.end() && --share->second == 0) refs.erase(share);
+  const auto count = refs.find(holder);
+  if (count != refs.end() && --count->second == 0) refs.erase(count);
   if (!refs.empty()) return;
   std::shared_ptr<Slot> slot = std::move(entry->second.slot);
   entries_.erase(entry);

@@ -10,23 +10,24 @@
 
 namespace gradwire {
 
-/// The values that this worker owns, with a count of shares per holder, so that a holder's death
-/// drops just its own. A value is freed with its last share. Thread-safe.
+/// The table of the values that this worker owns, with a reference count per holder, so that a
+/// holder's death drops just its own. A value is freed with its last reference. Thread-safe.
 class OwnedValues {
  public:
   OwnedValues(const Environment& env, Peers& peers);
 
-  /// Notes that the value is being made, and gives `creator` a share. Returns where it goes.
+  /// Notes that the value is being made, and counts a reference for `creator`. Returns where it
+  /// goes.
   std::shared_ptr<Slot> begin_creation(GlobalId id, PeerId creator);
 
-  /// A share can come before the request that creates the value, or after a dead holder took the
-  /// value with it. Only the creator can tell which, so this asks it.
+  /// A reference can come before the request that creates the value, or after a dead holder took
+  /// the value with it. Only the creator can tell which, so this asks the creator.
   void add_ref(GlobalId id, PeerId holder);
   /// For a value whose creation this worker is about to ask of itself.
   void add_first_ref(GlobalId id);
   void drop_ref(GlobalId id, PeerId holder);
 
-  /// The caller must hold a share, and must not drop the slot on the I/O thread.
+  /// The caller must hold a reference, and must not drop the slot on the I/O thread.
   std::shared_ptr<Slot> slot(GlobalId id);
 
   size_t size();

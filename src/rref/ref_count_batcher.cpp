@@ -14,7 +14,7 @@ RefCountBatcher::RefCountBatcher(const Environment& env, Peers& peers, OwnedValu
   peers.handle(MessageType::kRefCounts,
                [this](PeerId from, Reader& in, Frame&) { on_ref_counts(from, in); });
   peers.handle(MessageType::kRefCountsAck,
-               [this](PeerId from, Reader&, Frame&) { on_noted(from); });
+               [this](PeerId from, Reader&, Frame&) { on_confirmed(from); });
   peers.on_lost([this](PeerId lost) {
     MutexLock lock(mutex_);
     const auto queue = queues_.extract(lost);
@@ -65,7 +65,7 @@ void RefCountBatcher::send(PeerId to, OwnerQueue& queue) {
                       .put(std::exchange(queue.acknowledged, {})));
 }
 
-/// Adds come first, since a batch may add and drop the same share.
+/// Adds come first, since a batch may add and drop the same reference.
 void RefCountBatcher::on_ref_counts(PeerId from, Reader& in) {
   const auto added = in.get_list<GlobalId>();
   for (const GlobalId id : added) values_.add_ref(id, from);
@@ -74,29 +74,30 @@ void RefCountBatcher::on_ref_counts(PeerId from, Reader& in) {
   for (const uint64_t transfer : in.get_list<uint64_t>()) delivered_(from, transfer);
 }
 
-void RefCountBatcher::on_noted(PeerId from) {
+void RefCountBatcher::on_confirmed(PeerId from) {
   std::vector<std::shared_ptr<void>> tokens;  // dropped after the lock is released
   const MutexLock lock(mutex_);
   const auto found = queues_.find(from);
   if (found == queues_.end()) return;
   OwnerQueue& queue = found->second;
-  ++queue.batches_noted;
-  while (!queue.tokens.empty() && queue.tokens.begin()->first <= queue.batches_noted) {
+  ++queue.batches_confirmed;
+  while (!queue.tokens.empty() && queue.tokens.begin()->first <= queue.batches_confirmed) {
     tokens.push_back(std::move(queue.tokens.extract(queue.tokens.begin()).mapped()));
   }
 }
 
-void RefCountBatcher::keep_until_noted(PeerId owner, uint64_t batch, std::shared_ptr<void> token) {
+void RefCountBatcher::keep_until_confirmed(PeerId owner, uint64_t batch,
+                                           std::shared_ptr<void> token) {
   const MutexLock lock(mutex_);
   const auto found = queues_.find(owner);
-  if (found == queues_.end() || found->second.batches_noted >= batch) return;
+  if (found == queues_.end() || found->second.batches_confirmed >= batch) return;
   found->second.tokens.emplace(batch, std::move(token));
 }
 
-bool RefCountBatcher::is_noted(PeerId owner, uint64_t batch) {
+bool RefCountBatcher::is_confirmed(PeerId owner, uint64_t batch) {
   const MutexLock lock(mutex_);
   const auto found = queues_.find(owner);
-  return found != queues_.end() && found->second.batches_noted >= batch;
+  return found != queues_.end() && found->second.batches_confirmed >= batch;
 }
 
 }  // namespace gradwire

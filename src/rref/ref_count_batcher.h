@@ -12,15 +12,17 @@
 
 namespace gradwire {
 
-/// Tells owners of the shares that this worker takes and drops, and senders that they may let go,
-/// in batches. Batches to one peer stay in order. Thread-safe; never for this worker itself.
+/// A batching sender of this worker's reference count changes to owners, and of acknowledgements of
+/// transfers to senders. Batches to one peer stay in order. Thread-safe; never for this worker
+/// itself.
 class RefCountBatcher {
  public:
-  /// `delivered` hears that a peer has taken over the references of one of our transfers.
+  /// `delivered` is called when a peer has taken over the references of one of our transfers.
   RefCountBatcher(const Environment& env, Peers& peers, OwnedValues& values,
                   std::function<void(PeerId, uint64_t)> delivered);
 
-  /// Queues a share for the next `flush`. Returns the batch to give to the last two methods.
+  /// Queues an added reference for the next `flush`. Returns the batch to give to the last two
+  /// methods.
   uint64_t add(PeerId owner, GlobalId id);
   void flush(PeerId to);
 
@@ -28,9 +30,9 @@ class RefCountBatcher {
   void drop(PeerId owner, GlobalId id);
   void acknowledge(PeerId sender, uint64_t transfer);
 
-  /// Keeps `token` until the owner has noted that batch, or is lost.
-  void keep_until_noted(PeerId owner, uint64_t batch, std::shared_ptr<void> token);
-  bool is_noted(PeerId owner, uint64_t batch);
+  /// Keeps `token` until the owner has confirmed that batch, or is lost.
+  void keep_until_confirmed(PeerId owner, uint64_t batch, std::shared_ptr<void> token);
+  bool is_confirmed(PeerId owner, uint64_t batch);
 
  private:
   struct OwnerQueue {
@@ -38,16 +40,16 @@ class RefCountBatcher {
     std::vector<GlobalId> dropped;
     std::vector<uint64_t> acknowledged;
     bool timer_set = false;
-    /// Only batches that add shares are counted and answered.
+    /// Only batches that add references are counted and answered.
     uint64_t batches_sent = 0;
-    uint64_t batches_noted = 0;
+    uint64_t batches_confirmed = 0;
     std::multimap<uint64_t, std::shared_ptr<void>> tokens;
   };
 
   void queue(PeerId to, std::vector<uint64_t> OwnerQueue::*list, uint64_t item);
   void send(PeerId to, OwnerQueue& queue) REQUIRES(mutex_);
   void on_ref_counts(PeerId from, Reader& in);
-  void on_noted(PeerId from);
+  void on_confirmed(PeerId from);
 
   const Environment& env_;
   Peers& peers_;

@@ -41,7 +41,7 @@ References::References(const Environment& env, Peers& peers, MessageCodec& codec
   server.serve(Request::Service::kFetch,
                [this](const auto& invocation) { serve_fetch(invocation); });
   peers.handle(MessageType::kQueryCreator, [this](PeerId from, Reader& in, Frame&) {
-    on_ask_creator(from, in.get<GlobalId>());
+    on_query_creator(from, in.get<GlobalId>());
   });
   peers.on_lost([this](PeerId lost) {
     MutexLock lock(mutex_);
@@ -63,7 +63,7 @@ std::shared_ptr<Reference> References::new_handle(PeerId owner) {
 std::shared_ptr<Reference> References::make(std::shared_ptr<OwnedObject> value) {
   const PeerId self = peers_.self().id;
   std::shared_ptr<Reference> handle = new_handle(self);
-  value->stream_sync.give();
+  value->stream_sync.record();
   values_.begin_creation(handle->id(), self)->succeed(std::move(value));
   return handle;
 }
@@ -102,7 +102,7 @@ void References::end_creation(GlobalId id) {
   }
 }
 
-void References::on_ask_creator(PeerId owner, GlobalId id) {
+void References::on_query_creator(PeerId owner, GlobalId id) {
   MutexLock lock(mutex_);
   if (const auto entry = creating_.find(id); entry != creating_.end()) {
     entry->second.awaited = true;
@@ -111,7 +111,7 @@ void References::on_ask_creator(PeerId owner, GlobalId id) {
   const auto known = handles_.find(id);
   const std::shared_ptr<Reference> handle =
       known == handles_.end() ? nullptr : known->second.lock();
-  // Had the request arrived, that share would have kept the value.
+  // Had the request arrived, that reference would have kept the value.
   const bool unsent = handle && handle->has_creators_ref_;
   lock.unlock();
   peers_.send(owner, message(MessageType::kValueGone).put(id).put(unsent));
@@ -122,13 +122,13 @@ std::shared_ptr<Call> References::use(const std::shared_ptr<Reference>& referenc
   env_.refuse_if_inherited();
   const std::shared_ptr<Call>& creation = reference->creation();
   // After a timeout the value may exist by now, so asking could still succeed.
-  const bool doomed = creation && creation->done().is_set() && creation->failure();
-  // The last argument of `start` keeps the share until the owner has answered.
+  const bool creation_failed = creation && creation->done().is_set() && creation->failure();
+  // The last argument of `start` keeps the reference until the owner has answered.
   std::shared_ptr<Call> call =
-      doomed ? std::make_shared<Call>(0, reference->owner(), std::move(request),
-                                      CallScope::current(), Duration::zero())
-             : client_.start(reference->owner(), std::move(request), arguments, timeout,
-                             [reference] {});
+      creation_failed ? std::make_shared<Call>(0, reference->owner(), std::move(request),
+                                               CallScope::current(), Duration::zero())
+                      : client_.start(reference->owner(), std::move(request), arguments, timeout,
+                                      [reference] {});
   fail_with_creation(*reference, call);
   return call;
 }
@@ -155,7 +155,7 @@ void References::serve_fetch(const std::shared_ptr<Invocation>& invocation) {
     const std::shared_ptr<Slot> ready = slot(*handle);
     if (ready->failure()) return invocation->fail(*ready->failure());
     try {
-      ready->value()->take_over();
+      ready->value()->sync_streams();
     } catch (const std::exception&) {
       return invocation->fail_here(std::current_exception());
     }
@@ -195,7 +195,7 @@ std::shared_ptr<OwnedObject> References::await_value(const Reference& reference,
     env_.embedder.raise(*creation->failure());
   }
   if (value->failure()) env_.embedder.raise(*value->failure());
-  value->value()->take_over();
+  value->value()->sync_streams();
   return value->value();
 }
 
@@ -206,11 +206,11 @@ bool References::await_confirmation(const Reference& reference) {
     return creation->done().is_set() &&
            (!creation->failure() || creation->failure()->kind == Failure::Kind::kRemote);
   }
-  const auto noted = std::make_shared<Event>();
-  batcher_.keep_until_noted(reference.owner(), reference.batch_,
-                            on_last_drop([noted] { noted->set(); }));
-  env_.scheduler.wait(*noted, deadline_after(env_.scheduler.now(), client_.default_timeout()));
-  return batcher_.is_noted(reference.owner(), reference.batch_);
+  const auto confirmed = std::make_shared<Event>();
+  batcher_.keep_until_confirmed(reference.owner(), reference.batch_,
+                                on_last_drop([confirmed] { confirmed->set(); }));
+  env_.scheduler.wait(*confirmed, deadline_after(env_.scheduler.now(), client_.default_timeout()));
+  return batcher_.is_confirmed(reference.owner(), reference.batch_);
 }
 
 void References::attach(PeerId to, CallScope /*scope*/, const Payload& payload, Writer& section) {
@@ -255,13 +255,13 @@ void References::arrive(PeerId from, CallScope /*scope*/, Reader section, Payloa
     const PeerId owner = peers_.member(section.get<PeerId>()).id;
     const Reference& handle = *payload.references.emplace_back(adopt(id, owner));
     if (handle.batch_ == 0) continue;
-    batcher_.keep_until_noted(owner, handle.batch_, unacknowledged);
+    batcher_.keep_until_confirmed(owner, handle.batch_, unacknowledged);
     owners.insert(owner);
   }
   for (const PeerId owner : owners) batcher_.flush(owner);
 }
 
-/// This worker's handle for `id`; a new one takes a share.
+/// This worker's handle for `id`; a new one is counted by the owner.
 std::shared_ptr<Reference> References::adopt(GlobalId id, PeerId owner) {
   const bool owned = owner == peers_.self().id;
   // Taken first, so that no thread can find a handle whose entry is not there yet.
@@ -284,7 +284,7 @@ void References::release(const Reference& reference) {
   {
     const MutexLock lock(mutex_);
     const auto entry = handles_.find(reference.id());
-    // A new handle may have taken this one's place already, with a share of its own.
+    // A new handle may have taken this one's place already, with a count of its own.
     if (entry != handles_.end() && entry->second.expired()) handles_.erase(entry);
   }
   if (reference.is_owner()) {

@@ -14,7 +14,8 @@ namespace gradwire {
 
 class References;
 
-/// One worker's share in a value. There is one per worker and value, and any thread may drop it.
+/// One worker's counted reference to a value, also called its handle. There is one per worker and
+/// value, and any thread may drop it.
 class Reference {
  public:
   Reference(std::shared_ptr<References> table, GlobalId id, PeerId owner)
@@ -38,15 +39,16 @@ class Reference {
   const GlobalId id_;
   const PeerId owner_;
   // Set before anyone else sees the handle.
-  uint64_t batch_ = 0;  // that told the owner of this share; 0 if none had to
+  uint64_t batch_ = 0;  // that told the owner of this reference; 0 if none had to
   std::shared_ptr<Call> creation_;
   bool has_creators_ref_ = false;  // guarded by the table's mutex
 };
 
-/// Makes references, and carries them in messages. Thread-safe.
+/// A worker's table of references, which also carries them in messages. Thread-safe.
 ///
-/// A receiver takes its share over its own link to the owner, and the sender keeps its handle until
-/// the receiver says that the owner has noted it. So a value lives while any live worker holds it.
+/// A receiver registers its reference over its own link to the owner, and the sender keeps its
+/// handle until the receiver says that the owner has confirmed that. So a value lives while any
+/// live worker holds it.
 class References final : private MessageExtension {
  public:
   References(const Environment& env, Peers& peers, MessageCodec& codec, RpcClient& client,
@@ -73,7 +75,7 @@ class References final : private MessageExtension {
   /// On the owner: waits for the value. Raises through the Embedder if there is none in time.
   std::shared_ptr<OwnedObject> await_value(const Reference& reference, Duration timeout);
 
-  /// Whether the owner knows of this worker's share. Waits if it has just been told.
+  /// Whether the owner has counted this worker's reference. Waits if it has just been told.
   bool await_confirmation(const Reference& reference);
 
   const Environment& env() const { return env_; }
@@ -89,14 +91,14 @@ class References final : private MessageExtension {
  private:
   friend class Reference;
   /// The handles in a message that its receiver has not taken over yet. It counts as work, since a
-  /// worker that left now could take a value's last share with it.
+  /// worker that left now could take a value's last reference with it.
   struct Transfer {
     std::vector<std::shared_ptr<Reference>> handles;
     WorkTracker::Token token;
   };
   struct Creation {
     std::shared_ptr<Reference> handle;
-    /// The owner has a share, and so must hear if the request is never sent.
+    /// The owner has counted a reference, and so must be told if the request is never sent.
     bool awaited;
   };
 
@@ -111,7 +113,7 @@ class References final : private MessageExtension {
   void end_creation(GlobalId id);
   void fail_with_creation(const Reference& needed, const std::shared_ptr<Call>& call);
   void serve_fetch(const std::shared_ptr<Invocation>& invocation);
-  void on_ask_creator(PeerId owner, GlobalId id);
+  void on_query_creator(PeerId owner, GlobalId id);
 
   const Environment& env_;
   Peers& peers_;

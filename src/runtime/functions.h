@@ -9,7 +9,7 @@
 
 namespace gradwire {
 
-/// The C++ functions that a worker offers, by name. Thread-safe.
+/// The registry of the C++ functions that a worker offers, by name. Thread-safe.
 class Functions final : public Runner {
  public:
   void define(const std::string& name, detail::Function function);

@@ -22,7 +22,7 @@ class Platform {
   /// Closes the network to other hosts, before it starts.
   virtual void keep_to_loopback() {}
 
-  /// `owner` owns this machine, and must be kept alive by any job that outlasts `stop`.
+  /// `owner` owns this platform, and must be kept alive by any job that outlasts `stop`.
   virtual void start(std::weak_ptr<void> owner) = 0;
   /// Called after the network has stopped. Leaves behind the jobs that outlast `grace`, unless that
   /// is zero.

@@ -65,8 +65,8 @@ std::shared_ptr<Runtime> Runtime::create(std::unique_ptr<Platform> platform,
                                          const Options& options) {
   std::shared_ptr<Runtime> runtime(
       new Runtime(std::move(platform), std::move(embedder), std::move(member_list), options),
-      [](Runtime* doomed) {
-        if (!doomed->env_.process.inherited()) delete doomed;
+      [](Runtime* unused) {
+        if (!unused->env_.process.inherited()) delete unused;
       });
   runtime->env_.owner = runtime;
   runtime->client.set_device_maps(parse_device_maps(options.device_maps));

@@ -23,7 +23,7 @@ class Observer;
 
 /// All the layers of one worker, under the C++ API and the Python one alike.
 ///
-/// Handles and pool threads share its ownership, so it may stay in memory long after `stop`.
+/// Handles and pool threads own it too, so it may stay in memory long after `stop`.
 /// Whoever made it must call `stop` before letting go.
 class Runtime : public std::enable_shared_from_this<Runtime> {
   // Declared first, since the layers are built on them.
@@ -37,7 +37,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
                                        std::shared_ptr<Embedder> embedder,
                                        std::string program = {});
 
-  /// On any machine, with the workers known. Of `options`, only `rpc_timeout`,
+  /// On any platform, with the workers known. Of `options`, only `rpc_timeout`,
   /// `failure_timeout` and the device maps count.
   static std::shared_ptr<Runtime> create(std::unique_ptr<Platform> platform,
                                          std::shared_ptr<Embedder> embedder, MemberList member_list,

@@ -89,12 +89,13 @@ at::ScalarType read_dtype(Reader& in) {
 
 void write_dense(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs,
                  DeviceId destination) {
-  const bool as_it_lies = tensor.is_non_overlapping_and_dense() && !tensor.is_conj() &&
-                          !tensor.is_neg() && !is_zero_tensor(tensor);
+  const bool is_sent_in_place = tensor.is_non_overlapping_and_dense() && !tensor.is_conj() &&
+                                !tensor.is_neg() && !is_zero_tensor(tensor);
   uint64_t size = extent(tensor.sizes(), tensor.strides(), tensor.element_size());
   check_storage(tensor, size);  // before a copy reads it
-  const at::Tensor& sent = as_it_lies ? tensor : blobs.temporaries.emplace_back(compacted(tensor));
-  if (!as_it_lies) size = extent(sent.sizes(), sent.strides(), sent.element_size());
+  const at::Tensor& sent =
+      is_sent_in_place ? tensor : blobs.temporaries.emplace_back(compacted(tensor));
+  if (!is_sent_in_place) size = extent(sent.sizes(), sent.strides(), sent.element_size());
   out.put(sent.scalar_type());
   write_shape(sent.sizes(), out);
   write_shape(sent.strides(), out);

@@ -28,7 +28,7 @@ enum class Extension : int8_t {
 /// Small enough for malloc's fast path.
 inline constexpr size_t kZoneBytes = 512;
 
-/// Appends to a payload.
+/// A MessagePack writer that appends to a payload.
 class Packer {
  public:
   explicit Packer(Payload& payload) : payload_(payload), sink_{payload.bytes} {}

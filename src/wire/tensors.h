@@ -29,7 +29,7 @@ struct OutgoingBlobs {
 void write_tensor(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs,
                   const DeviceMap& devices = {});
 
-/// Hands out the blobs of a received frame in order.
+/// A cursor over the blobs of a received frame.
 class IncomingBlobs {
  public:
   explicit IncomingBlobs(std::vector<Blob> blobs) : blobs_(std::move(blobs)) {}

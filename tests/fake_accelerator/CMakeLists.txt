@@ -1,5 +1,5 @@
-file(GLOB lag_sources CONFIGURE_DEPENDS *.cpp)
-add_library(fake_accelerator SHARED ${lag_sources})
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_library(fake_accelerator SHARED ${sources})
 target_include_directories(fake_accelerator INTERFACE "${PROJECT_SOURCE_DIR}/tests")
 target_link_libraries(fake_accelerator PRIVATE Libtorch::core gradwire_internal)
 target_compile_options(fake_accelerator PRIVATE -O0)

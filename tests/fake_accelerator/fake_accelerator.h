@@ -4,9 +4,9 @@
 
 /// An accelerator for tests, "fake:0" and "fake:1", registered through libtorch's PrivateUse1.
 ///
-/// It has CUDA's rules and is as unkind as they allow. Each stream is a thread, which runs CPU
-/// kernels late: when somebody waits for them, or else after a lag. Fresh memory is full of NaNs,
-/// and a freed block is reused at once. So a missing wait gives a wrong value.
+/// It has CUDA's rules and takes every liberty that they allow. Each stream is a thread, which runs
+/// CPU kernels late: when somebody waits for them, or else after a delay. Fresh memory is full of
+/// NaNs, and a freed block is reused at once. So a missing wait gives a wrong value.
 extern "C" {
 #pragma GCC visibility push(default)
 

@@ -97,13 +97,14 @@ void run_later(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const Rehearsal rehearsal = rehearse(op, arguments);
 
   const std::vector<at::Tensor> given = tensors_in(arguments);
-  const std::vector<at::Tensor> stand_ins = tensors_in(rehearsal.arguments);
+  const std::vector<at::Tensor> placeholder_parameters = tensors_in(rehearsal.arguments);
   for (size_t i = 0; i < given.size(); ++i) {
-    if (given[i].sizes() != stand_ins[i].sizes()) given[i].resize_(stand_ins[i].sizes());
+    if (given[i].sizes() != placeholder_parameters[i].sizes())
+      given[i].resize_(placeholder_parameters[i].sizes());
   }
   const Values results = converted(rehearsal.results, [&](const at::Tensor& result) {
     for (size_t i = 0; i < given.size(); ++i) {
-      if (stand_ins[i].is_same(result)) return given[i];
+      if (placeholder_parameters[i].is_same(result)) return given[i];
     }
     return at::empty_strided(result.sizes(), result.strides(), result.options().device(device));
   });

@@ -41,7 +41,7 @@ class DeviceMemory final : public c10::DeviceAllocator {
     if (pointer.get_deleter() != give_back) return;
     const MutexLock lock(mutex_);
     auto& block = *static_cast<Block*>(pointer.get_context());
-    if (&Queue::of(stream) != block.home) block.users.insert(&Queue::of(stream));
+    if (&Queue::of(stream) != block.allocating_queue) block.users.insert(&Queue::of(stream));
   }
 
   void copy_data(void* to, const void* from, size_t size) const override {
@@ -60,15 +60,15 @@ class DeviceMemory final : public c10::DeviceAllocator {
   struct Block {
     char* data;
     size_t size;
-    Queue* home;
+    Queue* allocating_queue;
     std::set<Queue*> users = {};
     std::vector<Position> last_uses = {};
   };
 
   /// The newest, which is the likeliest to be in use still.
-  Block* reuse(Queue& home, size_t size) {
+  Block* reuse(Queue& allocating_queue, size_t size) {
     const MutexLock lock(mutex_);
-    std::vector<Block*>& blocks = free_[{&home, size}];
+    std::vector<Block*>& blocks = free_[{&allocating_queue, size}];
     const auto found = std::find_if(blocks.rbegin(), blocks.rend(), [](const Block* block) {
       return std::ranges::all_of(block->last_uses,
                                  [](Position use) { return use.queue->has_reached(use.count); });
@@ -85,7 +85,7 @@ class DeviceMemory final : public c10::DeviceAllocator {
     DeviceMemory& memory = instance();
     const MutexLock lock(memory.mutex_);
     for (Queue* user : std::exchange(block->users, {})) block->last_uses.push_back(user->end());
-    memory.free_[{block->home, block->size}].push_back(block);
+    memory.free_[{block->allocating_queue, block->size}].push_back(block);
   }
 
   Mutex mutex_;  // also guards all blocks

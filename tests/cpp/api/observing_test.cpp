@@ -65,7 +65,7 @@ TEST_F(Observing, ATraceOutlivesItsWorkerWhoseLossEndsTheOthersRecording) {
   EXPECT_TRUE(contains(written(), "lost: this worker has shut down"));
 }
 
-TEST_F(Observing, AWorkerStopsRecordingWhenItsShareOfMemoryIsFull) {
+TEST_F(Observing, AWorkerStopsRecordingWhenItsTraceBufferIsFull) {
   TraceCollector& collector = runtime_of(a).observer().collector;
   const uint64_t number = collector.begin(kPatience);
   Trace trace(a, path, kPatience);
