@@ -8,6 +8,7 @@
 #include "rpc/profiler_range.h"
 #include "runner.h"
 #include "runtime/builtins.h"
+#include "task_settings.h"
 #include "values.h"
 #include "waits.h"
 
@@ -88,6 +89,8 @@ void bind_calls(py::module_& module, WorkerClass& worker) {
       .def("cancel_if_unsent", &Completion::cancel_if_unsent)
       .def("add_done_callback", add_done_callback)
       .def("then", then);
+
+  py::class_<TaskSettings>(module, "TaskSettings").def(py::init<>()).def("run", &TaskSettings::run);
 
   py::class_<Invocation, std::shared_ptr<Invocation>>(module, "Invocation")
       .def("finish", finish)

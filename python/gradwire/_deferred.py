@@ -50,6 +50,7 @@ class _InScope(Coroutine[Any, Any, Any]):
     def __init__(self, coroutine: Coroutine[Any, Any, Any], scope: native.Scope) -> None:
         self._coroutine = coroutine
         self._scope = scope
+        self._settings = native.TaskSettings()
 
     def send(self, value: Any) -> Any:
         return self._resume(self._coroutine.send, value)
@@ -64,7 +65,7 @@ class _InScope(Coroutine[Any, Any, Any]):
         raise TypeError("only a task can run this coroutine")
 
     def _resume(self, step: Callable[..., Any], *arguments: Any) -> Any:
-        return self._scope.run(self._step, step, arguments)
+        return self._settings.run(self._scope.run, self._step, step, arguments)
 
     def _step(self, step: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         with torch.set_grad_enabled(self._scope.grad_enabled):

@@ -113,7 +113,7 @@ void reset_device_and_streams() noexcept {
       select_stream(standard);
       if (!is_capturing(left)) StreamEvent(left).precede(standard);
     }
-    if (count > 1) select_first_device(*type);
+    if (count > 1) select_device({*type, 0});
   } catch (const std::exception&) {  // ignored: the driver has failed, which its next user will see
   }
 }

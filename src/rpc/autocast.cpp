@@ -74,13 +74,21 @@ AutocastGuard::~AutocastGuard() {
   if (before_) before_->restore_in_full();
 }
 
-void close_autocast_blocks() {
-  // Negative once a generator leaves, in a later call, a block that it entered in an earlier one.
+int open_autocast_blocks() {
   at::autocast::increment_nesting();
-  int open = at::autocast::decrement_nesting();
-  if (open != 0 || !is_autocast_off()) at::autocast::clear_cache();
-  while (open > 0) open = at::autocast::decrement_nesting();
-  while (open < 0) open = at::autocast::increment_nesting();
+  return at::autocast::decrement_nesting();
+}
+
+void set_open_autocast_blocks(int count) {
+  int open = open_autocast_blocks();
+  while (open > count) open = at::autocast::decrement_nesting();
+  while (open < count) open = at::autocast::increment_nesting();
+}
+
+void close_autocast_blocks() {
+  if (open_autocast_blocks() == 0 && is_autocast_off()) return;
+  set_open_autocast_blocks(0);
+  at::autocast::clear_cache();
 }
 
 }  // namespace gradwire

@@ -45,7 +45,12 @@ class AutocastGuard {
   std::optional<Autocast> before_;
 };
 
-/// Sets this thread's count of open autocast blocks to zero, and drops the casts that they cached.
+/// This thread's count of open `torch.autocast` blocks. It is negative once a generator leaves, in
+/// a later call, a block that it entered in an earlier one.
+int open_autocast_blocks();
+void set_open_autocast_blocks(int count);
+
+/// Sets that count to zero, and drops the casts that the blocks cached.
 void close_autocast_blocks();
 
 }  // namespace gradwire

@@ -43,9 +43,12 @@ c10::DeviceIndex device_count(c10::DeviceType type) {
   return c10::impl::hasDeviceGuardImpl(type) ? backend_of(type).deviceCount() : c10::DeviceIndex{0};
 }
 
-void select_first_device(c10::DeviceType type) {
-  const auto& backend = backend_of(type);
-  if (backend.getDevice().index() != 0) backend.uncheckedSetDevice({type, 0});
+c10::Device current_device(c10::DeviceType type) {
+  return backend_of(type).getDevice();
+}
+
+void select_device(c10::Device device) {
+  if (current_device(device.type()) != device) backend_of(device.type()).uncheckedSetDevice(device);
 }
 
 c10::Stream current_stream(c10::Device device) {

@@ -17,8 +17,10 @@ std::optional<c10::DeviceType> accelerator_in_use();
 
 /// 0 for a type without a backend.
 c10::DeviceIndex device_count(c10::DeviceType type);
+/// This thread's.
+c10::Device current_device(c10::DeviceType type);
 /// Unlike a device guard, this makes no CUDA context on a device that the process does not use.
-void select_first_device(c10::DeviceType type);
+void select_device(c10::Device device);
 
 /// This thread's.
 c10::Stream current_stream(c10::Device device);

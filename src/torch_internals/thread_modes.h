@@ -3,6 +3,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 
 /// torch's thread-local modes, and the node that a thread runs in a backward pass.
@@ -29,6 +30,9 @@ bool has_function_modes();
 /// Gives this thread the autograd modes, dispatch keys, Python modes and saved-tensor hooks of a
 /// new thread. Takes the GIL only if there is a Python object to drop.
 void reset_thread_modes();
+
+/// Copies all that `reset_thread_modes` sets. The result sets it on the thread that calls it.
+std::function<void()> save_thread_modes();
 
 /// What a checkpoint needs to know of the node that a thread is running.
 struct RunningNodeInfo {

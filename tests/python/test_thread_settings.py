@@ -1,5 +1,6 @@
 """A function runs on a pool thread as it would on a new Python thread."""
 
+import asyncio
 import functools
 import sys
 import threading
@@ -106,6 +107,30 @@ def test_what_a_callback_leaves_set_holds_for_no_later_one():
     assert_thread_is_reset(
         lambda: in_callback(leave_everything_set), lambda: in_callback(settings_of_thread)
     )
+
+
+async def settings_of_coroutine():
+    return settings()
+
+
+async def leave_everything_set_and_wait(started, resume):
+    leave_everything_set()
+    before = settings()
+    started.open()
+    await asyncio.to_thread(resume.wait)
+    return before, settings(), await asyncio.create_task(settings_of_coroutine())
+
+
+@job()
+def test_what_a_coroutine_sets_holds_for_itself_and_its_tasks_alone():
+    started, resume = Latch(), Latch()
+    waiting = rpc.rpc_async("w1", leave_everything_set_and_wait, (started, resume))
+    started.wait()
+    assert rpc.rpc_sync("w1", settings_of_coroutine) == settings()
+    resume.open()
+    before, after, in_task = waiting.wait()
+    assert before == after == in_task != settings()
+    assert rpc.rpc_sync("w1", settings_of_coroutine) == settings()
 
 
 @job()

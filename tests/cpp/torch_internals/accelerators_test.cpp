@@ -20,7 +20,7 @@ TEST_F(TorchAccelerators, SelectingAStreamLeavesTheCurrentDeviceAlone) {
   select_stream(side);
   EXPECT_EQ(current_stream(first), side);
   EXPECT_EQ(values.to(first.type()).device(), second);
-  select_first_device(first.type());
+  select_device(first);
   EXPECT_EQ(values.to(first.type()).device(), first);
 }
 
