@@ -455,3 +455,27 @@ def test_a_stream_or_device_that_a_function_leaves_set_holds_for_no_later_one():
         (thread, *seen), values = rpc.rpc_sync("w1", read_kept_here)
         assert seen == expected
     assert_is(values, VALUES)
+
+
+async def where_this_coroutine_is():
+    return where_this_thread_is()
+
+
+async def set_a_stream_and_wait(started, resume):
+    leave_a_stream_set()
+    before = where_this_thread_is()
+    started.open()
+    await asyncio.to_thread(resume.wait)
+    return before, where_this_thread_is()
+
+
+@job()
+def test_a_stream_or_device_that_a_coroutine_sets_holds_for_itself_alone():
+    expected = rpc.rpc_sync("w1", where_this_coroutine_is)
+    started, resume = Latch(), Latch()
+    waiting = rpc.rpc_async("w1", set_a_stream_and_wait, (started, resume))
+    started.wait()
+    assert rpc.rpc_sync("w1", where_this_coroutine_is) == expected
+    resume.open()
+    before, after = waiting.wait()
+    assert before == after != expected
