@@ -60,7 +60,7 @@ Value OptimizerValueEncoder::encode(py::handle object, size_t depth) const {
     for (const py::handle item : checked(PySequence_Tuple(raw))) {
       items.push_back(encode(item, depth + 1));
     }
-    return {std::move(items), PyTuple_CheckExact(raw)};
+    return {std::move(items), PyTuple_CheckExact(raw) != 0};
   }
   if (may_descend && PyDict_CheckExact(raw)) {
     Value::Map map;
