@@ -114,8 +114,9 @@ def test_the_callers_modes_apply_to_forward_and_end_with_it(mode, recorded):
     nested = RemoteModule("w2", RemoteModule, ("w1", Modes))
     with autograd.context() if recorded else contextlib.nullcontext(), mode():
         modes, expected = local(batch)
+        uses_cache_of_casts = not torch.is_autocast_enabled("cpu")
         for seen, result in (direct(batch), nested(batch), direct.forward_async(batch).wait()):
-            assert seen == modes
+            assert seen == (*modes[:2], uses_cache_of_casts)
             assert result.requires_grad == expected.requires_grad
             torch.testing.assert_close(result, expected, rtol=0, atol=0)
     assert direct(batch)[0] == local(batch)[0]
