@@ -8,6 +8,7 @@
 #include "rpc/profiler_range.h"
 #include "runner.h"
 #include "runtime/builtins.h"
+#include "task_settings.h"
 #include "values.h"
 #include "waits.h"
 
@@ -45,7 +46,7 @@ std::shared_ptr<Call> start(Runtime& runtime, py::handle to, py::handle function
 }
 
 /// A handler that forwards the log by calls would get each of their failures to forward in turn.
-void spare_if_logging(Call& call) {
+void silence_if_logging(Call& call) {
   if (PythonEmbedder::is_logging()) call.unobserved.mark_observed();
 }
 
@@ -60,18 +61,19 @@ std::shared_ptr<Completion> call_async(Runtime& runtime, py::handle to, py::hand
                                        py::handle future) {
   Profiled profiled{ProfilerRange::Verb::kAsync};
   std::shared_ptr<Call> call = start(runtime, to, function, args, kwargs, timeout, profiled);
-  spare_if_logging(*call);
+  silence_if_logging(*call);
   return Completion::of(runtime.shared_from_this(), future, std::move(call));
 }
 
 std::shared_ptr<Reference> call_remote(Runtime& runtime, py::handle to, py::handle function,
                                        py::handle args, py::handle kwargs, py::handle timeout) {
+  SavedHooksProbe::of_this_thread().check_now();
   Profiled profiled{ProfilerRange::Verb::kRemote};
   return send_call(runtime, to, function, args, kwargs, timeout, profiled,
                    [&](const auto& reference, PeerId callee, Request request, const auto&... rest) {
                      std::shared_ptr<Reference> created = runtime.references.create(
                          callee, std::move(request), rest..., reference.get());
-                     spare_if_logging(*created->creation());
+                     silence_if_logging(*created->creation());
                      return created;
                    });
 }
@@ -87,6 +89,8 @@ void bind_calls(py::module_& module, WorkerClass& worker) {
       .def("cancel_if_unsent", &Completion::cancel_if_unsent)
       .def("add_done_callback", add_done_callback)
       .def("then", then);
+
+  py::class_<TaskSettings>(module, "TaskSettings").def(py::init<>()).def("run", &TaskSettings::run);
 
   py::class_<Invocation, std::shared_ptr<Invocation>>(module, "Invocation")
       .def("finish", finish)

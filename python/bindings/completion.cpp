@@ -25,7 +25,9 @@ std::shared_ptr<Completion> Completion::of(std::shared_ptr<Runtime> runtime, py:
                                            std::shared_ptr<Call> call) {
   auto self = std::make_shared<Completion>(std::move(runtime), future, call->scope);
   self->call_ = std::move(call);
-  self->probe_ = SavedHooksProbe::of_this_thread();
+  if (self->call_->request.service != Request::Service::kCreate) {
+    self->probe_ = SavedHooksProbe::of_this_thread();
+  }
   self->state_ = std::make_shared<CompletionState>();
   if (self->call_->done().is_set() && self->call_->failure()) {
     // This worker may have stopped, and its pool with it.
@@ -35,13 +37,13 @@ std::shared_ptr<Completion> Completion::of(std::shared_ptr<Runtime> runtime, py:
   }
   self->state_->completion = self;
   self->call_->when_done([state = self->state_, events = self->events_] {
-    hand_to_pool(*state);
+    post_to_pool(*state);
     events->wait_is_over.set();
   });
   return self;
 }
 
-void Completion::hand_to_pool(CompletionState& state) {
+void Completion::post_to_pool(CompletionState& state) {
   CompletionState::Holder expected = CompletionState::kNobody;
   if (!state.holder.compare_exchange_strong(expected, CompletionState::kPool)) return;
   const std::shared_ptr<Runtime> runtime = state.completion->runtime_;
@@ -86,7 +88,7 @@ void Completion::wait_and_complete() {
 
 void Completion::stop_completing() {
   state_->holder = CompletionState::kNobody;
-  if (call_->done().is_set()) hand_to_pool(*state_);
+  if (call_->done().is_set()) post_to_pool(*state_);
 }
 
 void Completion::complete() {

@@ -1,13 +1,13 @@
 #pragma once
 
 #include <deque>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "rpc/server.h"
 
 namespace gradwire::python {
 
-/// Runs jobs on pool threads, with the GIL. Thread-safe.
+/// A queue of jobs that run on pool threads, with the GIL. Thread-safe.
 ///
 /// Given one job each, the pool would take threads that wait for the GIL for slow ones and add
 /// more, which then pass it round. Here only one thread waits, ready for the next job, so a job
@@ -18,18 +18,18 @@ class GilQueue {
   void post(RpcServer& server, CallScope scope, Job job);
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
   struct Entry {
     CallScope scope;
     Job job;
   };
 
-  void summon_if_needed(RpcServer& server, Lock lock);
+  /// Posts a `drain` to the pool, unless the queue is empty or one has yet to get the GIL.
+  void request_drain(RpcServer& server);
   void drain(RpcServer& server);
 
-  std::mutex mutex_;  // guards everything below
-  std::deque<Entry> entries_;
-  bool summoned_ = false;  // a thread is on its way to the GIL
+  Mutex mutex_;
+  std::deque<Entry> entries_ GUARDED_BY(mutex_);
+  bool drain_requested_ GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace gradwire::python

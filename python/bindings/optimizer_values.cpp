@@ -1,26 +1,25 @@
 #include "optimizer_values.h"
 
-#include <torch/csrc/autograd/python_variable.h>
-
 #include <optional>
 #include <string>
 
 #include "devices.h"
 #include "hooks.h"
 #include "optim/embedder_objects.h"
+#include "torch_internals/tensor_objects.h"
 #include "values.h"
 
 namespace gradwire::python {
 namespace {
 
-/// Leaves room for the levels that messages and host objects add.
+/// Leaves room for the levels that messages and embedder objects add.
 constexpr size_t kOptimizerValueNesting = limits::kNesting / 4;
 
 std::optional<Value> scalar_value(PyObject* object) {
   if (object == Py_None) return Value();
   if (PyBool_Check(object)) return Value{object == Py_True};
   if (PyFloat_CheckExact(object)) return Value{PyFloat_AS_DOUBLE(object)};
-  if (THPVariable_CheckExact(object)) return Value{THPVariable_Unpack(object)};
+  if (is_exact_tensor_or_parameter(object)) return Value{unwrap_tensor(object)};
   if (PyLong_CheckExact(object)) {
     int overflow = 0;
     const int64_t number = PyLong_AsLongLongAndOverflow(object, &overflow);
@@ -34,7 +33,7 @@ std::optional<Value> scalar_value(PyObject* object) {
   return std::nullopt;
 }
 
-/// The plain twin of an array, or of a subclass of a container. None for other objects.
+/// An array, or a subclass of a container, as a built-in list. None for other objects.
 py::object summary_of(py::handle object) {
   const auto held = py::reinterpret_borrow<py::object>(object);
   if (PyDict_Check(object.ptr())) return checked(PyMapping_Items(object.ptr()));
@@ -42,7 +41,7 @@ py::object summary_of(py::handle object) {
     return checked(PySequence_List(object.ptr()));
   }
   const bool has_own_dispatch =
-      THPVariable_Check(object.ptr()) && to_tensor(object).key_set().has(c10::DispatchKey::Python);
+      is_tensor_object(object.ptr()) && to_tensor(object).key_set().has(c10::DispatchKey::Python);
   if (has_own_dispatch || PyType_Check(object.ptr()) || !py::hasattr(held, "tolist")) {
     return py::none();
   }
@@ -61,7 +60,7 @@ Value OptimizerValueEncoder::encode(py::handle object, size_t depth) const {
     for (const py::handle item : checked(PySequence_Tuple(raw))) {
       items.push_back(encode(item, depth + 1));
     }
-    return {std::move(items), PyTuple_CheckExact(raw)};
+    return {std::move(items), PyTuple_CheckExact(raw) != 0};
   }
   if (may_descend && PyDict_CheckExact(raw)) {
     Value::Map map;

@@ -1,24 +1,18 @@
 #include "device/copier.h"
 
 #include <ATen/Context.h>
-#include <ATen/EmptyTensor.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/StreamGuard.h>
 
 #include <map>
 
+#include "base/mutex.h"
 #include "device/devices.h"
 
 namespace gradwire {
 namespace {
 
 constexpr size_t kMostIdleBuffers = 16;
-
-/// CUDA hands out the same few streams again and again. Those of high priority are seldom asked
-/// for, so a copy is unlikely to queue behind a user's work.
-c10::Stream new_stream(c10::Device device) {
-  return c10::impl::getDeviceGuardImpl(device.type())->getNewStream(device, /*priority=*/-1);
-}
 
 at::Tensor part_of(const at::Tensor& bytes, size_t offset, size_t size) {
   if (size == static_cast<size_t>(bytes.numel())) return bytes;
@@ -27,12 +21,15 @@ at::Tensor part_of(const at::Tensor& bytes, size_t offset, size_t size) {
 
 }  // namespace
 
-Copier::Copier(c10::Device device) : downloads(new_stream(device)), uploads(new_stream(device)) {}
+// CUDA hands out the same few streams again and again. Those of high priority are seldom asked for,
+// so a copy is unlikely to queue behind a user's work.
+Copier::Copier(c10::Device device)
+    : downloads(new_high_priority_stream(device)), uploads(new_high_priority_stream(device)) {}
 
 Copier& Copier::of(c10::Device device) {
-  static std::mutex mutex;
+  static Mutex mutex;
   static auto& copiers = *new std::map<DeviceId, Copier*>();  // drivers shut down before statics do
-  const std::lock_guard lock(mutex);
+  const MutexLock lock(mutex);
   if (const auto found = copiers.find(id_of(device)); found != copiers.end()) return *found->second;
   require(device);
   at::globalContext().lazyInitDevice(device.type());
@@ -44,7 +41,7 @@ Copier::Buffer::~Buffer() {
   if (!memory_.defined()) return;
   try {
     wait();
-    const std::lock_guard lock(copier_.mutex_);
+    const MutexLock lock(copier_.mutex_);
     if (copier_.idle_.size() < kMostIdleBuffers) copier_.idle_.push_back(std::move(memory_));
   } catch (const std::exception&) {  // ignored: the device has failed, and the copy's user is told
   }
@@ -53,7 +50,7 @@ Copier::Buffer::~Buffer() {
 const at::Tensor& Copier::Buffer::memory() {
   if (memory_.defined()) return memory_;
   {
-    const std::lock_guard lock(copier_.mutex_);
+    const MutexLock lock(copier_.mutex_);
     if (!copier_.idle_.empty()) {
       memory_ = std::move(copier_.idle_.back());
       copier_.idle_.pop_back();
@@ -62,9 +59,7 @@ const at::Tensor& Copier::Buffer::memory() {
   }
   const c10::Device device = copier_.uploads.device();
   const c10::DeviceGuard guard(device);
-  c10::Allocator* pinned = at::globalContext().getPinnedMemoryAllocator(device.type());
-  memory_ = at::detail::empty_generic(c10::IntArrayRef{static_cast<int64_t>(kBufferBytes)}, pinned,
-                                      c10::DispatchKeySet(c10::DispatchKey::CPU), at::kByte, {});
+  memory_ = empty_pinned_bytes(device.type(), kBufferBytes);
   return memory_;
 }
 

@@ -1,17 +1,17 @@
 #pragma once
 
-#include <mutex>
 #include <optional>
 #include <vector>
 
 #include "base/limits.h"
+#include "base/mutex.h"
 #include "device/streams.h"
 
 namespace gradwire {
 
-/// What copies to and from one accelerator need: a stream for each direction, so that they overlap
-/// each other and all computing, and a pool of pinned buffers. Like the device, it belongs to the
-/// process and lives as long. Thread-safe.
+/// The resources for copies to and from one accelerator: a stream for each direction, so that
+/// copies overlap each other and all computing, and a pool of pinned buffers. Like the device, it
+/// belongs to the process and lives as long. Thread-safe.
 class Copier {
  public:
   static constexpr size_t kBufferBytes = limits::kMiB;
@@ -50,8 +50,8 @@ class Copier {
  private:
   explicit Copier(c10::Device device);
 
-  std::mutex mutex_;
-  std::vector<at::Tensor> idle_;  // guarded by `mutex_`
+  Mutex mutex_;
+  std::vector<at::Tensor> idle_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire

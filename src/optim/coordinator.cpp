@@ -60,7 +60,7 @@ OptimizerCoordinator::OptimizerCoordinator(const ShardClient& client,
       sent_(std::make_shared<std::vector<Record>>(layout_->groups)) {}
 
 std::shared_ptr<const OptimizerLayout> OptimizerCoordinator::layout() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return layout_;
 }
 
@@ -90,7 +90,8 @@ Value OptimizerCoordinator::groups_for(const ShardLayout& shard,
 
 OptimizerCoordinator::AddedGroups OptimizerCoordinator::add_groups(
     const std::vector<ParameterGroup>& groups) {
-  const CallScopeGuard outside_context({});
+  finish_interrupted_steps();
+  const CallScopeGuard outside_context(CallScope::with_context(0));
   const std::shared_ptr<const OptimizerLayout> before = layout();
   const size_t old_shards = before->shards.size();
   Partition partition =
@@ -109,7 +110,7 @@ OptimizerCoordinator::AddedGroups OptimizerCoordinator::add_groups(
              AfterTotalFailure::kConsistent);
 
   edit_sent_options([&](std::vector<Record>& sent) { sent.resize(partition.layout.groups); });
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   layout_ = std::make_shared<OptimizerLayout>(std::move(partition.layout));
   return added;
 }
@@ -160,7 +161,7 @@ void OptimizerCoordinator::create_shards(Partition& partition, size_t old_shards
 }
 
 std::vector<Record> OptimizerCoordinator::sent_options() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return *sent_;
 }
 
@@ -174,14 +175,14 @@ void OptimizerCoordinator::set_sent_options(size_t first_group, std::vector<Reco
 void OptimizerCoordinator::edit_sent_options(
     const std::function<void(std::vector<Record>&)>& edit) {
   std::shared_ptr<const std::vector<Record>> old;  // dropped after the lock: it may hold tensors
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   auto edited = std::make_shared<std::vector<Record>>(*sent_);
   edit(*edited);
   old = std::exchange(sent_, std::move(edited));
 }
 
 OptionChanges OptimizerCoordinator::changed_options(const std::vector<Record>& options) const {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const std::shared_ptr<const std::vector<Record>> sent = sent_;
   lock.unlock();
   if (options.size() != sent->size()) {
@@ -218,7 +219,7 @@ void OptimizerCoordinator::step(GlobalId context, const std::vector<Record>& opt
     requests.push_back(request_to(shard, own));
   }
   // The call brings the context to an owner that the forward pass never reached.
-  const CallScopeGuard scope({context, true});
+  const CallScopeGuard scope(CallScope::with_context(context));
   try {
     update_all("step", "step", std::move(requests), AfterTotalFailure::kConsistent);
   } catch (...) {
@@ -235,6 +236,7 @@ void OptimizerCoordinator::step(GlobalId context, const std::vector<Record>& opt
 }
 
 void OptimizerCoordinator::zero_grad(bool set_to_none) {
+  finish_interrupted_steps();
   call_all(client_, "zero_grad", request_to_all(*layout(), set_to_none));
 }
 
@@ -278,7 +280,8 @@ at::Tensor OptimizerCoordinator::clip(GlobalId context, double max_norm, double 
   if (!(max_norm >= 0)) {
     throw InvalidArgument(concat("max_norm must not be negative, but is ", max_norm));
   }
-  const CallScopeGuard scope({context, true});
+  finish_interrupted_steps();
+  const CallScopeGuard scope(CallScope::with_context(context));
   const std::shared_ptr<const OptimizerLayout> current = layout();
   at::Tensor total = total_norm(norms(*current, norm_type), norm_type);
   if (error_if_nonfinite && !std::isfinite(total.item<double>())) {
@@ -291,7 +294,8 @@ at::Tensor OptimizerCoordinator::clip(GlobalId context, double max_norm, double 
 }
 
 std::optional<bool> OptimizerCoordinator::unscale(GlobalId context, double factor) {
-  const CallScopeGuard scope({context, true});
+  finish_interrupted_steps();
+  const CallScopeGuard scope(CallScope::with_context(context));
   const std::shared_ptr<const OptimizerLayout> current = layout();
   const at::Tensor largest = norms(*current, HUGE_VAL);
   if (largest.eq(kNoGradient).all().item<bool>()) return std::nullopt;
@@ -301,7 +305,7 @@ std::optional<bool> OptimizerCoordinator::unscale(GlobalId context, double facto
 
 OptimizerState OptimizerCoordinator::state(const std::vector<Record>& options) {
   finish_interrupted_steps();
-  const CallScopeGuard outside_context({});
+  const CallScopeGuard outside_context(CallScope::with_context(0));
   const std::shared_ptr<const OptimizerLayout> current = layout();
   const OptionChanges pending = changed_options(options);
   std::vector<OptimizerState> parts;
@@ -315,7 +319,7 @@ OptimizerState OptimizerCoordinator::state(const std::vector<Record>& options) {
 
 std::vector<Record> OptimizerCoordinator::load(const OptimizerState& state) {
   finish_interrupted_steps();
-  const CallScopeGuard outside_context({});
+  const CallScopeGuard outside_context(CallScope::with_context(0));
   const std::shared_ptr<const OptimizerLayout> current = layout();
   const std::vector<ShardLayout>& shards = current->shards;
   std::vector<ShardRequest> requests;
@@ -341,7 +345,7 @@ std::vector<Record> OptimizerCoordinator::load(const OptimizerState& state) {
     }
   }
   set_sent_options(0, std::vector<Record>(options.size()));
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   inconsistency_.reset();
   return options;
 }
@@ -355,7 +359,7 @@ std::vector<Value> OptimizerCoordinator::update_all(std::string_view operation,
   try {
     calls->wait();
   } catch (...) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (operation == "step") {
       interrupted_.push_back(std::move(calls));
     } else if (!inconsistency_) {  // the caller's own view of the groups has stayed behind
@@ -392,44 +396,47 @@ void OptimizerCoordinator::note_outcome(const ShardCalls& calls, std::string_vie
                     worker}
           : Failure{.message = inconsistency_message(activity, concat("failed on '", worker, "'"))};
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!inconsistency_) inconsistency_ = failure;
   }
   // The shards refuse too, for the sake of other handles. One that has not answered would not now.
   std::vector<ShardRequest> requests;
   for (const ShardLayout& shard : current->shards) {
-    const auto is_silent = [&](size_t i) {
+    const auto has_not_answered = [&](size_t i) {
       return unanswered(i) && calls.owner_name(i) == owner_name(shard);
     };
-    if (std::ranges::none_of(failed, is_silent)) {
+    if (std::ranges::none_of(failed, has_not_answered)) {
       requests.push_back(request_to(shard, failure.message));
     }
   }
-  const CallScopeGuard outside_context({});
+  const CallScopeGuard outside_context(CallScope::with_context(0));
   ShardCalls(client_, "invalidate", std::move(requests)).wait();
 }
 
+/// Every operation begins with this. It could otherwise overtake a step on some owners only.
 void OptimizerCoordinator::finish_interrupted_steps() {
-  std::unique_lock lock(mutex_);
-  while (!interrupted_.empty()) {
-    std::unique_ptr<ShardCalls> last = std::move(interrupted_.back());
-    interrupted_.pop_back();
-    lock.unlock();
+  for (;;) {
+    std::unique_ptr<ShardCalls> last;
+    {
+      const MutexLock lock(mutex_);
+      if (interrupted_.empty()) return;
+      last = std::move(interrupted_.back());
+      interrupted_.pop_back();
+    }
     try {
       last->wait();
     } catch (...) {
-      lock.lock();
+      const MutexLock lock(mutex_);
       interrupted_.push_back(std::move(last));
       throw;
     }
-    note_outcome(*std::exchange(last, nullptr), "step", AfterTotalFailure::kConsistent);
-    lock.lock();
+    note_outcome(*last, "step", AfterTotalFailure::kConsistent);
   }
 }
 
 void OptimizerCoordinator::check_consistent() {
   finish_interrupted_steps();
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const std::optional<Failure> failure = inconsistency_;
   lock.unlock();
   if (failure) references().env().embedder.raise(*failure);

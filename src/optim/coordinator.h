@@ -2,11 +2,11 @@
 
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "base/mutex.h"
 #include "optim/partition.h"
 
 namespace gradwire {
@@ -16,8 +16,8 @@ class OptimizerSpec {
  public:
   virtual ~OptimizerSpec() = default;
 
-  /// A host object for the ShardFactory of the host's language, or nothing if every owner is to
-  /// run libtorch's optimizer.
+  /// An embedder object for the ShardFactory of the embedder's language, or nothing if every owner
+  /// is to run libtorch's optimizer.
   virtual Value embedder_optimizer() const { return {}; }
 
   /// For an owner that runs libtorch's: the Algorithm's name, the defaults of its options, and
@@ -71,8 +71,8 @@ class OptimizerCoordinator {
   /// finite, or nothing if there are none.
   std::optional<bool> unscale(GlobalId context, double factor);
 
-  /// Its groups have the options that the shards report, and those of `options` that they have yet
-  /// to hear. Throws if the shards differ in anything that is saved once for all.
+  /// Its groups have the options that the shards report, and those of `options` that have yet to
+  /// be sent. Throws if the shards differ in anything that is saved once for all.
   OptimizerState state(const std::vector<Record>& options);
 
   /// Returns for each group the options that its shards report. If a shard refuses `state`, none
@@ -102,14 +102,14 @@ class OptimizerCoordinator {
   const ShardClient client_;
   const std::shared_ptr<const OptimizerSpec> spec_;
 
-  mutable std::mutex mutex_;  // guards everything below
-  std::shared_ptr<const OptimizerLayout> layout_;
+  mutable Mutex mutex_;
+  std::shared_ptr<const OptimizerLayout> layout_ GUARDED_BY(mutex_);
   /// Replaced whole, so that no tensor is compared or dropped under the lock.
-  std::shared_ptr<const std::vector<Record>> sent_;
+  std::shared_ptr<const std::vector<Record>> sent_ GUARDED_BY(mutex_);
   /// Steps whose wait was interrupted, so that their outcome is not known yet.
-  std::vector<std::unique_ptr<ShardCalls>> interrupted_;
+  std::vector<std::unique_ptr<ShardCalls>> interrupted_ GUARDED_BY(mutex_);
   /// What steps raise while the shards may disagree.
-  std::optional<Failure> inconsistency_;
+  std::optional<Failure> inconsistency_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire

@@ -2,12 +2,12 @@
 
 #include <c10/core/GradMode.h>
 
-#include <mutex>
-
+#include "base/mutex.h"
 #include "base/text.h"
 #include "optim/embedder_objects.h"
 #include "optim/libtorch_records.h"
 #include "rref/local_tensor.h"
+#include "torch_internals/identity.h"
 
 namespace gradwire {
 namespace {
@@ -46,7 +46,7 @@ class LibtorchShard final : public OptimizerShard {
   explicit LibtorchShard(const Algorithm& algorithm) : algorithm_(algorithm) {}
 
   std::vector<at::Tensor> parameters() override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return parameters_;
   }
 
@@ -55,7 +55,7 @@ class LibtorchShard final : public OptimizerShard {
     if (references == group.end()) throw Error("a parameter group lacks 'params'");
     const std::vector<at::Tensor> added = parameters_in(references->second);
     groups_.push_back(make_group(added, group));
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     parameters_.insert(parameters_.end(), added.begin(), added.end());
   }
 
@@ -100,8 +100,8 @@ class LibtorchShard final : public OptimizerShard {
   /// its Adagrad makes no state for such a group. Guarded by the lock of StepExecutor::step.
   std::vector<Group> groups_;
 
-  std::mutex mutex_;
-  std::vector<at::Tensor> parameters_;  // guarded by `mutex_`
+  Mutex mutex_;
+  std::vector<at::Tensor> parameters_ GUARDED_BY(mutex_);
 };
 
 OptimizerState LibtorchShard::state() {
@@ -111,7 +111,7 @@ OptimizerState LibtorchShard::state() {
   for (const Group& group : groups_) {
     for (const at::Tensor& parameter : group->param_groups().front().params()) {
       const size_t index = next++;
-      const auto found = group->state().find(parameter.unsafeGetTensorImpl());
+      const auto found = group->state().find(identity_of(parameter));
       if (found == group->state().end()) continue;
       saved.parameters[index] = snapshot(to_value(record_of(algorithm_, *found->second)));
     }
@@ -135,7 +135,7 @@ OptimizerShard::CommitLoad LibtorchShard::prepare_load(OptimizerState state) {
                       [&](std::string_view name, at::Tensor& tensor) {
                         tensor = copy_for(parameter, name, tensor);
                       });
-      fresh.state()[parameter.unsafeGetTensorImpl()] = std::move(saved);
+      fresh.state()[identity_of(parameter)] = std::move(saved);
     }
   }
   if (!state.parameters.empty()) {
@@ -153,7 +153,7 @@ class LibtorchShardFactory final : public ShardFactory {
   std::vector<int64_t> identify(const Value& references) const override {
     std::vector<int64_t> identities;
     for (const at::Tensor& parameter : parameters_in(references)) {
-      identities.push_back(reinterpret_cast<intptr_t>(parameter.unsafeGetTensorImpl()));
+      identities.push_back(reinterpret_cast<intptr_t>(identity_of(parameter)));
     }
     return identities;
   }

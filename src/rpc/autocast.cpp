@@ -2,6 +2,8 @@
 
 #include <ATen/autocast_mode.h>
 
+#include "torch_internals/thread_modes.h"
+
 namespace gradwire {
 namespace {
 
@@ -12,11 +14,6 @@ constexpr std::array<c10::DeviceType, Autocast::kDeviceTypes> kAutocastDevices =
 
 bool has_bit(uint16_t bits, size_t index) {
   return ((bits >> index) & 1) != 0;
-}
-
-/// A new thread excludes exactly the dispatch keys of autocast.
-bool is_autocast_off() {
-  return c10::impl::tls_local_dispatch_key_set().excluded_.isSupersetOf(c10::default_excluded_set);
 }
 
 }  // namespace
@@ -47,7 +44,6 @@ void Autocast::restore_in_full() const {
 void Autocast::write(Writer& out) const {
   out.put(enabled);
   if (enabled == 0) return;
-  out.put(cache_enabled);
   for (size_t i = 0; i < kDeviceTypes; ++i) {
     if (has_bit(enabled, i)) out.put(dtypes[i]);
   }
@@ -57,7 +53,6 @@ Autocast Autocast::read(Reader& in) {
   Autocast settings{.enabled = in.get<uint16_t>()};
   if (settings.enabled == 0) return settings;
   if ((settings.enabled >> kDeviceTypes) != 0) throw ProtocolError("autocast on an unknown device");
-  settings.cache_enabled = in.get<bool>();
   for (size_t i = 0; i < kDeviceTypes; ++i) {
     if (has_bit(settings.enabled, i)) settings.dtypes[i] = in.get_enum(c10::ScalarType::Undefined);
   }
@@ -68,26 +63,32 @@ AutocastGuard::AutocastGuard(const Autocast& settings) {
   if (settings.enabled == 0 && is_autocast_off()) return;
   Autocast wanted = before_.emplace(Autocast::current_in_full());
   wanted.enabled = settings.enabled;
-  wanted.cache_enabled = settings.cache_enabled;
+  if (settings.enabled != 0) wanted.cache_enabled = false;
   for (size_t i = 0; i < Autocast::kDeviceTypes; ++i) {
     if (has_bit(settings.enabled, i)) wanted.dtypes[i] = settings.dtypes[i];
   }
   wanted.restore_in_full();
-  at::autocast::increment_nesting();
 }
 
 AutocastGuard::~AutocastGuard() {
-  if (!before_) return;
-  if (at::autocast::decrement_nesting() == 0) at::autocast::clear_cache();
-  before_->restore_in_full();
+  if (before_) before_->restore_in_full();
+}
+
+int open_autocast_blocks() {
+  at::autocast::increment_nesting();
+  return at::autocast::decrement_nesting();
+}
+
+void set_open_autocast_blocks(int count) {
+  int open = open_autocast_blocks();
+  while (open > count) open = at::autocast::decrement_nesting();
+  while (open < count) open = at::autocast::increment_nesting();
 }
 
 void close_autocast_blocks() {
-  const bool any_open = at::autocast::increment_nesting() > 1;
-  const bool any_casts = any_open || !is_autocast_off();
-  while (at::autocast::decrement_nesting() > 0) {
-  }
-  if (any_casts) at::autocast::clear_cache();
+  if (open_autocast_blocks() == 0 && is_autocast_off()) return;
+  set_open_autocast_blocks(0);
+  at::autocast::clear_cache();
 }
 
 }  // namespace gradwire

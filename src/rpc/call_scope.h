@@ -10,12 +10,12 @@
 
 namespace gradwire {
 
-/// What a call inherits from the thread that makes it.
+/// The thread-local state that a call inherits from the thread that makes it.
 struct CallScope {
   /// The autograd context, or 0.
   GlobalId context = 0;
   bool grad_enabled = true;
-  /// How many calls the thread's work is nested in. The callee's pool shares out threads by it.
+  /// How many calls the thread's work is nested in. The callee's pool reserves threads by depth.
   uint32_t depth = 0;
 
   struct Modes {
@@ -26,6 +26,13 @@ struct CallScope {
   std::optional<Modes> modes = std::nullopt;
 
   static CallScope current();
+  /// The same as `current().context`, at less cost.
+  static GlobalId current_context();
+  /// This thread's depth and modes, in `context` and with gradients.
+  static CallScope with_context(GlobalId context);
+  /// For a callback that this thread adds to the future of a call made in `call`: this thread's
+  /// scope, but with the call's context and grad mode if this thread has no context.
+  static CallScope for_callback(const CallScope& call);
 
   /// Sets this thread's context and returns the one before.
   ///
@@ -35,8 +42,8 @@ struct CallScope {
   static uint32_t exchange_depth(uint32_t depth);
 };
 
-/// Puts this thread into a scope, and back. A caller's grad mode counts only inside a context:
-/// outside one, programs expect their functions to run with gradients, as in PyTorch.
+/// A guard that puts this thread into a CallScope. A caller's grad mode counts only inside a
+/// context: outside one, programs expect their functions to run with gradients, as in PyTorch.
 class CallScopeGuard {
  public:
   explicit CallScopeGuard(const CallScope& scope);

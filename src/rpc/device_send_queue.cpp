@@ -60,7 +60,7 @@ void DeviceSendQueue::send(PeerId to, OutgoingMessage outgoing, Deliver deliver,
 bool DeviceSendQueue::keep_copy(PendingSend& pending) {
   const size_t size = size_of(pending.outgoing.view());
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (copied_bytes_ + size > limits::kDeviceSendQueueBytes) return false;
     copied_bytes_ += pending.copied_bytes = size;
   }
@@ -82,20 +82,20 @@ bool DeviceSendQueue::keep_copy(PendingSend& pending) {
 
 void DeviceSendQueue::enqueue(std::shared_ptr<PendingSend> pending) {
   const c10::Stream stream = pending->computed.front().stream();
-  const Line line{pending->to, id_of(stream.device()), stream.id()};
-  std::unique_lock lock(mutex_);
-  const auto [entry, added] = lines_.try_emplace(line);
+  const QueueKey key{pending->to, id_of(stream.device()), stream.id()};
+  MutexLock lock(mutex_);
+  const auto [entry, added] = queues_.try_emplace(key);
   entry->second.push_back(std::move(pending));
   lock.unlock();
-  if (added) env_.scheduler.post(Lane::kPrompt, [this, line] { drain(line); });
+  if (added) env_.scheduler.post(Lane::kPrompt, [this, key] { drain(key); });
 }
 
-void DeviceSendQueue::drain(Line line) {
+void DeviceSendQueue::drain(QueueKey key) {
   for (;;) {
-    std::unique_lock lock(mutex_);
-    std::deque<std::shared_ptr<PendingSend>>& waiting = lines_.at(line);
+    MutexLock lock(mutex_);
+    std::deque<std::shared_ptr<PendingSend>>& waiting = queues_.at(key);
     if (waiting.empty()) {
-      lines_.erase(line);
+      queues_.erase(key);
       return;
     }
     const std::shared_ptr<PendingSend> pending = std::move(waiting.front());
@@ -121,7 +121,7 @@ void DeviceSendQueue::post(PendingSend& pending) {
 
 void DeviceSendQueue::release(PendingSend& pending) {
   if (pending.copied_bytes == 0) return;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   copied_bytes_ -= std::exchange(pending.copied_bytes, 0);
 }
 

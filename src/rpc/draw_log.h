@@ -3,24 +3,24 @@
 #include <ATen/core/Generator.h>
 
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "base/mutex.h"
 #include "rpc/checkpoint.h"
 #include "rpc/draw_archive.h"
 
 namespace gradwire {
 
-/// Records or replays the random draws of one call that is served for a checkpoint.
+/// A log that records or replays the random draws of one call that is served for a checkpoint.
 ///
 /// In the checkpoint's forward, the function draws from the default generators as any other does,
 /// and the generator's state before each random operator is recorded. In the recomputation, each
 /// operator runs from its recorded state, and the generator is then put back. Only the call's own
 /// threads are watched, so a function that draws nothing is not affected by those that do.
 ///
-/// The generators belong to the process, so all of its workers share one DrawArchive. Thread-safe.
+/// The generators belong to the process, so all of its workers use one DrawArchive. Thread-safe.
 class DrawLog {
  public:
   /// Use `open`.
@@ -59,14 +59,14 @@ class DrawLog {
   const CheckpointPhase phase_;
   const DrawArchive::Found forward_;
 
-  std::mutex mutex_;  // guards everything below
-  DrawRecord recorded_;
-  size_t draws_replayed_ = 0;
-  size_t calls_replayed_ = 0;
+  Mutex mutex_;
+  DrawRecord recorded_ GUARDED_BY(mutex_);
+  size_t draws_replayed_ GUARDED_BY(mutex_) = 0;
+  size_t calls_replayed_ GUARDED_BY(mutex_) = 0;
   /// Whose generators the function has seeded itself, so that it needs no record.
-  std::vector<c10::Device> seeded_;
-  const char* cause_of_failure_ = nullptr;
-  bool closed_ = false;
+  std::vector<c10::Device> seeded_ GUARDED_BY(mutex_);
+  const char* cause_of_failure_ GUARDED_BY(mutex_) = nullptr;
+  bool closed_ GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace gradwire

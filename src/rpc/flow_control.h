@@ -2,16 +2,16 @@
 
 #include <array>
 #include <map>
-#include <mutex>
 #include <unordered_map>
 
+#include "base/mutex.h"
 #include "cluster/peers.h"
 #include "rpc/message_codec.h"
 
 namespace gradwire {
 
-/// Keeps a fast caller from filling a slow worker's memory, by holding back requests, and nothing
-/// else. Credit returns when a handler starts: at its end, nested calls could deadlock. Small and
+/// Credit-based flow control for requests, which keeps a fast caller from filling a slow worker's
+/// memory. Credit returns when a handler starts: at its end, nested calls could deadlock. Small and
 /// large requests have separate credit, so that small ones do not wait behind large ones. So has
 /// each depth of nesting, since the callee's pool may start no outer call until an inner one ends.
 /// Thread-safe.
@@ -54,15 +54,17 @@ class FlowControl {
   };
 
   void credit(PeerId from, size_t lane, size_t amount);
-  void start_draining(PeerId to, size_t lane, std::unique_lock<std::mutex>& lock);
+  /// True if the caller must call `post_drain`, once it has released the mutex.
+  bool claim_drain(PeerId to, size_t lane) REQUIRES(mutex_);
+  void post_drain(PeerId to, size_t lane);
   void drain(PeerId to, size_t lane);
 
   const Environment& env_;
   Peers& peers_;
   const MessageCodec& codec_;
 
-  std::mutex mutex_;
-  std::unordered_map<PeerId, Account> accounts_;  // guarded by `mutex_`
+  Mutex mutex_;
+  std::unordered_map<PeerId, Account> accounts_ GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire

@@ -2,20 +2,20 @@
 
 #include <atomic>
 #include <cstddef>
-#include <mutex>
 #include <vector>
 
+#include "base/mutex.h"
 #include "rpc/call_state.h"
 
 namespace gradwire {
 
 class Invocation;
 
-/// The requests that have reached this worker and have no answer yet. Thread-safe.
+/// A list of the requests that have reached this worker and have no answer yet. Thread-safe.
 class InboundCallTable {
  public:
-  /// An invocation's place in the list, which spares every call an allocation.
-  class Place {
+  /// An invocation's node in the intrusive list, which spares every call an allocation.
+  class ListNode {
    public:
     void note_started() { started_.store(true, std::memory_order_relaxed); }
     /// The invocation's destructor begins with this.
@@ -28,8 +28,8 @@ class InboundCallTable {
     const Invocation* invocation_ = nullptr;
     TimePoint arrival_;
     std::atomic<bool> started_ = false;
-    Place* earlier_ = this;  // these two are guarded by the list's mutex
-    Place* later_ = this;
+    ListNode* previous_ = this;  // these two are guarded by the list's mutex
+    ListNode* next_ = this;
   };
 
   void add(Invocation& invocation, TimePoint now);
@@ -38,8 +38,8 @@ class InboundCallTable {
   std::vector<CallState> oldest(size_t most);
 
  private:
-  std::mutex mutex_;
-  Place ends_;  // closes the ring
+  Mutex mutex_;
+  ListNode sentinel_ GUARDED_BY(mutex_);  // closes the ring
 };
 
 }  // namespace gradwire

@@ -45,18 +45,20 @@ void RpcServer::on_request(PeerId from, Reader& in, Frame& frame) {
       codec_.receive(from, in, frame), work_tracker_.begin());
   inbound_.add(*invocation, env_.scheduler.now());
   const uint32_t depth = invocation->scope().depth;
-  Refusal refuse = [size, &flow = flow_, &refused = *invocation](const std::string& reason) {
-    flow.started(refused.caller(), size, refused.scope().depth);
+  invocation->request_bytes = size;
+  // Two words, which std::function stores without allocating.
+  Refusal refuse = [this, &refused = *invocation](const std::string& reason) {
+    flow_.started(refused.caller(), refused.request_bytes, refused.scope().depth);
     refused.fail_here(Failure{.message = reason});
   };
-  Job handler = [this, size, invocation = std::move(invocation)] {
-    flow_.started(invocation->caller(), size, invocation->scope().depth);
+  Job handler = [this, invocation = std::move(invocation)] {
+    flow_.started(invocation->caller(), invocation->request_bytes, invocation->scope().depth);
     if (peers_.is_lost(peers_.self().id)) return;  // a worker that has stopped starts nothing
     const ThreadReset reset(env_, peers_);
     const CallScopeGuard scope(invocation->scope());
     const ParameterLock::Reader reader(env_.parameter_lock, invocation->scope().context,
                                        invocation->caller());
-    invocation->place.note_started();
+    invocation->list_node.note_started();
     const Span span(env_.timeline, {TracePoint::Kind::kRun, invocation->caller(),
                                     invocation->number(), invocation->request().name()});
     const ProfilerRange range(ProfilerRange::Verb::kServe, invocation->request(), peers_,

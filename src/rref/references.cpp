@@ -41,10 +41,10 @@ References::References(const Environment& env, Peers& peers, MessageCodec& codec
   server.serve(Request::Service::kFetch,
                [this](const auto& invocation) { serve_fetch(invocation); });
   peers.handle(MessageType::kQueryCreator, [this](PeerId from, Reader& in, Frame&) {
-    on_ask_creator(from, in.get<GlobalId>());
+    on_query_creator(from, in.get<GlobalId>());
   });
   peers.on_lost([this](PeerId lost) {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     const auto transfers = transfers_.extract(lost);
     lock.unlock();
   });
@@ -55,7 +55,7 @@ std::shared_ptr<Reference> References::new_handle(PeerId owner) {
   const GlobalId id = make_id(peers_.self().id, next_number_++);
   auto handle = std::make_shared<Reference>(env_.share(this), id, owner);
   if (handle->is_owner()) values_.add_first_ref(id);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   handles_[id] = handle;
   return handle;
 }
@@ -63,7 +63,7 @@ std::shared_ptr<Reference> References::new_handle(PeerId owner) {
 std::shared_ptr<Reference> References::make(std::shared_ptr<OwnedObject> value) {
   const PeerId self = peers_.self().id;
   std::shared_ptr<Reference> handle = new_handle(self);
-  value->stream_sync.give();
+  value->stream_sync.record();
   values_.begin_creation(handle->id(), self)->succeed(std::move(value));
   return handle;
 }
@@ -77,7 +77,7 @@ std::shared_ptr<Reference> References::create(PeerId owner, Request request,
   request.service = Request::Service::kCreate;
   request.subject = id;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     creating_[id] = {handle, handle->is_owner()};
     handle->has_creators_ref_ = true;
   }
@@ -93,7 +93,7 @@ std::shared_ptr<Reference> References::create(PeerId owner, Request request,
 }
 
 void References::end_creation(GlobalId id) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto entry = creating_.extract(id);
   lock.unlock();
   // The owner ignores this if the request did arrive.
@@ -102,8 +102,8 @@ void References::end_creation(GlobalId id) {
   }
 }
 
-void References::on_ask_creator(PeerId owner, GlobalId id) {
-  std::unique_lock lock(mutex_);
+void References::on_query_creator(PeerId owner, GlobalId id) {
+  MutexLock lock(mutex_);
   if (const auto entry = creating_.find(id); entry != creating_.end()) {
     entry->second.awaited = true;
     return;
@@ -111,7 +111,7 @@ void References::on_ask_creator(PeerId owner, GlobalId id) {
   const auto known = handles_.find(id);
   const std::shared_ptr<Reference> handle =
       known == handles_.end() ? nullptr : known->second.lock();
-  // Had the request arrived, that share would have kept the value.
+  // Had the request arrived, that reference would have kept the value.
   const bool unsent = handle && handle->has_creators_ref_;
   lock.unlock();
   peers_.send(owner, message(MessageType::kValueGone).put(id).put(unsent));
@@ -122,13 +122,13 @@ std::shared_ptr<Call> References::use(const std::shared_ptr<Reference>& referenc
   env_.refuse_if_inherited();
   const std::shared_ptr<Call>& creation = reference->creation();
   // After a timeout the value may exist by now, so asking could still succeed.
-  const bool doomed = creation && creation->done().is_set() && creation->failure();
-  // The last argument of `start` keeps the share until the owner has answered.
+  const bool creation_failed = creation && creation->done().is_set() && creation->failure();
+  // The last argument of `start` keeps the reference until the owner has answered.
   std::shared_ptr<Call> call =
-      doomed ? std::make_shared<Call>(0, reference->owner(), std::move(request),
-                                      CallScope::current(), Duration::zero())
-             : client_.start(reference->owner(), std::move(request), arguments, timeout,
-                             [reference] {});
+      creation_failed ? std::make_shared<Call>(0, reference->owner(), std::move(request),
+                                               CallScope::current(), Duration::zero())
+                      : client_.start(reference->owner(), std::move(request), arguments, timeout,
+                                      [reference] {});
   fail_with_creation(*reference, call);
   return call;
 }
@@ -156,7 +156,7 @@ void References::serve_fetch(const std::shared_ptr<Invocation>& invocation) {
     const std::shared_ptr<Slot> ready = slot(*handle);
     if (ready->failure()) return invocation->fail(*ready->failure());
     try {
-      ready->value()->take_over();
+      ready->value()->sync_streams();
     } catch (const std::exception&) {
       return invocation->fail_here(std::current_exception());
     }
@@ -196,7 +196,7 @@ std::shared_ptr<OwnedObject> References::await_value(const Reference& reference,
     env_.embedder.raise(*creation->failure());
   }
   if (value->failure()) env_.embedder.raise(*value->failure());
-  value->value()->take_over();
+  value->value()->sync_streams();
   return value->value();
 }
 
@@ -207,11 +207,11 @@ bool References::await_confirmation(const Reference& reference) {
     return creation->done().is_set() &&
            (!creation->failure() || creation->failure()->kind == Failure::Kind::kRemote);
   }
-  const auto noted = std::make_shared<Event>();
-  batcher_.keep_until_noted(reference.owner(), reference.batch_,
-                            on_last_drop([noted] { noted->set(); }));
-  env_.scheduler.wait(*noted, deadline_after(env_.scheduler.now(), client_.default_timeout()));
-  return batcher_.is_noted(reference.owner(), reference.batch_);
+  const auto confirmed = std::make_shared<Event>();
+  batcher_.keep_until_confirmed(reference.owner(), reference.batch_,
+                                on_last_drop([confirmed] { confirmed->set(); }));
+  env_.scheduler.wait(*confirmed, deadline_after(env_.scheduler.now(), client_.default_timeout()));
+  return batcher_.is_confirmed(reference.owner(), reference.batch_);
 }
 
 void References::attach(PeerId to, CallScope /*scope*/, const Payload& payload, Writer& section) {
@@ -227,7 +227,7 @@ void References::attach(PeerId to, CallScope /*scope*/, const Payload& payload, 
       reference->creation()->unobserved.mark_observed();  // the receiver will see it
   }
   Transfer pending{payload.references, work_tracker_.begin()};
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!peers_.is_lost(to)) transfers_[to].emplace(transfer, std::move(pending));
 }
 
@@ -236,7 +236,7 @@ void References::withdraw(PeerId to, Reader section) {
 }
 
 void References::end_transfer(PeerId to, uint64_t transfer) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto transfers = transfers_.find(to);
   if (transfers == transfers_.end()) return;
   const auto ended = transfers->second.extract(transfer);
@@ -256,18 +256,18 @@ void References::arrive(PeerId from, CallScope /*scope*/, Reader section, Payloa
     const PeerId owner = peers_.member(section.get<PeerId>()).id;
     const Reference& handle = *payload.references.emplace_back(adopt(id, owner));
     if (handle.batch_ == 0) continue;
-    batcher_.keep_until_noted(owner, handle.batch_, unacknowledged);
+    batcher_.keep_until_confirmed(owner, handle.batch_, unacknowledged);
     owners.insert(owner);
   }
   for (const PeerId owner : owners) batcher_.flush(owner);
 }
 
-/// This worker's handle for `id`; a new one takes a share.
+/// This worker's handle for `id`; a new one is counted by the owner.
 std::shared_ptr<Reference> References::adopt(GlobalId id, PeerId owner) {
   const bool owned = owner == peers_.self().id;
   // Taken first, so that no thread can find a handle whose entry is not there yet.
   if (owned) values_.add_ref(id, owner);
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   std::shared_ptr<Reference> handle = handles_[id].lock();
   if (!handle) {
     handles_[id] = handle = std::make_shared<Reference>(env_.share(this), id, owner);
@@ -283,9 +283,9 @@ std::shared_ptr<Reference> References::adopt(GlobalId id, PeerId owner) {
 void References::release(const Reference& reference) {
   if (env_.process.inherited()) return;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto entry = handles_.find(reference.id());
-    // A new handle may have taken this one's place already, with a share of its own.
+    // A new handle may have taken this one's place already, with a count of its own.
     if (entry != handles_.end() && entry->second.expired()) handles_.erase(entry);
   }
   if (reference.is_owner()) {
@@ -297,7 +297,7 @@ void References::release(const Reference& reference) {
 
 References::Counts References::counts() {
   const size_t values = values_.size();
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   size_t transfers = 0;
   for (const auto& [receiver, pending] : transfers_) transfers += pending.size();
   return {values, handles_.size(), transfers};

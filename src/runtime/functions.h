@@ -1,15 +1,15 @@
 #pragma once
 
 #include <map>
-#include <mutex>
 #include <string>
 
+#include "base/mutex.h"
 #include "gradwire/detail/box.h"
 #include "rpc/invocation.h"
 
 namespace gradwire {
 
-/// The C++ functions that a worker offers, by name. Thread-safe.
+/// The registry of the C++ functions that a worker offers, by name. Thread-safe.
 class Functions final : public Runner {
  public:
   void define(const std::string& name, detail::Function function);
@@ -23,8 +23,8 @@ class Functions final : public Runner {
  private:
   const detail::Function& find(const std::string& name);
 
-  std::mutex mutex_;
-  std::map<std::string, detail::Function> functions_;  // guarded by `mutex_`; never erased
+  Mutex mutex_;
+  std::map<std::string, detail::Function> functions_ GUARDED_BY(mutex_);  // never erased
 };
 
 }  // namespace gradwire

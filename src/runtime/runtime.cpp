@@ -53,7 +53,10 @@ std::shared_ptr<Runtime> Runtime::join(const std::string& name, const Options& o
     rendezvous->keep_to_loopback();
   }
   auto runtime = create(std::move(platform), std::move(embedder), std::move(member_list), options);
-  runtime->store_ = std::move(rendezvous);
+  {
+    const MutexLock lock(runtime->store_mutex_);
+    runtime->store_ = std::move(rendezvous);
+  }
   return runtime;
 }
 
@@ -62,8 +65,8 @@ std::shared_ptr<Runtime> Runtime::create(std::unique_ptr<Platform> platform,
                                          const Options& options) {
   std::shared_ptr<Runtime> runtime(
       new Runtime(std::move(platform), std::move(embedder), std::move(member_list), options),
-      [](Runtime* doomed) {
-        if (!doomed->env_.process.inherited()) delete doomed;
+      [](Runtime* unused) {
+        if (!unused->env_.process.inherited()) delete unused;
       });
   runtime->env_.owner = runtime;
   runtime->client.set_device_maps(parse_device_maps(options.device_maps));
@@ -152,7 +155,7 @@ void Runtime::stop() {
 }
 
 void Runtime::close_store() {
-  const std::lock_guard lock(store_mutex_);
+  const MutexLock lock(store_mutex_);
   store_.reset();
 }
 

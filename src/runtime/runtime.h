@@ -3,10 +3,10 @@
 #include <atomic>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 
 #include "autograd/contexts.h"
+#include "base/mutex.h"
 #include "cluster/barriers.h"
 #include "cluster/dynamic_join.h"
 #include "cluster/dynamic_leave.h"
@@ -23,7 +23,7 @@ class Observer;
 
 /// All the layers of one worker, under the C++ API and the Python one alike.
 ///
-/// Handles and pool threads share its ownership, so it may stay in memory long after `stop`.
+/// Handles and pool threads own it too, so it may stay in memory long after `stop`.
 /// Whoever made it must call `stop` before letting go.
 class Runtime : public std::enable_shared_from_this<Runtime> {
   // Declared first, since the layers are built on them.
@@ -37,7 +37,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
                                        std::shared_ptr<Embedder> embedder,
                                        std::string program = {});
 
-  /// On any machine, with the workers known. Of `options`, only `rpc_timeout`,
+  /// On any platform, with the workers known. Of `options`, only `rpc_timeout`,
   /// `failure_timeout` and the device maps count.
   static std::shared_ptr<Runtime> create(std::unique_ptr<Platform> platform,
                                          std::shared_ptr<Embedder> embedder, MemberList member_list,
@@ -91,8 +91,8 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   std::atomic<bool> shutting_down_ = false;
   std::atomic<bool> stopping_ = false;
 
-  std::mutex store_mutex_;
-  std::shared_ptr<void> store_;  // guarded by `store_mutex_`
+  Mutex store_mutex_;
+  std::shared_ptr<void> store_ GUARDED_BY(store_mutex_);
 };
 
 }  // namespace gradwire

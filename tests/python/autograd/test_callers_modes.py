@@ -1,6 +1,7 @@
 """What a call does under the caller's autocast, grad mode and saved-tensor hooks."""
 
 import asyncio
+import contextlib
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 
 from gradwire import autograd, rpc
 from jobs import job
+from latches import Latch
 from reference_model import equals_one_process, layer
 
 
@@ -45,6 +47,45 @@ def test_autocast_follows_every_call_and_ends_with_it(dtype):
                     rpc.remote("w1", function, arguments).to_here(),
                 ]
             torch.testing.assert_close(results, [expected] * 3, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+@job()
+def test_a_callback_has_the_autocast_of_the_code_that_adds_it(enabled):
+    for context in (contextlib.nullcontext, autograd.context):
+        latch = Latch()
+        with context():
+            with torch.autocast("cpu", enabled=not enabled):
+                future = rpc.rpc_async("w1", latch.wait)
+            with torch.autocast("cpu", enabled=enabled):
+                seen = future.then(lambda _: torch.is_autocast_enabled("cpu"))
+            latch.open()
+            assert seen.wait() == enabled
+
+
+def project(layer, x, started=None, resume=None):
+    y = layer.local_value()(x)
+    if started:
+        started.open()
+        resume.wait()
+    return y
+
+
+def double_weight(layer):
+    layer.local_value().weight.detach().mul_(2)
+
+
+@job()
+def test_a_call_under_autocast_never_uses_the_weight_that_another_call_cast():
+    layer, x = rpc.remote("w1", torch.nn.Linear, (4, 4, False)), torch.ones(4)
+    started, resume = Latch(), Latch()
+    with torch.autocast("cpu"):
+        running = rpc.rpc_async("w1", project, (layer, x, started, resume))
+        started.wait()
+        rpc.rpc_sync("w1", double_weight, (layer,))
+        later = rpc.rpc_sync("w1", project, (layer, x))
+    resume.open()
+    assert later.equal(2 * running.wait())
 
 
 def layer_with_gradients(world, x, name):
@@ -97,11 +138,22 @@ def test_saved_tensor_hooks_that_keep_the_values_change_no_gradient():
             torch.testing.assert_close(x.grad, torch.autograd.grad(x.exp().sin().exp().sum(), x)[0])
 
 
+def lossy_hooks():
+    return saved_tensors_hooks(lambda t: t.bfloat16(), lambda t: t.float())
+
+
 @job()
 def test_saved_tensor_hooks_that_change_the_values_are_refused():
-    for call in CALLS:
+    for call in CALLS[:2]:
         with autograd.context():
-            with saved_tensors_hooks(lambda t: t.bfloat16(), lambda t: t.float()):
+            with lossy_hooks():
                 y = call(torch.randn(5, requires_grad=True))
             with pytest.raises(RuntimeError, match="enter them inside the remote function"):
                 y.sum().backward()
+
+
+@job()
+def test_remote_refuses_them_at_once_since_its_result_may_be_fetched_outside_them():
+    with autograd.context(), lossy_hooks():
+        with pytest.raises(RuntimeError, match="enter them inside the remote function"):
+            rpc.remote("w1", torch.sin, (torch.randn(5, requires_grad=True),))
