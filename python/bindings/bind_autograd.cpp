@@ -113,7 +113,7 @@ void register_ddp_support(Runtime& runtime) {
 }
 
 void bind_autograd(py::module_& module, WorkerClass& worker) {
-  module.def("current_context", [] { return CallScope::current().context; });
+  module.def("current_context", [] { return CallScope::current_context(); });
   module.def("exchange_context", CallScope::exchange_context);
   py::class_<CallScope>(module, "Scope")
       .def_static("current", &CallScope::current)

@@ -10,7 +10,7 @@ namespace gradwire {
 namespace {
 
 void refuse_nesting() {
-  if (const GlobalId current = CallScope::current().context) {
+  if (const GlobalId current = CallScope::current_context()) {
     throw Error(concat("Already have an autograd context id for this thread: ", current,
                        ". Contexts cannot be nested"));
   }
@@ -50,12 +50,12 @@ GlobalId Contexts::enter() {
 }
 
 void Contexts::leave(GlobalId id) {
-  if (CallScope::current().context == id) CallScope::exchange_context(0);
+  if (CallScope::current_context() == id) CallScope::exchange_context(0);
   if (!env_.process.inherited()) release(id);
 }
 
 GlobalId Contexts::attach(GlobalId id) {
-  if (CallScope::current().context != id) refuse_nesting();
+  if (CallScope::current_context() != id) refuse_nesting();
   get(id);
   return CallScope::exchange_context(id);
 }

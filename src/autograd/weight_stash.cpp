@@ -360,7 +360,7 @@ void WeightUpdate::finish(const std::function<bool(GlobalId)>& overlapped) {
     weights.observer_.emplace(NodeObserver::Reach::kProcess,
                               [state = weights.state_, context = graph.context,
                                is_own = creator == self_](Node& node, bool inner) {
-                                const GlobalId current = CallScope::current().context;
+                                const GlobalId current = CallScope::current_context();
                                 if (current == context || (current == 0 && is_own))
                                   state->before_node(node, inner);
                               });
