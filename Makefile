@@ -9,16 +9,21 @@ define pass_as_text
 override $(1) := $$(value $(1))
 export $(1)
 endef
-$(foreach name,PYTHON VENV BUILD DIST JOBS TEXT WHAT ARGS FUZZ_SECONDS,$(eval $(call pass_as_text,$(name))))
+$(foreach name,PYTHON VENV BUILD DIST JOBS TEXT WHAT ARGS FUZZ_SECONDS SINCE,$(eval $(call pass_as_text,$(name))))
 
 VENV_PYTHON := "$$VENV/bin/python"
 
 .NOTPARALLEL:
-.PHONY: help setup build package dist demo test test-gpu test-installs test-torches sanitize fuzz bench lint format
+.PHONY: help setup build package dist demo sanitize fuzz bench lint format
+.PHONY: test test-packages test-models test-gpu test-installs test-torches
 
 help:
 	@echo 'make demo     train the split language model; TEXT=file chooses the text'
 	@echo 'make test     build everything and run the C++ and Python tests'
+	@echo 'make test-packages'
+	@echo '              test the wheel, the sdist and the CMake package'
+	@echo 'make test-models'
+	@echo '              split every type of model that transformers has'
 	@echo 'make test-gpu run the accelerator tests on CUDA, then compare with torch there'
 	@echo 'make test-installs'
 	@echo '              run the demo in clean environments: WHAT=wheel, sdist or git picks one'
@@ -30,7 +35,8 @@ help:
 	@echo '              and WHAT=name runs another of benchmarks/'
 	@echo 'make build    build everything; `make package` builds only the Python package'
 	@echo 'make dist     build a wheel and an sdist'
-	@echo 'make lint     check the layers, and run clang-format, clang-tidy, ruff and mypy'
+	@echo 'make lint     check the layers, and run clang-format, clang-tidy, ruff and mypy; SINCE=commit'
+	@echo '              limits clang-tidy to what has changed since then'
 	@echo 'make format   rewrite the sources in the project style'
 	@echo
 	@echo 'PYTHON=path   the Python to start from; its torch is reused (default: python3)'
@@ -56,7 +62,13 @@ demo: package
 
 test: build
 	ctest --test-dir "$$BUILD" --output-on-failure -j 2
-	$(VENV_PYTHON) -m pytest tests/python -n 2 --dist loadfile
+	$(VENV_PYTHON) -m pytest tests/python -n 2 --dist worksteal --ignore tests/python/packages
+
+test-packages: build
+	$(VENV_PYTHON) -m pytest tests/python/packages -n 2 --dist loadfile
+
+test-models: package
+	GRADWIRE_TEST_MODELS=all $(VENV_PYTHON) -m pytest tests/python/split/test_split_model_types.py -n 2
 
 test-gpu: package
 	GRADWIRE_TEST_DEVICE=cuda $(VENV_PYTHON) -m pytest tests/python/accelerator

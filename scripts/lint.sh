@@ -2,6 +2,7 @@
 # Runs the named checks, or all of them: layers, clang-format, ruff, mypy, clang-tidy.
 source "$(dirname "$0")/common.sh"
 source scripts/apt.sh
+source scripts/changes.sh
 source scripts/style.sh
 
 failed=()
@@ -40,13 +41,18 @@ prepare_lint_folder() {
     xargs -r ninja -C "$BUILD/lint" -j "$JOBS" >/dev/null
 }
 
-# Headers are checked through the sources that include them.
+# Checks each unity source that holds or includes a changed file, and which mutex guards which field.
 check_clang_tidy() {
+  local changed
+  has_changed .clang-tidy scripts/lint.sh && local SINCE=
+  changed=$(changed_files '*.cpp' '*.h')
+  [[ -n $changed ]] || return 0
   find_clang_tidy
   prepare_lint_folder
-  cpp_sources |
-    xargs -0 -r -n 1 -P "$JOBS" "$CLANG_TIDY" -p "$BUILD/lint" --quiet \
-      --extra-arg=-Wno-unknown-warning-option --extra-arg=-Wno-ignored-optimization-argument 2>&1 |
+  "$VENV_PYTHON" scripts/affected_units.py "$BUILD/lint" <<<"$changed" |
+    xargs -0 -r -n 1 -P "$JOBS" "$CLANG_TIDY" -p "$BUILD/lint" --config-file=.clang-tidy --quiet \
+      --extra-arg=-Wthread-safety --extra-arg=-Wno-unknown-warning-option \
+      --extra-arg=-Wno-ignored-optimization-argument 2>&1 |
     sed -E '/^[0-9]+ warnings? generated\.$/d' || fail clang-tidy
 }
 

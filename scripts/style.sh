@@ -12,7 +12,6 @@ project_files() {
     done
 }
 
-cpp_sources() { project_files '*.cc' '*.cpp'; }
 cpp_files() { project_files '*.cc' '*.cpp' '*.h' '*.hpp'; }
 python_files() { project_files '*.py' '*.pyi'; }
 

@@ -42,7 +42,7 @@ for name in "$@"; do
   version=$("$folder/torch/bin/python" -W ignore -c 'import torch; print(torch.__version__)') ||
     version="of an unknown version"
   say "Testing on $name, which is torch $version"
-  MAKEFLAGS='' PYTHON=$folder/torch/bin/python VENV=$folder/venv BUILD=$folder/build make test ||
+  MAKEFLAGS='' PYTHON=$folder/torch/bin/python VENV=$folder/venv BUILD=$folder/build make test test-packages ||
     failed+=("$name")
 done
 ((${#failed[@]} == 0)) || die "failed on: ${failed[*]}"

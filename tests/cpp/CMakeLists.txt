@@ -1,5 +1,4 @@
 find_package(GTest REQUIRED)
-include(GoogleTest)
 
 file(GLOB simulation_sources CONFIGURE_DEPENDS simulation/*.cpp)
 list(FILTER simulation_sources EXCLUDE REGEX "_test\\.cpp$")
@@ -23,8 +22,14 @@ precompile_torch(gradwire_tests <gtest/gtest.h>)
 file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/*_target.cpp)
 unity_build(gradwire_tests EXCEPT ${fuzz_sources})
 
-gtest_discover_tests(gradwire_tests
-  DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120 NO_PRETTY_VALUES PROPERTIES TIMEOUT 600)
+# A few shards, since each process takes a second to load libtorch.
+set(shards 4)
+foreach(shard RANGE 1 ${shards})
+  math(EXPR index "${shard} - 1")
+  add_test(NAME Shard${shard} COMMAND gradwire_tests --gtest_brief=1)
+  set_tests_properties(Shard${shard} PROPERTIES
+    ENVIRONMENT "GTEST_TOTAL_SHARDS=${shards};GTEST_SHARD_INDEX=${index}" TIMEOUT 900)
+endforeach()
 
 add_test(NAME SplitRnn.TrainsInTwoProcesses
   COMMAND split_rnn "${PROJECT_SOURCE_DIR}/include/gradwire/value.h" 20)
