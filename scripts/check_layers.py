@@ -28,7 +28,7 @@ LAYERS = [
     ["src/device"],
     ["src/wire"],
     ["src/rpc"],
-    ["src/rref", "src/autograd"],
+    ["src/rref", "src/autograd", "src/remote_tensor"],
     ["src/optim"],
     ["src/observe"],
     ["src/runtime"],

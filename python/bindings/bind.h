@@ -17,6 +17,7 @@ void bind_references(py::module_& module, WorkerClass& worker);
 void bind_devices(py::module_& module);
 void bind_autograd(py::module_& module, WorkerClass& worker);
 void bind_optim(py::module_& module, WorkerClass& worker);
+void bind_remote_tensors(py::module_& module, WorkerClass& worker);
 void bind_parameters(py::module_& module);
 void bind_observing(py::module_& module, WorkerClass& worker);
 

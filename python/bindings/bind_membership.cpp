@@ -50,7 +50,7 @@ Options to_options(const py::object& source, std::optional<int> rank,
 
 std::shared_ptr<Runtime> join(const std::string& name, std::optional<int> rank,
                               std::optional<int> world_size, const py::object& source,
-                              const py::bytes& summary) {
+                              const py::bytes& summary, const std::optional<std::string>& secret) {
   static const auto& runner = *new std::shared_ptr<Runner>(std::make_shared<PythonRunner>());
   static const auto& named = *new std::shared_ptr<Runner>(std::make_shared<NamedRunner>());
   const Options options = to_options(source, rank, world_size);
@@ -60,9 +60,10 @@ std::shared_ptr<Runtime> join(const std::string& name, std::optional<int> rank,
       py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>());
   const WithoutGil released;
   std::shared_ptr<Runtime> runtime =
-      Runtime::join(name, options, std::make_shared<PythonEmbedder>(), std::move(program));
+      Runtime::join(name, options, std::make_shared<PythonEmbedder>(), std::move(program), secret);
   runtime->server.set_runner(Request::Language::kPython, runner);
   runtime->server.set_runner(Request::Language::kCrossLanguage, named);
+  runtime->tensor_server.serve();
   register_ddp_support(*runtime);
   const WithGil gil;
   CallbackGuard::set_worker(runtime);

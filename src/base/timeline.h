@@ -20,6 +20,8 @@ struct TracePoint {
     /// A thread waits for its call `id`; if that is 0, for other workers in a backward pass.
     kWait,
     kBackward,
+    /// An owner runs operators for the driver `peer`, with parameters of the module `text`.
+    kModule,
     kStep,
 
     // These may end on any thread, and `id` says which one ends.

@@ -64,6 +64,9 @@ class Peers final : private Network::Listener, private FailureDetector::Links {
   /// Sends a result of `copy`. To this worker itself that takes no more memory.
   void send_copy(PeerId to, Frame frame);
 
+  /// Gives a peer up. Both ends see the other as lost, for this reason.
+  void disconnect(PeerId id, const std::string& reason) override;
+
   /// Opens a link if there is none, so as to see the peer die. False if it is lost already.
   bool watch(PeerId id);
   bool is_lost(PeerId id);
@@ -111,7 +114,6 @@ class Peers final : private Network::Listener, private FailureDetector::Links {
 
   std::optional<std::vector<FailureDetector::Counters>> read_counters() override;
   void send_heartbeat(PeerId to, MessageType type) override { send(to, message(type)); }
-  void disconnect(PeerId id, const std::string& reason) override;
 
   Peer& peer(PeerId id) REQUIRES(mutex_);
   Peer& add(Member member) REQUIRES(mutex_);

@@ -38,6 +38,11 @@ enum class MessageType : uint8_t {
   kGradient,
   kPassDone,
   kAbortPass,
+  // remote_tensor
+  kInstructions,
+  kInstructionReply,
+  kEpochFailure,
+  kTensorTransfer,
   // observe
   kQueryStatus,
   kStatus,

@@ -38,11 +38,12 @@ void check_callees(const DeviceMaps& maps, Peers& peers) {
 }  // namespace
 
 std::shared_ptr<Runtime> Runtime::join(const std::string& name, const Options& options,
-                                       std::shared_ptr<Embedder> embedder, std::string program) {
+                                       std::shared_ptr<Embedder> embedder, std::string program,
+                                       const std::optional<std::string>& secret) {
   check_options(options);
   const auto point = RendezvousConfig::parse(options.init_method, options.rank, options.world_size);
   const std::string full_name = name_for_rank(name, point.rank);
-  const Key key = Key::load();
+  const Key key = secret ? Key(*secret, "spawn()") : Key::load();
   const ListenAddress address = ListenAddress::choose(point);
   std::unique_ptr<Platform> platform = make_real_platform(options, address, key, *embedder);
   auto rendezvous = std::make_shared<Rendezvous>(point, key, options.join_timeout, *embedder);
@@ -88,6 +89,8 @@ Runtime::Runtime(std::unique_ptr<Platform> platform, std::shared_ptr<Embedder> e
       contexts(env_, peers),
       references(env_, peers, codec, client, server, work_tracker),
       step_executor(env_, peers.self().id, contexts),
+      tensor_client(env_, peers, codec),
+      tensor_server(env_, peers, codec, work_tracker),
       backward_(std::make_unique<Backward>(env_, peers, codec, client, server, send_queue, contexts,
                                            work_tracker)),
       observer_(std::make_unique<Observer>(
@@ -161,10 +164,15 @@ void Runtime::close_store() {
 
 std::map<std::string, size_t> Runtime::counts() {
   const References::Counts held = references.counts();
-  return {{"calls", client.in_flight()},   {"held_back", client.held_back()},
-          {"values", held.values},         {"handles", held.handles},
-          {"transfers", held.transfers},   {"contexts", contexts.size()},
-          {"passes", backward_->passes()}, {"barriers", barriers.size()}};
+  return {{"calls", client.in_flight()},
+          {"held_back", client.held_back()},
+          {"values", held.values},
+          {"handles", held.handles},
+          {"transfers", held.transfers},
+          {"contexts", contexts.size()},
+          {"passes", backward_->passes()},
+          {"barriers", barriers.size()},
+          {"remote_storages", tensor_server.storages()}};
 }
 
 }  // namespace gradwire

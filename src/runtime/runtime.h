@@ -13,6 +13,8 @@
 #include "cluster/shutdown.h"
 #include "gradwire/options.h"
 #include "optim/step_executor.h"
+#include "remote_tensor/tensor_client.h"
+#include "remote_tensor/tensor_server.h"
 #include "rref/references.h"
 #include "runtime/platform.h"
 
@@ -33,9 +35,10 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
 
  public:
   /// Finds the other workers. Nothing is served until `start`. See Member for `program`.
+  /// A `secret` takes the place of the user's key.
   static std::shared_ptr<Runtime> join(const std::string& name, const Options& options,
-                                       std::shared_ptr<Embedder> embedder,
-                                       std::string program = {});
+                                       std::shared_ptr<Embedder> embedder, std::string program = {},
+                                       const std::optional<std::string>& secret = std::nullopt);
 
   /// On any platform, with the workers known. Of `options`, only `rpc_timeout`,
   /// `failure_timeout` and the device maps count.
@@ -77,6 +80,8 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   Contexts contexts;
   References references;
   StepExecutor step_executor;
+  TensorClient tensor_client;
+  TensorServer tensor_server;
 
  private:
   Runtime(std::unique_ptr<Platform> platform, std::shared_ptr<Embedder> embedder,

@@ -21,11 +21,12 @@ inline bool is_zero_tensor(const at::TensorBase& tensor) {
 
 /// A tensor over `storage`, which is on the CPU and large enough.
 inline at::Tensor cpu_tensor_over(c10::Storage storage, at::ScalarType dtype,
-                                  c10::IntArrayRef sizes, c10::IntArrayRef strides) {
+                                  c10::IntArrayRef sizes, c10::IntArrayRef strides,
+                                  int64_t offset = 0) {
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
       std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
       c10::scalarTypeToTypeMeta(dtype));
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
   return tensor;
 }
 

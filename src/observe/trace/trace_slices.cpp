@@ -115,6 +115,11 @@ class WorkerSlices {
         slice.arrow_in =
             flows_.find(point.peer, self_, {MessageType::kStartPass, point.id}).arrow();
         break;
+      case TracePoint::Kind::kModule:
+        slice.category = "module";
+        slice.name = point.text.empty() ? "operators" : point.text;
+        slice.details.add("driver", name_of(point.peer));
+        break;
       default:
         slice.category = "optimizer";
         slice.name = point.text.empty() ? "optimizer" : join("optimizer", point.text);

@@ -1,0 +1,147 @@
+#include <pybind11/stl.h>
+
+#include <unordered_map>
+
+#include "../bind.h"
+#include "../errors.h"
+#include "../torch_internals/torch_dispatch.h"
+#include "../values.h"
+#include "remote_tensor/copies.h"
+#include "remote_tensor/dispatch.h"
+#include "remote_tensor/ivalue_codec.h"
+#include "remote_tensor/mirror.h"
+#include "remote_tensor/tensor_spec.h"
+#include "torch_internals/dispatcher.h"
+
+namespace gradwire::python {
+namespace {
+
+py::handle remote_tensor_class;  // set at import, and never released
+
+void mark_if_remote(const at::Tensor& tensor) {
+  if (RemoteStorage::of(tensor) != nullptr) make_instance_of(remote_tensor_class, tensor);
+}
+
+const OperatorTraits& traits_of(py::handle overload) {
+  // Guarded by the GIL. It holds its keys, so that their addresses stay theirs.
+  static auto& known = *new std::unordered_map<PyObject*, OperatorTraits>;
+  if (const auto found = known.find(overload.ptr()); found != known.end()) return found->second;
+  OperatorTraits traits(operator_of(overload));
+  return known.emplace(overload.inc_ref().ptr(), std::move(traits)).first->second;
+}
+
+/// RemoteTensor's `__torch_dispatch__`.
+py::object dispatch(py::handle /*cls*/, py::handle overload, const py::tuple& types,
+                    py::handle args, py::handle kwargs) {
+  // Another subclass goes first, and comes back here with the tensors inside it.
+  if (types.size() > 1) return py::reinterpret_borrow<py::object>(Py_NotImplemented);
+  try {
+    const OperatorTraits& op = traits_of(overload);
+    Stack stack = to_stack(op.handle.schema(), args, kwargs);
+    if (op.kind == OperatorTraits::Kind::kMetadata) {
+      dispatch_remote(op, stack);
+    } else {
+      const WithoutGil released;
+      dispatch_remote(op, stack);
+    }
+    for (const c10::IValue& result : stack) for_each_tensor_in(result, mark_if_remote);
+    return from_stack(std::move(stack));
+  } catch (const std::exception&) {  // torch's errors keep their classes, such as IndexError
+    std::rethrow_exception(to_exception_ptr(to_exception(std::current_exception())));
+  }
+}
+
+/// An operator of the backward pass runs where most of its operands are, which may not be where the
+/// parameter is.
+at::Tensor move_to_owner_of(const at::Tensor& parameter, const at::Tensor& gradient) {
+  Site owner = site_of(parameter);
+  if (owner == nullptr || !has_spec(gradient) || site_of(gradient) == owner) return gradient;
+  owner->check();
+  const at::Tensor moved = allocate_like(gradient, *owner);
+  {
+    const WithGil gil;
+    mark_if_remote(moved);
+  }
+  return moved.copy_(gradient);
+}
+
+py::object copy_storage_of(py::handle source, InstructionStream& owner, StorageRole role) {
+  const at::Tensor tensor = to_tensor(source);
+  at::Tensor copy;
+  {
+    const WithoutGil released;
+    const KernelsOnlyGuard kernels_only;
+    if (site_of(tensor) != nullptr) prepare_use(tensor);
+    copy = bytes_of(copy_storage(tensor.storage(), owner, std::move(role)));
+  }
+  mark_if_remote(copy);
+  return from_tensor(copy);
+}
+
+py::object copy_storage_to(Runtime& runtime, py::handle source, py::handle owner,
+                           std::optional<std::string> module) {
+  StorageRole role;
+  if (module) {
+    role = {StorageRole::Kind::kParameter, std::make_shared<std::string>(*std::move(module))};
+  }
+  return copy_storage_of(source, runtime.tensor_client.stream_to(find_member(runtime, owner).id),
+                         std::move(role));
+}
+
+py::object copy_storage_beside(py::handle source, py::handle remote) {
+  const RemoteStorage* like = RemoteStorage::of(to_tensor(remote));
+  if (like == nullptr) throw py::value_error("expected a remote tensor");
+  return copy_storage_of(source, *like->stream, like->role);
+}
+
+void set_storage(py::handle target, py::handle bytes) {
+  const at::Tensor tensor = to_tensor(target);
+  const c10::Storage storage = to_tensor(bytes).storage();
+  if (storage.nbytes() != tensor.storage().nbytes()) throw py::value_error("the sizes differ");
+  make_instance_of(remote_tensor_class, tensor);  // first, since it may fail
+  replace_storage(tensor, storage);
+}
+
+py::object local_alias(py::handle value) {
+  at::Tensor tensor = to_tensor(value);
+  {
+    const WithoutGil released;
+    const KernelsOnlyGuard kernels_only;
+    tensor = site_of(tensor) != nullptr ? mirror_of(tensor)
+                                        : TensorSpec::of(tensor).view_of(tensor.storage());
+  }
+  return from_tensor(tensor);
+}
+
+std::optional<std::string> owner_of(py::handle tensor) {
+  Site owner = site_of(to_tensor(tensor));
+  return owner != nullptr ? std::optional(owner->owner_name()) : std::nullopt;
+}
+
+py::tuple describe_storage(py::handle value) {
+  const at::Tensor tensor = to_tensor(value);
+  const c10::Storage& storage = tensor.storage();
+  return py::make_tuple(reinterpret_cast<uintptr_t>(storage_impl_of(tensor)), storage.nbytes(),
+                        storage.use_count());
+}
+
+}  // namespace
+
+void bind_remote_tensors(py::module_& module, WorkerClass& worker) {
+  module.def("set_remote_tensor_class", [](py::type type) { remote_tensor_class = type.release(); })
+      .def("dispatch", dispatch, py::arg(), py::arg(), py::arg(), py::arg("args"),
+           py::arg("kwargs") = py::none())
+      .def("owner_of", owner_of)
+      .def("describe_storage", describe_storage)
+      .def("copy_storage_beside", copy_storage_beside)
+      .def("set_storage", set_storage)
+      .def("local_alias", local_alias)
+      .def("keep_gradient_on_owner",
+           [](py::handle leaf) { set_gradient_hook(to_tensor(leaf), move_to_owner_of); });
+  worker.def("copy_storage_to", copy_storage_to)
+      .def(
+          "synchronize_tensors", [](Runtime& self) { self.tensor_client.synchronize(); },
+          py::call_guard<WithoutGil>());
+}
+
+}  // namespace gradwire::python

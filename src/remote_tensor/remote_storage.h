@@ -1,0 +1,82 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/mutex.h"
+#include "remote_tensor/instruction_stream.h"
+
+namespace gradwire {
+
+struct Mirror;
+
+/// What a storage is to the model, which decides where the operators on it run.
+struct StorageRole {
+  enum class Kind : uint8_t { kActivation, kComputedFromParameters, kParameter };
+
+  Kind kind = Kind::kActivation;
+  /// The name of the parameter's module, for traces and errors. Null for an activation.
+  std::shared_ptr<const std::string> module = nullptr;
+};
+
+/// A storage whose bytes are on another worker, its owner, for as long as this lives. A *remote
+/// tensor* is an ordinary CPU tensor over one, so views, aliases and autograd need nothing special.
+/// Access to the data throws. Thread-safe.
+class RemoteStorage final : public c10::StorageImpl {
+ public:
+  RemoteStorage(InstructionStream& stream, StorageId id, size_t bytes, StorageRole role);
+  RemoteStorage(const RemoteStorage&) = delete;
+  RemoteStorage& operator=(const RemoteStorage&) = delete;
+  ~RemoteStorage() override { stream->release(id); }
+
+  /// For a storage that the owner has, or will have by the next instruction.
+  static c10::Storage adopt(InstructionStream& stream, StorageId id, size_t bytes,
+                            StorageRole role = {});
+  static c10::Storage allocate(InstructionStream& stream, size_t bytes, StorageRole role = {});
+
+  /// Null unless `tensor` is remote.
+  static RemoteStorage* of(const at::Tensor& tensor);
+
+  /// Grows it to at least `bytes`.
+  void reserve(size_t bytes);
+
+  /// A *replica* is a copy on another owner, which serves reads there until the next write.
+  /// The result is undefined if there is none.
+  c10::Storage replica_on(const InstructionStream& other);
+  void add_replica(const InstructionStream& other, c10::Storage replica);
+  void drop_replicas();
+
+  std::shared_ptr<Mirror> mirror();
+  void set_mirror(std::shared_ptr<Mirror> mirror);
+
+  const std::shared_ptr<InstructionStream> stream;
+  const StorageId id;
+  const StorageRole role;
+
+ private:
+  struct Replica {
+    const InstructionStream* stream;
+    uint32_t epoch;  // a failure may have kept it from being filled
+    c10::Storage storage;
+  };
+
+  Mutex mutex_;
+  std::vector<Replica> replicas_ GUARDED_BY(mutex_);
+  std::shared_ptr<Mirror> mirror_ GUARDED_BY(mutex_);
+};
+
+/// Where a tensor is, or where an operator runs: an owner's stream, or null for the driver.
+using Site = InstructionStream*;
+
+inline Site site_of(const at::Tensor& tensor) {
+  const RemoteStorage* storage = RemoteStorage::of(tensor);
+  return storage != nullptr ? storage->stream.get() : nullptr;
+}
+
+/// Names a remote tensor in an instruction.
+void write_remote_tensor(const at::Tensor& tensor, Writer& out);
+
+}  // namespace gradwire
