@@ -17,7 +17,8 @@ from typing import Any, Literal, TypeVar, cast
 
 import torch
 
-from gradwire._cli.local_job import free_loopback_url, launch
+from gradwire._cli.local_job import launch
+from gradwire.rpc._membership import free_loopback_url
 
 T = TypeVar("T")
 Transport = Literal["auto", "tcp"]

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from gradwire import _worker, autograd, rpc
-from gradwire._cli.local_job import free_loopback_url
+from gradwire.rpc._membership import free_loopback_url
 from table import print_table
 
 # One worker's figures.

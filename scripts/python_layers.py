@@ -21,7 +21,7 @@ LAYERS = [
     ["_serialization"],
     ["rpc"],
     ["autograd", "observe"],
-    ["nn", "optim"],
+    ["nn", "optim", "_split"],
     ["__init__"],
     ["_cli"],
     ["__main__"],

@@ -4,22 +4,9 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import signal
-import socket
 import sys
 import threading
 from collections.abc import Callable
-
-
-def free_loopback_url() -> str:
-    """An `init_method` on a port that is kept free for a minute.
-
-    A port that is merely unused may go to the next socket that asks for any, such as a worker's own
-    listener. A connection in TIME_WAIT keeps it from those, while rank 0 can still listen on it.
-    """
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        with socket.create_connection(server.getsockname()):
-            server.accept()[0].close()  # the end that closes first is the one that lingers
-        return f"tcp://127.0.0.1:{server.getsockname()[1]}"
 
 
 def launch(worker: Callable[[int], None], world_size: int) -> None:

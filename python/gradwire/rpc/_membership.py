@@ -2,6 +2,7 @@
 
 import numbers
 import os
+import socket
 import threading
 
 from gradwire import _worker
@@ -38,7 +39,13 @@ def init_rpc(
     _options.check(options)
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, not {name!r}")
-    rank_and_size = _given("rank", rank), _given("world_size", world_size)
+    join(name, _given("rank", rank), _given("world_size", world_size), options)
+
+
+def join(
+    name: str, rank: int | None, world_size: int | None, options: Options, key: str | None = None
+) -> None:
+    """`key` takes the place of the user's."""
     if not _joining.acquire(blocking=False):
         raise RuntimeError(_ALREADY)
     joined = None
@@ -49,7 +56,8 @@ def init_rpc(
         _worker.mapped_devices = {
             to: list(map(str, devices.values())) for to, devices in options.device_maps.items()
         }
-        joined = _worker.current = native.join(name, *rank_and_size, options, summarize_program())
+        program = summarize_program()
+        joined = _worker.current = native.join(name, rank, world_size, options, program, key)
         joined.start()
     except BaseException:
         _worker.forget(joined)
@@ -78,6 +86,18 @@ def get_worker_info(worker_name: str | None = None) -> WorkerInfo:
     """That worker's name and rank, or this one's."""
     here = worker()
     return WorkerInfo(*(here.identity() if worker_name is None else here.find(worker_name)))
+
+
+def free_loopback_url() -> str:
+    """An `init_method` on a port that is kept free for a minute.
+
+    A port that is merely unused may go to the next socket that asks for any, such as a worker's own
+    listener. A connection in TIME_WAIT keeps it from those, while rank 0 can still listen on it.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        with socket.create_connection(server.getsockname()):
+            server.accept()[0].close()  # the end that closes first is the one that lingers
+        return f"tcp://127.0.0.1:{server.getsockname()[1]}"
 
 
 def _given(name: str, number: int | None) -> int | None:

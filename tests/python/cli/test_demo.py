@@ -9,7 +9,7 @@ from callees import link_kind
 from demo_training import assert_trains_as_one_process
 from fresh_python import python, write
 from gradwire._cli.demo.model import SplitLanguageModel
-from gradwire._cli.local_job import free_loopback_url
+from gradwire.rpc._membership import free_loopback_url
 from jobs import job
 
 DEMO = ("-m", "gradwire", "demo")

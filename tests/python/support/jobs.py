@@ -14,7 +14,7 @@ import traceback
 import torch
 
 from gradwire import _worker, rpc
-from gradwire._cli.local_job import free_loopback_url
+from gradwire.rpc._membership import free_loopback_url
 
 # Only a hang takes this long.
 LIMIT = 120

@@ -17,8 +17,9 @@ from tqdm import tqdm
 from gradwire import rpc
 from gradwire._cli.demo.model import LanguageModel, SplitLanguageModel, train_step, word_loss
 from gradwire._cli.demo.text import Corpus, TextError, detokenize, load_corpus
-from gradwire._cli.local_job import free_loopback_url, launch
+from gradwire._cli.local_job import launch
 from gradwire.optim import DistributedOptimizer
+from gradwire.rpc._membership import free_loopback_url
 
 WORKERS = ("trainer", "server")
 WIDTH = 128

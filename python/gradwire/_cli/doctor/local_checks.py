@@ -8,8 +8,8 @@ import os
 from gradwire import rpc
 from gradwire._cli.doctor.environment import inspect_host
 from gradwire._cli.doctor.links import measure
-from gradwire._cli.local_job import free_loopback_url
 from gradwire._extension import native
+from gradwire.rpc._membership import free_loopback_url
 
 
 def examine_host(options: rpc.Options) -> bool:
