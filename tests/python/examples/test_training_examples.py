@@ -1,5 +1,6 @@
 """Each example in examples/training trains as the same model does in one process."""
 
+import contextlib
 import copy
 import os
 import sys
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import experts
+import gradwire
 import rnn
 import sharded_embedding
 from corpus import passages, read_text
@@ -69,47 +71,37 @@ def test_the_rnn_resumes_in_new_processes_with_the_bits_of_one_process(tmp_path)
     run_processes(1, in_one_process)
 
 
-@pytest.fixture(scope="module")
-def gpt2():
-    """Importing transformers is slow."""
-    import gpt2
+def test_fine_tuning_gives_the_weights_and_the_text_of_one_process(tmp_path, capfd):
+    # Importing transformers is slow.
+    import transformers
 
-    return gpt2
-
-
-@job(workers=3)
-def test_the_gpt2_pipeline_gives_the_losses_and_weights_of_one_process(gpt2):
-    from transformers import GPT2Config
+    import finetune
 
     torch.manual_seed(0)
-    sizes = {"n_layer": 6, "n_embd": 16, "n_head": 2, "n_positions": 12, "vocab_size": 40}
-    config = GPT2Config(**sizes, **gpt2.NO_DROPOUT, bos_token_id=0, eos_token_id=0)
-    whole = gpt2.GPT2LMHeadModel(config).double()
-    split = copy.deepcopy(whole)
-    gpt2.split(split, ("w0", "w1", "w2"))
-    blocks = split.transformer.h
-    assert [getattr(block, "on", "w0") for block in blocks] == sorted(["w0", "w1", "w2"] * 2)
-    calls = rpc.rpc_sync("w2", count_calls_of_mlp, (blocks[5].get_module_rref(),))
+    sizes = {"n_layer": 4, "n_embd": 16, "n_head": 2, "n_positions": 64, "vocab_size": 384}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
+    transformers.ByT5Tokenizer().save_pretrained(tmp_path / "model")
+    (tmp_path / "text").write_text("the numbers of one process, or a clear error. " * 5)
 
-    batches, expected = torch.randint(40, (3, 8, 12)), []
-    optimizer = torch.optim.AdamW(whole.parameters(), lr=1e-3)
-    for tokens in batches:
-        optimizer.zero_grad()
-        (loss := whole(tokens, labels=tokens).loss).backward()
-        nn.utils.clip_grad_norm_(whole.parameters(), 1.0)
-        optimizer.step()
-        expected.append(loss.item())
+    def fine_tune(folder):
+        torch.manual_seed(0)
+        paths = {"model": "model", "text": "text", "save": folder}
+        words = [f"--{option}={tmp_path / name}" for option, name in paths.items()]
+        finetune.main([*words, "--steps=3", "--length=16"])
 
-    # Hugging Face computes the loss in float32.
-    assert list(gpt2.train(split, batches, lr=1e-3)) == pytest.approx(expected, rel=1e-6)
-    torch.testing.assert_close(split.state_dict(), whole.state_dict(), rtol=0, atol=1e-6)
-    assert len(calls.to_here()) == 2 * len(batches) * gpt2.MICRO_BATCHES  # backward computes again
+    def in_one_process(_):
+        gradwire.spawn = contextlib.nullcontext
+        gradwire.split = lambda model, workers: model
+        fine_tune("whole")
 
-
-def count_calls_of_mlp(block):
-    calls = []
-    block.local_value().mlp.register_forward_pre_hook(lambda *_: calls.append(None))
-    return rpc.RRef(calls)
+    run_processes(1, in_one_process)
+    expected = capfd.readouterr().out.partition("the numb")[2]
+    run_processes(1, lambda _: fine_tune("split"))
+    table, _, text = capfd.readouterr().out.partition("the numb")
+    assert "worker1" in table and text == expected != ""
+    saved = [(tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "split")]
+    assert saved[0] == saved[1] != (tmp_path / "model/model.safetensors").read_bytes()
 
 
 @job(workers=5)
