@@ -9,7 +9,7 @@
 #include "gradwire/value.h"
 
 /// What an optimizer's coordinator and its shards send each other. Options and state have the names
-/// that Python's optimizers give them. docs/protocol.md lists the operations.
+/// that Python's optimizers give them. docs/internals/protocol.md lists the operations.
 namespace gradwire {
 
 /// Each operation is served as a function of this name with the operation's appended.

@@ -16,10 +16,11 @@ from folders import BUILD, CHECKOUT
 from jobs import LIMIT
 
 # Only these run. They stay on loopback.
-RUNS = r"gradwire (run|doctor)\b|(\.venv/bin/)?python \S+\.py\b"
+RUNS = r"gradwire (run|doctor)\b|(\.venv/bin/)?python (?!\S+/finetune)\S+\.py\b"
 DOES_NOT_RUN = {
     r"(apt|pip) install ": "changes the machine",
     r"gradwire demo$": "takes a minute; test_split_rnn.py runs it for a second",
+    r"python \S+/finetune.py ": "downloads a model; test_training_examples.py uses a tiny one",
     r"make ": "builds",
     r"(sbatch|srun|mpirun|torchrun --nnodes) ": "needs several hosts; clusters/ makes some",
 }
@@ -122,7 +123,14 @@ def test_every_sample_is_of_a_kind_that_some_test_takes():
 def test_torchrun_understands_its_options(command):
     arguments = parse_args(shlex.split(command.replace("$N", "0"))[1:])
     program = [arguments.training_script, *arguments.training_script_args]
-    assert program in (["train.py"], ["split.py"], ["gradwire", "doctor"])
+    assert program in (["train.py"], ["gradwire", "doctor"])
+
+
+@pytest.mark.parametrize("command", commands(r"python \S+/finetune.py "))
+def test_the_finetuning_example_understands_its_options(command):
+    import finetune
+
+    assert finetune.parse_arguments(shlex.split(command)[2:]).text is not None
 
 
 def test_the_readme_installs_what_a_build_needs_besides_torch():

@@ -22,7 +22,7 @@ MODULES = {
     "gradwire.nn": nn,
     "gradwire.optim": optim,
 }
-CLASSES = [rpc.RRef, rpc.Options, nn.RemoteModule, optim.DistributedOptimizer]
+CLASSES = [gradwire.Placement, rpc.RRef, rpc.Options, nn.RemoteModule, optim.DistributedOptimizer]
 
 
 def entries(title):

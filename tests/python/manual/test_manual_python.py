@@ -70,6 +70,56 @@ def imports(sample):
     launch(check)
 
 
+def small_model(layers):
+    torch.manual_seed(0)
+    return nn.Sequential(*(nn.Linear(4, 4) for _ in range(layers)))
+
+
+def trained_weights(model):
+    model(torch.ones(4)).sum().backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    return [each.tolist() for each in model.parameters()]
+
+
+@setting_of("README.md#gradwire python 1")
+def split_in_three_lines(sample):
+    def check():
+        seen = []
+
+        def train(model):
+            seen.append({gradwire.owner(each) for each in model.parameters()})
+            seen.append(trained_weights(model))
+
+        Program().run(sample, model=small_model(3), train=train)
+        assert seen == [{"worker0", "worker1", "worker2"}, trained_weights(small_model(3))]
+
+    launch(check)
+
+
+@setting_of("splitting.md#splitting-a-model python 1")
+def split_and_save(sample):
+    def check():
+        printed = []
+        Program().run(sample, model=small_model(2), train=trained_weights, print=printed.append)
+        assert printed[0].modules == {"0": "worker0", "1": "worker1"}
+        saved = [each.tolist() for each in torch.load("model.pt").values()]
+        assert saved == trained_weights(small_model(2))
+
+    launch(check)
+
+
+@setting_of("splitting.md#placement python 1")
+def split_by_a_mapping(sample):
+    def work():
+        decoder = nn.ModuleDict({"body": nn.Linear(2, 2), "head": nn.Linear(2, 2)})
+        model = nn.ModuleDict({"encoder": nn.Linear(2, 2), "decoder": decoder})
+        Program().run(sample, model=model)
+        expected = {"encoder": "worker0", "decoder.body": "worker1", "decoder.head": None}
+        assert gradwire.placement(model).modules == expected
+
+    launch(worker("driver", work), worker("worker0"), worker("worker1"))
+
+
 @setting_of("python.md#calls python 1")
 def three_calls(sample):
     def work():
@@ -108,7 +158,7 @@ def step_in_a_context(sample):
     with_server(work)
 
 
-@setting_of("training.md#training python 1")
+@setting_of("training.md#training-with-remotemodule python 1")
 def training_loop(sample):
     def work():
         batches = [(torch.arange(10), torch.arange(10))] * 3
