@@ -22,7 +22,7 @@ MODULES = {
     "gradwire.nn": nn,
     "gradwire.optim": optim,
 }
-CLASSES = [gradwire.Placement, rpc.RRef, rpc.Options, nn.RemoteModule, optim.DistributedOptimizer]
+CLASSES = [rpc.RRef, rpc.Options, nn.RemoteModule, optim.DistributedOptimizer]
 
 
 def entries(title):
@@ -86,6 +86,11 @@ def test_each_field_of_the_status_is_named():
     fields = fields_of(inspect.signature(gradwire.status).return_annotation)
     assert "bytes_sent" in fields
     assert fields <= words_in_spans("observing.md")
+
+
+def test_each_member_of_a_placement_is_named():
+    members = {*fields_of(gradwire.Placement), *vars(gradwire.Placement)}
+    assert {name for name in members if name[0] != "_"} <= words_in_spans("python.md")
 
 
 def help_of(*command):

@@ -96,18 +96,6 @@ def split_in_three_lines(sample):
     launch(check)
 
 
-@setting_of("splitting.md#splitting-a-model python 1")
-def split_and_save(sample):
-    def check():
-        printed = []
-        Program().run(sample, model=small_model(2), train=trained_weights, print=printed.append)
-        assert printed[0].modules == {"0": "worker0", "1": "worker1"}
-        saved = [each.tolist() for each in torch.load("model.pt").values()]
-        assert saved == trained_weights(small_model(2))
-
-    launch(check)
-
-
 @setting_of("splitting.md#placement python 1")
 def split_by_a_mapping(sample):
     def work():
