@@ -12,7 +12,10 @@ namespace gradwire {
 namespace {
 
 constexpr std::string_view kIdentity = "gradwire";
+constexpr size_t kRecordBytes = SSL3_RT_MAX_PLAIN_LENGTH;
 constexpr size_t kWriteBytes = 128 * limits::kKiB;
+/// Two parts of up to this size in all share a record, since that costs more than copying them.
+constexpr size_t kJoinedBytes = 8 * limits::kKiB;
 
 // Else OpenSSL frees its state in `exit`, under the I/O thread of a worker that still runs. Only
 // its first user in a process can forbid that.
@@ -52,15 +55,15 @@ int find_key(SSL* ssl, const unsigned char* identity, size_t size, SSL_SESSION**
 }
 
 [[noreturn]] void throw_openssl(const std::string& action) {
-  const char* reason = ERR_reason_error_string(ERR_get_error());
+  const char* reason = ERR_reason_error_string(ERR_peek_last_error());
   ERR_clear_error();
   throw IoError(action + ": " + (reason != nullptr ? reason : "its connection closed"));
 }
 
 }  // namespace
 
-TlsContext::TlsContext(const Key& key)
-    : secret_(key.sign("tls", "")), context_(SSL_CTX_new(TLS_method()), SSL_CTX_free) {
+TlsContext::TlsContext(const Key& key, uint64_t records_per_key)
+    : secret_(key.sign("tls", "")), records_per_key_(records_per_key), context_(SSL_CTX_new(TLS_method()), SSL_CTX_free) {
   if (!context_ || SSL_CTX_set_min_proto_version(get(), TLS1_3_VERSION) != 1 ||
       SSL_CTX_set_ciphersuites(get(), "TLS_AES_128_GCM_SHA256") != 1) {
     throw_openssl("cannot set up TLS 1.3");
@@ -73,6 +76,7 @@ TlsContext::TlsContext(const Key& key)
 }
 
 /// OpenSSL takes from the socket's buffer only what it needs, which is what allows `into_plain`.
+/// Its own read-ahead would be slower: it moves all that it has read ahead once for each record.
 const BIO_METHOD* TlsStream::bio_method() {
   static const BIO_METHOD* const kMethod = [] {
     BIO_METHOD* method = BIO_meth_new(BIO_get_new_index() | BIO_TYPE_SOURCE_SINK, "gradwire");
@@ -86,7 +90,8 @@ const BIO_METHOD* TlsStream::bio_method() {
       } catch (const IoError&) {
         self->socket_error_ = std::current_exception();
       }
-      if (*done == 0) BIO_set_retry_read(bio);
+      self->starved_ = *done == 0;
+      if (self->starved_) BIO_set_retry_read(bio);
       return *done > 0 ? 1 : 0;
     });
     BIO_meth_set_write_ex(method, [](BIO* bio, const char* data, size_t size, size_t* done) {
@@ -104,7 +109,7 @@ const BIO_METHOD* TlsStream::bio_method() {
 }
 
 TlsStream::TlsStream(const TlsContext& context, std::unique_ptr<SocketStream> socket, Side side)
-    : socket_(std::move(socket)), ssl_(SSL_new(context.get()), SSL_free) {
+    : records_per_key_(context.records_per_key()), socket_(std::move(socket)), ssl_(SSL_new(context.get()), SSL_free) {
   BIO* bio = ssl_ ? BIO_new(bio_method()) : nullptr;
   if (bio == nullptr) throw_openssl("cannot set up TLS 1.3");
   BIO_set_data(bio, this);
@@ -118,9 +123,9 @@ TlsStream::TlsStream(const TlsContext& context, std::unique_ptr<SocketStream> so
 bool TlsStream::handshake() {
   const FairLock lock(mutex_);
   ERR_clear_error();
-  const int result = SSL_do_handshake(ssl_.get());
-  if (result != 1) {
-    check_would_block(result);
+  starved_ = false;
+  if (SSL_do_handshake(ssl_.get()) != 1) {
+    check_would_block();
     return false;
   }
   if (SSL_session_reused(ssl_.get()) != 1) throw IoError("the peer did not prove the key");
@@ -130,28 +135,52 @@ bool TlsStream::handshake() {
 size_t TlsStream::read(std::span<char> into) {
   mutex_.lock_behind_others();
   const FairLock lock(mutex_, std::adopt_lock);
-  size_t size = 0;
-  ERR_clear_error();
-  const int result = SSL_read_ex(ssl_.get(), into.data(), into.size(), &size);
-  if (result != 1) check_would_block(result);
-  return size;
+  size_t filled = 0;
+  for (size_t size = 0; filled < into.size(); filled += size) {
+    starved_ = false;
+    if (SSL_read_ex(ssl_.get(), &into[filled], into.size() - filled, &size) == 1) continue;
+    // An error of the socket waits for the next call, behind the bytes that came before it.
+    if (filled == 0 || !starved_) check_would_block();
+    break;
+  }
+  return filled;
 }
 
 size_t TlsStream::write(std::string_view first, std::string_view second) {
   mutex_.lock_behind_others();
   const FairLock lock(mutex_, std::adopt_lock);
   if (!send_ciphertext()) return 0;
-  size_t taken = 0;
-  for (std::string_view part : {first, second}) {
-    part = part.substr(0, kWriteBytes - taken);
-    size_t size = 0;
-    if (!part.empty() && SSL_write_ex(ssl_.get(), part.data(), part.size(), &size) != 1) {
-      throw_openssl("cannot encrypt");
-    }
-    taken += size;
+  first = first.substr(0, kWriteBytes);
+  second = second.substr(0, first.size() < kWriteBytes ? kWriteBytes : 0);
+  const size_t taken = first.size() + second.size();
+  if (!second.empty() && taken <= kJoinedBytes) {
+    std::array<char, kJoinedBytes> joined;  // NOLINT(*-member-init): what is used is filled below
+    first.copy(joined.data(), first.size());
+    second.copy(&joined[first.size()], second.size());
+    encrypt({joined.data(), taken});
+  } else {
+    encrypt(first);
+    encrypt(second);
   }
   send_ciphertext();
   return taken;
+}
+
+void TlsStream::encrypt(std::string_view bytes) {
+  if (bytes.empty()) return;
+  const size_t records = (bytes.size() + kRecordBytes - 1) / kRecordBytes;
+  records_under_key_ += records;
+  if (records_under_key_ > records_per_key_) {
+    // The peer's SSL_read follows by itself, and the peer counts its own records.
+    if (SSL_key_update(ssl_.get(), SSL_KEY_UPDATE_NOT_REQUESTED) != 1) {
+      throw_openssl("cannot renew the key");
+    }
+    records_under_key_ = records;
+  }
+  size_t size = 0;
+  if (SSL_write_ex(ssl_.get(), bytes.data(), bytes.size(), &size) != 1) {
+    throw_openssl("cannot encrypt");
+  }
 }
 
 bool TlsStream::flush() {
@@ -168,9 +197,10 @@ bool TlsStream::send_ciphertext() {
   return true;
 }
 
-void TlsStream::check_would_block(int result) {
+/// Does without SSL_get_error, which needs the thread's errors cleared before every call.
+void TlsStream::check_would_block() {
   if (socket_error_) std::rethrow_exception(socket_error_);
-  if (SSL_get_error(ssl_.get(), result) != SSL_ERROR_WANT_READ) {
+  if (!starved_) {
     throw_openssl(SSL_is_init_finished(ssl_.get()) == 1 ? "TLS failed"
                                                         : "the peer did not prove the key");
   }
