@@ -43,6 +43,9 @@ file(GLOB_RECURSE network_sources CONFIGURE_DEPENDS
 add_library(gradwire_network OBJECT ${network_sources})
 target_include_directories(gradwire_network PRIVATE "${PROJECT_SOURCE_DIR}/include")
 target_link_libraries(gradwire_network PRIVATE Libtorch::core gradwire_internal)
+if(OPENSSL_SSL_LIBRARY MATCHES "\\.a$")
+  target_compile_definitions(gradwire_network PRIVATE GRADWIRE_STATIC_OPENSSL)
+endif()
 unity_build(gradwire_network)
 
 # All of src/, for the Python extension and the tests, which use more than the public API.

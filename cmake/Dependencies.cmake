@@ -25,6 +25,13 @@ endif()
 list(APPEND CMAKE_PREFIX_PATH ${Libtorch_FOLDERS})
 
 find_package(Threads REQUIRED)
+# A process has one libssl.so.3, and Python may have loaded the system's first. So an OpenSSL that
+# the user names is linked in, where it has static libraries.
+find_library(own_openssl libssl.a PATHS ${OPENSSL_ROOT_DIR} ENV OPENSSL_ROOT_DIR
+  PATH_SUFFIXES lib lib64 NO_DEFAULT_PATH NO_CACHE)
+if(own_openssl)
+  set(OPENSSL_USE_STATIC_LIBS ON)
+endif()
 find_package(OpenSSL 3)
 find_path(ASIO_INCLUDE asio/io_context.hpp DOC "The headers of standalone Asio")
 find_path(MSGPACK_INCLUDE msgpack.hpp DOC "The headers of msgpack-cxx")
@@ -45,4 +52,9 @@ if(missing)
                       "  apt install libssl-dev libasio-dev libmsgpack-cxx-dev\n"
                       "  conda install -c conda-forge openssl asio msgpack-cxx\n"
                       "If they are in a folder of your own, name it in CMAKE_PREFIX_PATH.")
+endif()
+
+if(OPENSSL_VERSION VERSION_LESS 3.1)
+  message(STATUS "OpenSSL ${OPENSSL_VERSION} encrypts at under half the speed of 3.1 on CPUs with "
+                 "VAES. See \"A faster cipher\" in docs/guide/installing.md.")
 endif()

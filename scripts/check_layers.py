@@ -59,7 +59,7 @@ LIBRARIES = {
     r"(torch|ATen|c10)/": _WITH_TORCH,
     r"asio": {"src/os"},
     r"uc[ps]/": {"src/transport/ucx"},
-    r"openssl/": {"src/transport", "src/transport/tcp", "python/bindings"},
+    r"openssl/": {"src/transport", "src/transport/tcp"},
     r"msgpack": {"src/wire"},
 }
 

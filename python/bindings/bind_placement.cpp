@@ -1,16 +1,18 @@
-#include <openssl/crypto.h>
 #include <pybind11/stl.h>
 
 #include "bind.h"
 #include "cluster/rendezvous/listen_address.h"
 #include "os/interfaces.h"
 #include "transport/key.h"
+#include "transport/tcp/cipher.h"
 
 namespace gradwire::python {
 
 void bind_placement(py::module_& module) {
   module.attr("PROTOCOL_VERSION") = kProtocolVersion;
-  module.def("openssl_version", [] { return OpenSSL_version(OPENSSL_VERSION_STRING); });
+  module.def("openssl_version", &openssl_version);
+  module.def("measure_cipher_speed", &measure_cipher_speed, py::call_guard<WithoutGil>());
+  module.def("would_newer_openssl_be_faster", &would_newer_openssl_be_faster);
   module.def("launcher", [] { return Launcher::detect(environment).name; });
   module.def("key_origin", [] { return Key::load().origin(); });
   module.def("interfaces", [] {

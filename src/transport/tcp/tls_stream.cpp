@@ -17,9 +17,17 @@ constexpr size_t kWriteBytes = 128 * limits::kKiB;
 /// Two parts of up to this size in all share a record, since that costs more than copying them.
 constexpr size_t kJoinedBytes = 8 * limits::kKiB;
 
+// A copy that is linked in would read its configuration, which can load code, from a folder that
+// was safe only on the machine that built it.
+#ifdef GRADWIRE_STATIC_OPENSSL
+constexpr uint64_t kConfiguration = OPENSSL_INIT_NO_LOAD_CONFIG;
+#else
+constexpr uint64_t kConfiguration = 0;
+#endif
+
 // Else OpenSSL frees its state in `exit`, under the I/O thread of a worker that still runs. Only
 // its first user in a process can forbid that.
-const int kKeepingOpenSsl = OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
+const int kKeepingOpenSsl = OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT | kConfiguration, nullptr);
 
 const unsigned char* as_unsigned(std::string_view bytes) {
   return reinterpret_cast<const unsigned char*>(bytes.data());

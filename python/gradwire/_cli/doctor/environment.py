@@ -16,6 +16,7 @@ class HostReport:
 
     hostname: str
     versions: str
+    cipher: str
     devices: str
     interfaces: str
     key: str = ""
@@ -28,6 +29,7 @@ class HostReport:
         rows = [
             ("Host", self.hostname),
             ("Versions", self.versions),
+            ("Cipher", self.cipher),
             ("Devices", self.devices),
             ("Interfaces", self.interfaces),
             ("Key", self.key),
@@ -41,7 +43,7 @@ class HostReport:
 def inspect_host(rendezvous: native.MeetingPoint | None) -> HostReport:
     """Without a rendezvous, gives the address for a job that has no master."""
     interfaces = ", ".join(f"{name} {address}" for name, address in native.interfaces())
-    report = HostReport(socket.gethostname(), _versions(), _devices(), interfaces)
+    report = HostReport(socket.gethostname(), _versions(), _cipher(), _devices(), interfaces)
     report.master = (
         rendezvous.describe() if rendezvous else "none; set MASTER_ADDR to see the address for one"
     )
@@ -63,6 +65,13 @@ def _versions() -> str:
         f"torch {torch.__version__}, Python {platform.python_version()}, "
         f"OpenSSL {native.openssl_version()}, Linux {platform.release()}"
     )
+
+
+def _cipher() -> str:
+    speed = f"AES-128-GCM, {native.measure_cipher_speed() / 1e9:.1f} GB/s on one core"
+    if not native.would_newer_openssl_be_faster():
+        return speed
+    return f"{speed}; OpenSSL 3.1 or later is over twice as fast here (docs/guide/installing.md)"
 
 
 def _devices() -> str:
