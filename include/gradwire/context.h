@@ -23,7 +23,7 @@ struct BackwardOptions {
 /// Inside it, plain `loss.backward()` crosses workers too, and accumulates into `.grad`.
 class GRADWIRE_API Context {
  public:
-  /// Throws if this thread is in a context already.
+  /// Throws if this thread is in a Context already.
   explicit Context(Worker& worker);
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
@@ -44,7 +44,25 @@ class GRADWIRE_API Context {
 
  private:
   const std::shared_ptr<Runtime> runtime_;
+  const int64_t outer_;
   const int64_t id_;
+};
+
+/// While this lives, the calls that this thread makes, and those that they make, are recorded for
+/// backward without a Context. As in one process, a graph then lives as long as a tensor that leads
+/// to it, `loss.backward()` may come at any time, and gradients go to `.grad`.
+///
+/// It does nothing inside a Context, or if gradients are off when it is made. Make and destroy it
+/// on one thread.
+class GRADWIRE_API RecordingGuard {
+ public:
+  explicit RecordingGuard(Worker& worker);
+  RecordingGuard(const RecordingGuard&) = delete;
+  RecordingGuard& operator=(const RecordingGuard&) = delete;
+  ~RecordingGuard();
+
+ private:
+  const int64_t outer_;
 };
 
 }  // namespace gradwire

@@ -1,3 +1,5 @@
+#include <c10/util/ScopeExit.h>
+
 #include <vector>
 
 #include "autograd/backward.h"
@@ -6,6 +8,7 @@
 #include "callback_guard.h"
 #include "hooks.h"
 #include "interrupts.h"
+#include "tensor_stamp.h"
 #include "torch_internals/autograd.h"
 #include "values.h"
 
@@ -54,18 +57,20 @@ class NewContext {
 
   GlobalId enter() {
     auto runtime = call(find_worker_).cast<std::shared_ptr<Runtime>>();
+    outer_ = CallScope::current_context();
     id_ = runtime->contexts.enter();
     runtime_ = std::move(runtime);
     return id_;
   }
 
   void exit(const py::args& /*error*/) const {
-    if (runtime_) runtime_->contexts.leave(id_);
+    if (runtime_) runtime_->contexts.leave(id_, outer_);
   }
 
  private:
   const py::object find_worker_;
-  std::shared_ptr<Runtime> runtime_;  // these two are guarded by the GIL
+  std::shared_ptr<Runtime> runtime_;  // these three are guarded by the GIL
+  GlobalId outer_ = 0;
   GlobalId id_ = 0;
 };
 
@@ -94,6 +99,13 @@ class ContextSwitch {
   std::vector<GlobalId> before_;  // one for each block that is open
 };
 
+/// Calls `function` so that its remote calls are recorded, in the implicit context if need be.
+py::object call_recorded(Runtime& runtime, const py::object& function, const py::args& arguments) {
+  const auto leave = c10::make_scope_exit(
+      [outer = runtime.contexts.enter_implicit()] { CallScope::exchange_context(outer); });
+  return call_with(function, arguments);
+}
+
 /// For callbacks and tasks. Whoever runs those swallows what they raise, so Ctrl-C is raised again.
 py::object run_in(const CallScope& scope, const py::object& function, const py::args& arguments) {
   DeferredInterrupt interrupt;
@@ -115,6 +127,7 @@ void register_ddp_support(Runtime& runtime) {
 void bind_autograd(py::module_& module, WorkerClass& worker) {
   module.def("current_context", [] { return CallScope::current_context(); });
   module.def("exchange_context", CallScope::exchange_context);
+  module.def("stamp_of", [](py::handle tensor) { return stamp_of(to_tensor(tensor)); });
   py::class_<CallScope>(module, "Scope")
       .def_static("current", &CallScope::current)
       .def_readonly("context", &CallScope::context)
@@ -130,6 +143,7 @@ void bind_autograd(py::module_& module, WorkerClass& worker) {
       .def("__enter__", &ContextSwitch::enter)
       .def("__exit__", &ContextSwitch::exit);
   worker.def("attach_context", [](Runtime& self, int64_t id) { return self.contexts.attach(id); })
+      .def("recorded", call_recorded)
       .def("backward", backward)
       .def("gradients", gradients_of);
 }

@@ -135,6 +135,7 @@ void bind_membership(py::module_& module, WorkerClass& worker) {
       .def("abandon_barrier", abandon_barrier)
       .def("is_stopped", [](Runtime& self) { return self.peers.is_lost(self.peers.self().id); })
       .def("is_dynamic", [](Runtime& self) { return self.peers.is_dynamic(); })
+      .def("own_id", [](Runtime& self) { return self.peers.self().id; })
       .def("identity", [](Runtime& self) { return name_and_rank(self.peers.self()); })
       .def("find",
            [](Runtime& self, py::handle who) { return name_and_rank(find_member(self, who)); })

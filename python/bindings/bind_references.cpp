@@ -29,6 +29,7 @@ void bind_references(py::module_& module, WorkerClass& worker) {
       .def("id", &Reference::id)
       .def("is_owner", &Reference::is_owner)
       .def("worker", Runtime::of)
+      .def("owner_id", [](const Reference& self) { return self.owner(); })
       .def("owner",
            [](const Reference& self) {
              self.table().env().refuse_if_inherited();

@@ -8,10 +8,11 @@ namespace gradwire {
 
 Context::Context(Worker& worker)
     : runtime_(runtime_of(worker).shared_from_this()),
+      outer_(static_cast<int64_t>(CallScope::current_context())),
       id_(static_cast<int64_t>(runtime_->contexts.enter())) {}
 
 Context::~Context() {
-  runtime_->contexts.leave(id_);
+  runtime_->contexts.leave(id_, outer_);
 }
 
 void Context::backward(const std::vector<at::Tensor>& roots, const BackwardOptions& options) const {
@@ -21,6 +22,13 @@ void Context::backward(const std::vector<at::Tensor>& roots, const BackwardOptio
 
 at::Tensor Context::gradient(const at::Tensor& leaf) const {
   return runtime_->contexts.get(id_)->gradients.of(leaf);
+}
+
+RecordingGuard::RecordingGuard(Worker& worker)
+    : outer_(static_cast<int64_t>(runtime_of(worker).contexts.enter_implicit())) {}
+
+RecordingGuard::~RecordingGuard() {
+  CallScope::exchange_context(outer_);
 }
 
 at::Tensor Worker::gradient(int64_t context_id, const at::Tensor& leaf) const {

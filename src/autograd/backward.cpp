@@ -181,8 +181,11 @@ std::shared_ptr<Pass> Backward::start_engine_driven(Recv& first) {
   env_.refuse_if_inherited();
   MutexLock lock(start_mutex_);
   if (auto started = pass_of_current_task()) return started;
-  PassOptions options = options_for(first.remote_edge.send.context, running_task_keeps_graph(),
-                                    c10::GradMode::is_enabled());
+  GlobalId context = first.remote_edge.send.context;
+  if (is_implicit(context) && CallScope::current_context() != 0)
+    context = CallScope::current_context();
+  PassOptions options =
+      options_for(context, running_task_keeps_graph(), c10::GradMode::is_enabled());
   const LocalSubgraph subgraph = discover_running(first, options);
   const bool has_one_thread = !uses_device_threads(subgraph);
   if (options.deterministic && !has_one_thread) {
@@ -209,7 +212,8 @@ void Backward::serve(const std::shared_ptr<Pass>& pass, const Frontier& seeds) {
   try {
     edge_list starts;
     for (const SendId& seed : seeds) {
-      NodePtr send = contexts_.get(seed.context)->find_send(seed.id);
+      const std::shared_ptr<ContextState> state = contexts_.state_of(seed);
+      NodePtr send = state ? state->find_send(seed.id) : NodePtr();
       if (!send) contexts_.not_found(seed.context).raise();
       starts.emplace_back(std::move(send), 0);
     }

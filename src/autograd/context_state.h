@@ -11,9 +11,12 @@ namespace gradwire {
 
 /// The Sends, gradients and stashed weights of one context on one worker. It is reference-counted,
 /// so that releasing the context never frees memory under a running pass. Thread-safe. It must not
-/// be dropped on the I/O thread.
+/// be dropped on the I/O thread. In an implicit context, each message has a state for its Sends.
 class ContextState {
  public:
+  explicit ContextState(std::shared_ptr<UpstreamCache> cache = nullptr)
+      : frontiers(std::move(cache)) {}
+
   Frontiers frontiers;
   Gradients gradients;
   WeightStash weights;

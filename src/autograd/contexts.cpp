@@ -10,7 +10,8 @@ namespace gradwire {
 namespace {
 
 void refuse_nesting() {
-  if (const GlobalId current = CallScope::current_context()) {
+  const GlobalId current = CallScope::current_context();
+  if (current != 0 && !is_implicit(current)) {
     throw Error(concat("Already have an autograd context id for this thread: ", current,
                        ". Contexts cannot be nested"));
   }
@@ -22,7 +23,8 @@ bool Contexts::LiveContexts::is_released(GlobalId id) const {
   return id < below && !std::ranges::binary_search(live, id);
 }
 
-Contexts::Contexts(const Environment& env, Peers& peers) : env_(env), peers_(peers) {
+Contexts::Contexts(const Environment& env, Peers& peers)
+    : leases(env, peers), env_(env), peers_(peers) {
   peers.handle(MessageType::kSubscribe, [this](PeerId from, Reader& in, Frame&) {
     note_outgoing(from, in.get<GlobalId>());
   });
@@ -49,9 +51,21 @@ GlobalId Contexts::enter() {
   return id;
 }
 
-void Contexts::leave(GlobalId id) {
-  if (CallScope::current_context() == id) CallScope::exchange_context(0);
+void Contexts::leave(GlobalId id, GlobalId outer) {
+  if (CallScope::current_context() == id) CallScope::exchange_context(outer);
   if (!env_.process.inherited()) release(id);
+}
+
+GlobalId Contexts::enter_implicit() {
+  const GlobalId current = CallScope::current_context();
+  if (current != 0 || !c10::GradMode::is_enabled()) return current;
+  env_.refuse_if_inherited();
+  const GlobalId id = implicit_context_of(peers_.self().id);
+  const MutexLock lock(mutex_);
+  if (!entries_.contains(id) && !peers_.is_lost(creator_of(id))) {
+    entries_.emplace(id, Entry{std::make_shared<ContextState>()});
+  }
+  return CallScope::exchange_context(id);
 }
 
 GlobalId Contexts::attach(GlobalId id) {
@@ -125,7 +139,7 @@ void Contexts::note_outgoing(PeerId to, GlobalId id) {
     note_message(id);
     return;
   }
-  if (to == self) return;
+  if (to == self || is_implicit(id)) return;
   MutexLock lock(mutex_);
   if (const auto entry = entries_.find(id); entry != entries_.end()) {
     entry->second.subscribers.insert(to);
@@ -146,7 +160,8 @@ void Contexts::note_incoming(PeerId from, GlobalId id) {
     if (peers_.is_lost(creator) || entries_.contains(id)) return;
     entries_.emplace(id, Entry{std::make_shared<ContextState>()});
   }
-  if (from != creator) peers_.send(creator, message(MessageType::kSubscribe).put(id));
+  if (from != creator && !is_implicit(id))
+    peers_.send(creator, message(MessageType::kSubscribe).put(id));
 }
 
 std::shared_ptr<ContextState> Contexts::find(GlobalId id) {
@@ -161,12 +176,20 @@ std::shared_ptr<ContextState> Contexts::get(GlobalId id) {
   not_found(id).raise();
 }
 
+std::shared_ptr<ContextState> Contexts::state_of(const SendId& id) {
+  return is_implicit(id.context) ? leases.state_of(id.id) : find(id.context);
+}
+
 bool Contexts::contains(GlobalId id) {
   const MutexLock lock(mutex_);
   return entries_.contains(id);
 }
 
 Failure Contexts::not_found(GlobalId id) const {
+  if (is_implicit(id)) {
+    return {.message = concat("Part of this graph has been freed on worker '", peers_.self().name,
+                              "', because a worker that it went through has been lost")};
+  }
   return {.message = concat("Could not find autograd context with id: ", id, " on worker '",
                             peers_.self().name,
                             "'. It has been left, or never came here. A backward pass must run "
@@ -174,16 +197,17 @@ Failure Contexts::not_found(GlobalId id) const {
 }
 
 std::vector<std::pair<GlobalId, std::shared_ptr<ContextState>>> Contexts::all() {
-  std::vector<std::pair<GlobalId, std::shared_ptr<ContextState>>> all;
+  auto all = leases.all();
   const MutexLock lock(mutex_);
-  all.reserve(entries_.size());
   for (const auto& [id, entry] : entries_) all.emplace_back(id, entry.state);
   return all;
 }
 
 size_t Contexts::size() {
+  const size_t leased = leases.size();
   const MutexLock lock(mutex_);
-  return entries_.size();
+  return leased + std::ranges::count_if(
+                      entries_, [](const auto& entry) { return !is_implicit(entry.first); });
 }
 
 }  // namespace gradwire

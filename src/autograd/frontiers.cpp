@@ -16,6 +16,11 @@ constexpr size_t kFewTensors = kWide;
 constexpr ptrdiff_t kSearchBudget = 64;
 constexpr ptrdiff_t kSearchBudgetPerResult = 16;
 
+/// A cache entry hides which Recvs it covers. So a walk goes on through the newest cached nodes, up
+/// to this number and this difference in depth, which keeps the frontiers of residual chains short.
+constexpr size_t kMostRevisited = 256;
+constexpr uint64_t kRevisitedDepth = 8;
+
 template <class T, class Key = std::identity>
 void sort_unique(std::vector<T>& items, Key key = {}) {
   std::ranges::sort(items, {}, key);
@@ -31,14 +36,20 @@ bool is_wide(const Recv& recv) {
 Frontiers::Message::Message(PeerId self, std::atomic<uint64_t>& numbers, size_t tensors)
     : uses_groups_(tensors > kFewTensors), merger_(self, numbers, uses_groups_) {}
 
+Frontiers::~Frontiers() {
+  if (cache_) cache_->remove(added_to_cache_);
+}
+
 RemoteEdge Frontiers::remote_edge(SendId send_id, const NodePtr& history, Message& message) {
   Summary* summary = nullptr;
+  std::vector<Node*> visited;
   {
     const MutexLock lock(mutex_);
     starts_.push_back(history);
-    summary = summarise(history.get());
+    summary = summarise(history.get(), visited);
   }
   Upstream upstream = summary != nullptr ? upstream_of(summary, message) : Upstream();
+  if (!visited.empty()) add_to_cache(visited, summary, upstream);
   upstream.send_ids.insert(std::ranges::upper_bound(upstream.send_ids, send_id), send_id);
   return {send_id, std::move(upstream.send_ids), upstream.depth + 1, std::move(upstream.groups)};
 }
@@ -48,8 +59,11 @@ RemoteEdge Frontiers::remote_edge(SendId send_id, const NodePtr& history, Messag
 Upstream Frontiers::upstream_of(Summary* summary, Message& message) {
   if (!message.uses_groups_) {
     std::vector<const Recv*> recvs;
-    for (const Summary* each : nearest(summary, message)) recvs.push_back(each->recv);
-    return message.merger_.merge(recvs, {});
+    std::vector<const Upstream*> cached;
+    for (const Summary* each : nearest(summary, message)) {
+      each->cached ? cached.push_back(each->cached.get()) : recvs.push_back(each->recv);
+    }
+    return message.merger_.merge(recvs, cached);
   }
   struct Visit {
     Summary* summary;
@@ -67,7 +81,9 @@ Upstream Frontiers::upstream_of(Summary* summary, Message& message) {
       continue;
     }
     Summary* part = visit.nearest.back();
-    if (part == visit.summary || (part->recv != nullptr && !is_wide(*part->recv))) {
+    if (part->cached) {
+      visit.merged.push_back(part->cached.get());
+    } else if (part == visit.summary || (part->recv != nullptr && !is_wide(*part->recv))) {
       visit.recvs.push_back(part->recv);
     } else if (const auto known = message.merged_.find(part); known != message.merged_.end()) {
       visit.merged.push_back(&known->second);
@@ -80,13 +96,48 @@ Upstream Frontiers::upstream_of(Summary* summary, Message& message) {
   return message.merged_.at(summary);
 }
 
-Frontiers::Summary* Frontiers::summarise(Node* start) {
+/// Adds those of `nodes` whose Upstream is at hand: the one of `summary`, or the empty one.
+void Frontiers::add_to_cache(const std::vector<Node*>& nodes, const Summary* summary,
+                             const Upstream& upstream) {
+  const auto copy = std::make_shared<const Upstream>(upstream);
+  const auto empty = summary == nullptr ? copy : std::make_shared<const Upstream>();
+  const MutexLock lock(mutex_);
+  for (Node* node : nodes) {
+    const Summary* own = known_.at(node);
+    if (own != nullptr && own != summary) continue;
+    cache_->add(node, own != nullptr ? copy : empty);
+    added_to_cache_.push_back(node);
+  }
+}
+
+/// False if `node` must be walked.
+bool Frontiers::summarise_from_cache(Node* node) {
+  const std::shared_ptr<const Upstream> cached = cache_ ? cache_->find(node) : nullptr;
+  if (!cached) return false;
+  Summary* summary = nullptr;
+  if (cached->depth > 0) {
+    revisited_depth_ = std::max(revisited_depth_, cached->depth);
+    if (cached->depth + kRevisitedDepth > revisited_depth_ && revisited_++ < kMostRevisited)
+      return false;
+    summary = &summaries_.emplace_back(Summary{summaries_.size(), nullptr, {}, {}, cached});
+  }
+  known_.emplace(node, summary);
+  return true;
+}
+
+Frontiers::Summary* Frontiers::summarise(Node* start, std::vector<Node*>& visited) {
   struct Visit {
     Node* node;
     size_t next_edge = 0;
   };
   std::vector<Visit> path;
-  if (!known_.contains(start)) path.push_back({start});
+  const auto reach = [&](Node* node) {
+    mutex_.assume_held();
+    if (known_.contains(node)) return;
+    if (cache_) visited.push_back(node);
+    if (!summarise_from_cache(node)) path.push_back({node});
+  };
+  reach(start);
   while (!path.empty()) {
     Visit& visit = path.back();
     if (visit.next_edge == visit.node->num_outputs()) {
@@ -95,7 +146,7 @@ Frontiers::Summary* Frontiers::summarise(Node* start) {
       continue;
     }
     Node* next = visit.node->next_edge(visit.next_edge++).function.get();
-    if (next != nullptr && !known_.contains(next)) path.push_back({next});
+    if (next != nullptr) reach(next);
   }
   return known_.at(start);
 }
@@ -115,7 +166,7 @@ Frontiers::Summary* Frontiers::combine(Node& node) {
 
   std::vector<Summary*> parts;
   for (Summary* input : inputs) {
-    if (input->recv == nullptr && input->parts.size() <= kSmallUnion) {
+    if (input->is_union() && input->parts.size() <= kSmallUnion) {
       parts.insert(parts.end(), input->parts.begin(), input->parts.end());
     } else {
       parts.push_back(input);
@@ -123,7 +174,7 @@ Frontiers::Summary* Frontiers::combine(Node& node) {
   }
   sort_unique(parts, &Summary::serial);
   for (Summary* input : inputs) {
-    if (input->recv == nullptr && input->parts == parts) return input;
+    if (input->is_union() && input->parts == parts) return input;
   }
   return &summaries_.emplace_back(Summary{summaries_.size(), nullptr, std::move(parts)});
 }
@@ -132,7 +183,7 @@ Frontiers::Summary* Frontiers::combine(Node& node) {
 /// time a summary's turn comes it is known whether a Recv covers it. A wide union that `message`
 /// has searched before is not searched again, and stands for its Recvs in the result.
 std::vector<Frontiers::Summary*> Frontiers::nearest(Summary* summary, Message& message) {
-  if (summary->recv != nullptr) return {summary};
+  if (!summary->is_union()) return {summary};
 
   const MutexLock lock(mutex_);
   const auto newer = [](const Summary* a, const Summary* b) { return a->serial > b->serial; };
@@ -153,7 +204,7 @@ std::vector<Frontiers::Summary*> Frontiers::nearest(Summary* summary, Message& m
     const size_t width = next->parts.size() + (covered ? next->pruned.size() : 0);
     const bool is_repeat = message.uses_groups_ && width > kWide &&
                            !message.searched_.insert(next).second && next != summary;
-    if (!covered && (next->recv != nullptr || is_repeat)) {
+    if (!covered && (!next->is_union() || is_repeat)) {
       found.push_back(next);
       budget += kSearchBudgetPerResult;
     }

@@ -5,7 +5,7 @@
 #include <unordered_set>
 #include <vector>
 
-#include "autograd/upstream.h"
+#include "autograd/upstream_cache.h"
 #include "base/mutex.h"
 
 namespace gradwire {
@@ -36,11 +36,18 @@ class Frontiers {
     std::unordered_map<const Summary*, Upstream> merged_;
   };
 
+  /// With a `cache`, walks end soon after they reach nodes that other Frontiers have visited.
+  explicit Frontiers(std::shared_ptr<UpstreamCache> cache = nullptr) : cache_(std::move(cache)) {}
+  Frontiers(const Frontiers&) = delete;
+  Frontiers& operator=(const Frontiers&) = delete;
+  ~Frontiers();
+
   /// For a new Send, named `send_id`, of a tensor whose history starts at `history`.
   RemoteEdge remote_edge(SendId send_id, const NodePtr& history, Message& message);
 
  private:
-  /// Either one Recv, with `parts` for what its dependency edges lead to, or the union of `parts`.
+  /// One Recv, with `parts` for what its dependency edges lead to; or an entry of the cache; or
+  /// the union of `parts`.
   struct Summary {
     size_t serial;  // above those of its parts
     const Recv* recv;
@@ -48,12 +55,21 @@ class Frontiers {
     /// What `nearest` has pruned from a union. Other unions still have these as parts, and to see
     /// that they are covered would otherwise take a walk through the whole history.
     std::vector<Summary*> pruned = {};
+    std::shared_ptr<const Upstream> cached = nullptr;
+
+    bool is_union() const { return recv == nullptr && !cached; }
   };
 
-  Summary* summarise(Node* start) REQUIRES(mutex_);
+  /// With a cache, appends the nodes that it visits to `visited`.
+  Summary* summarise(Node* start, std::vector<Node*>& visited) REQUIRES(mutex_);
+  bool summarise_from_cache(Node* node) REQUIRES(mutex_);
+  void add_to_cache(const std::vector<Node*>& nodes, const Summary* summary,
+                    const Upstream& upstream);
   Summary* combine(Node& node) REQUIRES(mutex_);
   Upstream upstream_of(Summary* summary, Message& message);
   std::vector<Summary*> nearest(Summary* summary, Message& message);
+
+  const std::shared_ptr<UpstreamCache> cache_;
 
   Mutex mutex_;
   std::deque<Summary> summaries_ GUARDED_BY(mutex_);
@@ -61,6 +77,10 @@ class Frontiers {
   std::unordered_map<Node*, Summary*> known_ GUARDED_BY(mutex_);
   /// Keeps the nodes in `known_` alive, so that their addresses stay theirs.
   std::vector<NodePtr> starts_ GUARDED_BY(mutex_);
+  std::vector<const Node*> added_to_cache_ GUARDED_BY(mutex_);
+  /// The number of cached nodes that were walked all the same, and the greatest depth among them.
+  size_t revisited_ GUARDED_BY(mutex_) = 0;
+  uint64_t revisited_depth_ GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace gradwire

@@ -56,13 +56,14 @@ variable_list Send::apply(variable_list&& /*inputs*/) {
 }
 
 Recv::Recv(std::shared_ptr<NodeActions> actions, RemoteEdge remote_edge, edge_list dependencies,
-           GlobalId missing_context, DeviceId origin)
+           GlobalId missing_context, DeviceId origin, std::shared_ptr<void> lease)
     : Node(UINT64_MAX, std::move(dependencies)),
       actions(std::move(actions)),
       remote_edge(std::move(remote_edge)),
       missing_context(missing_context),
       origin(origin),
-      observer_(missing_context != 0 ? missing_edge_observer() : nullptr) {}
+      observer_(missing_context != 0 ? missing_edge_observer() : nullptr),
+      lease_(std::move(lease)) {}
 
 variable_list Recv::apply(variable_list&& inputs) {
   actions->run(*this, inputs.front());

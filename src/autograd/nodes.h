@@ -121,7 +121,7 @@ class Send final : public Node {
 class Recv final : public Node {
  public:
   Recv(std::shared_ptr<NodeActions> actions, RemoteEdge remote_edge, edge_list dependencies,
-       GlobalId missing_context, DeviceId origin);
+       GlobalId missing_context, DeviceId origin, std::shared_ptr<void> lease);
 
   std::string name() const override { return "gradwire::Recv"; }
 
@@ -137,6 +137,8 @@ class Recv final : public Node {
 
   /// Null unless `missing_context` is set.
   const std::shared_ptr<const NodeObserver> observer_;
+  /// Keeps the Send of an implicit context alive; see SendLeases.
+  const std::shared_ptr<void> lease_;
 };
 
 /// An autograd node that holds the dependency edges to one SendGroup of this worker, for all the

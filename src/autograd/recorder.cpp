@@ -1,6 +1,7 @@
 #include "autograd/recorder.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "autograd/context_state.h"
 #include "autograd/remote_edge_codec.h"
@@ -13,6 +14,10 @@ namespace {
 
 /// How a tensor that requires a gradient arrives.
 enum class Arrival : uint8_t { kLeaf, kCutOff, kRecorded };
+
+GlobalId read_lease(Reader& section) {
+  return section.at_end() ? 0 : section.get<GlobalId>();
+}
 
 /// The hook of a leaf that had a history on the worker that it came from.
 class CutOffWarning final : public torch::autograd::FunctionPreHook {
@@ -64,7 +69,7 @@ class DependencyBuilder {
     Dependencies dependencies;
     for (const SendId& send_id : send_ids) {
       if (creator_of(send_id.id) != self_) continue;
-      const std::shared_ptr<ContextState> state = contexts_.find(send_id.context);
+      const std::shared_ptr<ContextState> state = contexts_.state_of(send_id);
       if (NodePtr send = state ? state->find_send(send_id.id) : NodePtr()) {
         dependencies.edges.emplace_back(std::move(send), 0);
       } else {
@@ -92,7 +97,11 @@ class DependencyBuilder {
 
 Recorder::Recorder(const Environment& env, Peers& peers, MessageCodec& codec, Contexts& contexts,
                    NodeActions& actions)
-    : env_(env), self_(peers.self().id), contexts_(contexts), actions_(actions) {
+    : env_(env),
+      self_(peers.self().id),
+      contexts_(contexts),
+      actions_(actions),
+      upstream_cache_(std::make_shared<UpstreamCache>()) {
   codec.add(*this);
 }
 
@@ -101,6 +110,17 @@ void Recorder::attach(PeerId to, CallScope scope, const Payload& payload, Writer
   std::shared_ptr<ContextState> state;
   Frontiers::Message message(self_, next_number_, payload.tensors.size());
   RemoteEdgeWriter writer;
+  std::optional<GlobalId> lease;
+  const auto begin_entry = [&](uint32_t index, Arrival arrival) -> Writer& {
+    if (!lease) {
+      // The ids after a lease's are for its Sends.
+      lease = is_implicit(scope.context)
+                  ? make_id(self_, next_number_.fetch_add(payload.tensors.size() + 1))
+                  : 0;
+      section.put(*lease);
+    }
+    return section.put(index).put(arrival);
+  };
   for (uint32_t index = 0; index < payload.tensors.size(); ++index) {
     const at::Tensor& tensor = payload.tensors[index];
     if (!tensor.defined()) continue;
@@ -110,29 +130,44 @@ void Recorder::attach(PeerId to, CallScope scope, const Payload& payload, Writer
     if (!tensor.requires_grad()) continue;
     if (scope.context == 0) {
       const bool cut_off = scope.grad_enabled && !tensor.is_leaf();
-      section.put(index).put(cut_off ? Arrival::kCutOff : Arrival::kLeaf);
+      begin_entry(index, cut_off ? Arrival::kCutOff : Arrival::kLeaf);
     } else {
       // Also under no_grad, which leaves a tensor its history: the receiver may turn gradients on.
       Edge history = gradient_edge_of(tensor);
       if (!history.is_valid()) continue;  // a view made under no_grad only claims to need one
-      if (!state) state = contexts_.find(scope.context);
+      begin_entry(index, Arrival::kRecorded).put(id_of(tensor.device()));
+      if (!state)
+        state = *lease != 0 ? std::make_shared<ContextState>(upstream_cache_)
+                            : contexts_.find(scope.context);
       // In a released context the Send is dropped at once, and a pass that needs it says so.
       if (!state) state = std::make_shared<ContextState>();
-      const SendId send_id{make_id(self_, next_number_++), scope.context};
+      const SendId send_id{*lease != 0 ? *lease + 1 + index : make_id(self_, next_number_++),
+                           scope.context};
       RemoteEdge remote_edge = state->frontiers.remote_edge(send_id, history.function, message);
-      writer.write(remote_edge,
-                   section.put(index).put(Arrival::kRecorded).put(id_of(tensor.device())));
+      writer.write(remote_edge, section);
       state->add_send(send_id.id, make_node<Send>(env_.share(&actions_), std::move(remote_edge), to,
                                                   std::move(history)));
     }
   }
+  if (lease.value_or(0) != 0) contexts_.leases.grant(*lease, scope.context, to, std::move(state));
 }
 
-void Recorder::arrive(PeerId from, CallScope scope, Reader /*section*/, Payload& /*payload*/) {
-  if (scope.context != 0) contexts_.note_incoming(from, scope.context);
+void Recorder::withdraw(PeerId to, Reader section) {
+  if (const GlobalId lease = read_lease(section)) contexts_.leases.revoke(lease, to);
+}
+
+void Recorder::arrive(PeerId from, CallScope scope, Reader section, Payload& payload) {
+  if (scope.context == 0) return;
+  contexts_.note_incoming(from, scope.context);
+  if (const GlobalId lease = read_lease(section)) {
+    if (creator_of(lease) != from) throw ProtocolError("a lease on another worker's Sends");
+    payload.lease = contexts_.leases.accept(lease);
+  }
 }
 
 void Recorder::open(CallScope scope, Reader section, Payload& payload) {
+  read_lease(section);
+  const std::shared_ptr<void> lease = std::move(payload.lease);
   RemoteEdgeReader reader;
   DependencyBuilder builder(self_, contexts_);
   while (!section.at_end()) {
@@ -148,9 +183,9 @@ void Recorder::open(CallScope scope, Reader section, Payload& payload) {
       RemoteEdge remote_edge = reader.read(scope.context, section);
       DependencyBuilder::Dependencies dependencies = builder.dependencies_of(remote_edge);
       torch::autograd::create_gradient_edge(
-          tensor,
-          make_node<Recv>(env_.share(&actions_), std::move(remote_edge),
-                          std::move(dependencies.edges), dependencies.missing_context, origin));
+          tensor, make_node<Recv>(env_.share(&actions_), std::move(remote_edge),
+                                  std::move(dependencies.edges), dependencies.missing_context,
+                                  origin, lease));
       continue;
     }
     tensor.set_requires_grad(true);

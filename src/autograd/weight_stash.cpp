@@ -123,11 +123,15 @@ struct WeightStash::State {
     return nullptr;
   }
 
-  void before_node(Node& node, bool inner) {
+  /// In an implicit context, which has graphs of all ages, only this state's `functions` count.
+  void before_node(Node& node, bool inner, bool is_implicit) {
+    thread_local const Node* outermost = nullptr;
+    if (!inner) outermost = &node;
     restore(node);
     const at::Tensor* leaf = inner ? leaf_of(node) : nullptr;
     if (leaf == nullptr) return;
     const MutexLock lock(mutex);
+    if (is_implicit && !functions.contains(outermost)) return;
     if (updated.contains(identity_of(*leaf))) throw Error(std::string(kStaleCheckpoint));
   }
 
@@ -139,6 +143,8 @@ struct WeightStash::State {
   /// The parameters that were updated while the context had a custom Function, whose backward may
   /// repeat a forward pass, as a reentrant checkpoint does.
   std::unordered_set<const void*> updated GUARDED_BY(mutex);
+  /// The nodes of those custom Functions.
+  std::unordered_set<const Node*> functions GUARDED_BY(mutex);
 };
 
 WeightStash::WeightStash() = default;
@@ -164,6 +170,7 @@ struct WeightUpdate::Graph {
   std::unordered_map<size_t, std::shared_ptr<StashedWeight>> stashed = {};
   std::vector<std::shared_ptr<StashedWeight>> to_hold = {};
   std::vector<const void*> updated = {};
+  std::vector<const Node*> functions = {};
 
   WeightStash::State& stash() const {
     auto& stash = state->weights.state_;
@@ -202,7 +209,7 @@ WeightUpdate::WeightUpdate(Contexts& contexts, PeerId self, PeerId trainer,
     for (const NodePtr& send : sends.emplace_back(graph.state->sends())) {
       append_reachable(*send, seen, nodes);
     }
-    if (creator_of(graph.context) != trainer) stash_reachable(graph, nodes);
+    if (creator_of(graph.context) != trainer && !nodes.empty()) stash_reachable(graph, nodes);
   }
 
   std::unordered_map<const Node*, size_t*> edges;
@@ -224,7 +231,8 @@ WeightUpdate::WeightUpdate(Contexts& contexts, PeerId self, PeerId trainer,
     weights_[i].saved_elsewhere = may_be_saved_elsewhere(weights_[i]);
     if (!weights_[i].saved_elsewhere) continue;
     for (Graph& graph : graphs_) {
-      if (creator_of(graph.context) == trainer) continue;
+      // An implicit context has no end at which to drop what it holds.
+      if (creator_of(graph.context) == trainer || is_implicit(graph.context)) continue;
       WeightStash::State& stash = graph.stash();
       MutexLock lock(stash.mutex);
       ptrdiff_t versions = 0;
@@ -252,7 +260,6 @@ void WeightUpdate::stash_reachable(Graph& graph, const std::vector<Node*>& nodes
     by_storage.emplace(storage_key_of(weights_[i].storage), i);
   }
   std::vector<Node*> with_user_hooks;
-  bool has_custom_function = false;
   for (Node* node : nodes) {
     if (graph.state->weights.state_) graph.stash().restore(*node);
     bool has_user_hooks = false;
@@ -268,12 +275,12 @@ void WeightUpdate::stash_reachable(Graph& graph, const std::vector<Node*>& nodes
       if (found != last) use_stashed_weight(saved, stash(graph, found->second));
     });
     if (has_user_hooks) with_user_hooks.push_back(node);
-    has_custom_function = has_custom_function || is_custom_function(*node);
+    if (is_custom_function(*node)) graph.functions.push_back(node);
   }
 
   std::unordered_set<Node*> accumulators;
   for (const Weight& weight : weights_) {
-    if (has_custom_function) graph.updated.push_back(identity_of(*weight.parameter));
+    if (!graph.functions.empty()) graph.updated.push_back(identity_of(*weight.parameter));
     if (!with_user_hooks.empty())
       accumulators.insert(existing_accumulator(*weight.parameter).get());
   }
@@ -355,15 +362,17 @@ void WeightUpdate::finish(const std::function<bool(GlobalId)>& overlapped) {
                            WeightStash::State::Held{weight, weights.messages_});
       }
       stash.updated.insert(graph.updated.begin(), graph.updated.end());
+      stash.functions.insert(graph.functions.begin(), graph.functions.end());
     }
     if (weights.observer_) continue;
-    weights.observer_.emplace(NodeObserver::Reach::kProcess,
-                              [state = weights.state_, context = graph.context,
-                               is_own = creator == self_](Node& node, bool inner) {
-                                const GlobalId current = CallScope::current_context();
-                                if (current == context || (current == 0 && is_own))
-                                  state->before_node(node, inner);
-                              });
+    weights.observer_.emplace(
+        NodeObserver::Reach::kProcess, [state = weights.state_, context = graph.context,
+                                        is_own = creator == self_](Node& node, bool inner) {
+          const GlobalId current = CallScope::current_context();
+          if (current == context || (current == 0 && is_own) || is_implicit(context)) {
+            state->before_node(node, inner, is_implicit(context));
+          }
+        });
   }
 }
 

@@ -23,4 +23,14 @@ constexpr PeerId creator_of(GlobalId id) {
   return static_cast<PeerId>(id >> kCounterBits);
 }
 
+/// The context in which a worker records calls when the program has opened none. It is never
+/// released: each of its Sends lives as long as the Recvs of its message.
+constexpr GlobalId implicit_context_of(PeerId creator) {
+  return make_id(creator, (uint64_t{1} << kCounterBits) - 1);
+}
+
+constexpr bool is_implicit(GlobalId context) {
+  return context == implicit_context_of(creator_of(context));
+}
+
 }  // namespace gradwire

@@ -14,10 +14,17 @@ bool has_nonzero_grad(const at::Tensor& parameter) {
   return (gradient.is_sparse() ? gradient.coalesce().values() : gradient).ne(0).any().item<bool>();
 }
 
-void refuse_if_gradients_are_in_grad(ContextState& state, bool is_own_context,
+/// Whether `trainer` may have run a pass into `.grad` here that left no note in its context. Such a
+/// pass had no context, or stayed on the trainer, where it is torch's alone.
+bool may_have_run_plain_pass(Contexts& contexts, PeerId trainer, PeerId self) {
+  if (trainer == self) return true;
+  const std::shared_ptr<ContextState> implicit = contexts.find(implicit_context_of(trainer));
+  return implicit && implicit->had_plain_pass;
+}
+
+void refuse_if_gradients_are_in_grad(ContextState& state, bool may_be_plain,
                                      const std::vector<at::Tensor>& parameters) {
-  // A pass that stays on the context's own worker is torch's alone, and leaves no note.
-  const bool plain = state.had_plain_pass || (is_own_context && !state.had_context_pass);
+  const bool plain = state.had_plain_pass || (may_be_plain && !state.had_context_pass);
   if (!plain && !state.had_user_backward) return;
   const bool missed = std::ranges::any_of(parameters, [&](const at::Tensor& parameter) {
     return !state.gradients.holds(parameter) && has_nonzero_grad(parameter);
@@ -65,7 +72,8 @@ void StepExecutor::step(GlobalId context, std::vector<at::Tensor>& parameters, A
   if (access != Access::kLoad) grad_lock.lock_leaves(parameters);
   if (access == Access::kNorm || access == Access::kStep) {
     if (state) {
-      refuse_if_gradients_are_in_grad(*state, trainer == self_, parameters);
+      refuse_if_gradients_are_in_grad(*state, may_have_run_plain_pass(contexts_, trainer, self_),
+                                      parameters);
     } else {
       refuse_if_gradients_are_in_context(contexts_.unused_gradients, trainer, parameters);
     }

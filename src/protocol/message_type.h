@@ -34,6 +34,7 @@ enum class MessageType : uint8_t {
   // autograd
   kSubscribe,
   kRelease,
+  kReleaseSends,
   kStartPass,
   kGradient,
   kPassDone,

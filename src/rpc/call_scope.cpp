@@ -30,7 +30,7 @@ CallScope CallScope::with_context(GlobalId context) {
 CallScope CallScope::for_callback(const CallScope& call) {
   CallScope scope = current();
   scope.depth = std::max(scope.depth, call.depth);
-  if (scope.context == 0) {
+  if (scope.context == 0 && !is_implicit(call.context)) {
     scope.context = call.context;
     scope.grad_enabled = call.grad_enabled;
   }

@@ -31,7 +31,8 @@ struct CallScope {
   /// This thread's depth and modes, in `context` and with gradients.
   static CallScope with_context(GlobalId context);
   /// For a callback that this thread adds to the future of a call made in `call`: this thread's
-  /// scope, but with the call's context and grad mode if this thread has no context.
+  /// scope, but with the call's context and grad mode if this thread has no context and
+  /// the call's is not implicit.
   static CallScope for_callback(const CallScope& call);
 
   /// Sets this thread's context and returns the one before.

@@ -140,6 +140,8 @@ DrawLog::~DrawLog() {
 
 std::shared_ptr<DrawLog> DrawLog::open(PeerId caller, PeerId callee, GlobalId context,
                                        const CheckpointTag& tag) {
+  // A reentrant checkpoint's forward runs under no_grad, and so in no implicit context.
+  if (is_implicit(context)) context = 0;
   auto log = std::make_shared<DrawLog>(DrawArchive::Key{caller, callee, context, tag.key}, tag);
   ProcessDraws& draws = process_draws();
   const MutexLock lock(draws.logs_mutex);

@@ -19,6 +19,8 @@ struct Payload {
   std::string bytes = {};
   std::vector<at::Tensor> tensors = {};
   std::vector<std::shared_ptr<Reference>> references = {};
+  /// Between a message's arrival and its opening: what keeps its tensors' histories on the sender.
+  std::shared_ptr<void> lease = nullptr;
 };
 
 }  // namespace gradwire

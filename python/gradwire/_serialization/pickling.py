@@ -8,6 +8,7 @@ import pickle
 import sys
 import threading
 import types
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import cloudpickle
@@ -39,6 +40,10 @@ _STOCK_REDUCERS = (
 
 class Reference:
     """The base class of RRef. An instance travels beside the pickled bytes, as a tensor does."""
+
+
+# A value's bytes, and the tensors and references that travel beside them.
+Pickled = tuple[bytes, list[torch.Tensor], list[Reference]]
 
 
 class _Loading(threading.local):
@@ -139,25 +144,62 @@ class _CloudPickler(cloudpickle.Pickler, _Pickler):  # type: ignore[misc]
         return None if trial.tensors or trial.rrefs else hashlib.blake2b(file.getvalue()).digest()
 
 
+class _Unpickler(pickle.Unpickler):
+    """An unpickler whose instances take a `persistent_load` of their own."""
+
+
 def dumps(
-    value: object, reader: int | None = None
-) -> tuple[bytes, list[torch.Tensor], list[Reference]]:
-    """`reader` is the id of the member that will load it, if that is known."""
+    value: object, reader: int | None = None, indices: Mapping[int, int] | None = None
+) -> Pickled:
+    """`reader` is the id of the member that will load it, if that is known.
+
+    An object whose id is in `indices` goes as its index, for the `originals` of `loads`.
+    """
     tensors: list[torch.Tensor] = []
     rrefs: list[Reference] = []
-    return _dump(value, tensors, rrefs, reader), tensors, rrefs
+    return _dump(value, tensors, rrefs, reader, indices)[0], tensors, rrefs
+
+
+def dumps_listing(value: object, reader: int) -> tuple[Pickled, dict[int, Any]]:
+    """Also gives the objects inside `value`, with the indices that `loads_listing` gives them."""
+    tensors: list[torch.Tensor] = []
+    rrefs: list[Reference] = []
+    data, pickler = _dump(value, tensors, rrefs, reader)
+    return (data, tensors, rrefs), dict(pickler.memo.copy().values())
 
 
 def dumps_by_value(value: object) -> bytes:
     """For `pickle.loads`."""
-    return _dump(value, None, None, None)
+    return _dump(value, None, None, None)[0]
 
 
-def loads(data: bytes, tensors: list[torch.Tensor], rrefs: list[Reference]) -> Any:
+def loads(
+    data: bytes,
+    tensors: list[torch.Tensor],
+    rrefs: list[Reference],
+    originals: Mapping[int, object] | None = None,
+) -> Any:
+    if originals is None:
+        return _load_with(tensors, rrefs, pickle.loads, data)
+    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler.persistent_load = originals.__getitem__  # type: ignore[method-assign, assignment]
+    return _load_with(tensors, rrefs, unpickler.load)
+
+
+def loads_listing(
+    data: bytes, tensors: list[torch.Tensor], rrefs: list[Reference]
+) -> tuple[Any, dict[int, Any]]:
+    unpickler = pickle.Unpickler(io.BytesIO(data))
+    return _load_with(tensors, rrefs, unpickler.load), unpickler.memo.copy()
+
+
+def _load_with(
+    tensors: list[torch.Tensor], rrefs: list[Reference], load: Callable[..., Any], *args: object
+) -> Any:
     outer = vars(_loading).copy()  # unpickling may make calls of its own
     _loading.tensors, _loading.rrefs = tensors, rrefs
     try:
-        return pickle.loads(data)
+        return load(*args)
     finally:
         vars(_loading).clear()
         vars(_loading).update(outer)
@@ -168,13 +210,16 @@ def _dump(
     tensors: list[torch.Tensor] | None,
     rrefs: list[Reference] | None,
     reader: int | None,
-) -> bytes:
+    indices: Mapping[int, int] | None = None,
+) -> tuple[bytes, _Pickler]:
     file = io.BytesIO()
 
-    def attempt(pickler: _Pickler) -> bytes:
+    def attempt(pickler: _Pickler) -> tuple[bytes, _Pickler]:
         pickler.tensors, pickler.rrefs, pickler.reader = tensors, rrefs, reader
+        if indices is not None:
+            pickler.persistent_id = lambda obj: indices.get(id(obj))  # type: ignore[method-assign]
         pickler.dump(value)
-        return file.getvalue()
+        return file.getvalue(), pickler
 
     def start_over(by_value_error: Exception | None) -> _CloudPickler:
         for taken in (tensors, rrefs):

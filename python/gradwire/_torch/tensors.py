@@ -17,6 +17,11 @@ def set_state(tensor: torch.Tensor, state: object) -> None:
         tensor.__setstate__(state)
 
 
+def has_hooks(tensor: torch.Tensor) -> bool:
+    """Whether `register_hook` or `retain_grad` has asked for its gradient."""
+    return bool(tensor._backward_hooks) or tensor.retains_grad
+
+
 def with_class(tensor: torch.Tensor, kind: type[torch.Tensor]) -> torch.Tensor:
     """`tensor` as an instance of `kind`, with its place in the graph, leaf or not."""
     try:

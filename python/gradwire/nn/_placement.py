@@ -1,4 +1,4 @@
-"""Runs and moves a module on its owner's device."""
+"""Moves a module, and the tensors of its calls, between its owner's devices."""
 
 import itertools
 import weakref
@@ -7,10 +7,8 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from gradwire._extension import native
 from gradwire._torch.modules import Convert, convert_own_tensors, convert_tensors
-from gradwire._torch.trees import map_tensors, tensors_in
-from gradwire.nn._modes import Modes, in_modes
+from gradwire._torch.trees import map_tensors
 from gradwire.nn._tree import ModuleHandle
 from gradwire.rpc._rref import RRef
 
@@ -19,26 +17,8 @@ from gradwire.rpc._rref import RRef
 _moved = weakref.WeakKeyDictionary[Module, str]()
 
 
-def forward(
-    rref: RRef[Module],
-    device: str,
-    mapped: list[str] | None,
-    modes: Modes | None,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> Any:
-    """`mapped` holds the devices from which the caller's device map takes a result back."""
-    if modes is not None:
-        with in_modes(modes):
-            return forward(rref, device, mapped, None, args, kwargs)
-    module = rref._handle.local_value()
-    native.hold_parameters()  # also outside a context, no other trainer steps meanwhile
-    device = _moved.get(module, device)
-    if device == "cpu" or device == "meta":
-        return module(*args, **kwargs)
-    home = next((tensor.device for tensor in tensors_in((args, kwargs))), torch.device("cpu"))
-    args, kwargs = _sent_to(device, (args, kwargs), staying=())
-    return _sent_to(home, module(*args, **kwargs), staying=("cpu", "meta", *(mapped or ())))
+def device_of(module: Module, device: str) -> str:
+    return _moved.get(module, device)
 
 
 def convert(rref: RRef[Module], device: str, function: Convert, recurse: bool) -> str:
@@ -82,7 +62,7 @@ def _tensors_of(module: Module) -> "itertools.chain[torch.Tensor]":
     return itertools.chain(module.parameters(), module.buffers())
 
 
-def _sent_to(device: str | torch.device, value: object, staying: tuple[str, ...]) -> Any:
+def sent_to(device: str | torch.device, value: object, staying: tuple[str, ...]) -> Any:
     """A tensor that appears twice stays one, which attention's fast path asks about."""
     moved: dict[int, torch.Tensor] = {}
 

@@ -15,7 +15,7 @@ from gradwire._torch.trees import tensors_in
 from gradwire._worker import worker
 from gradwire.nn import _checkpoints, _placement
 from gradwire.nn._building import build_ordered
-from gradwire.nn._modes import current_modes
+from gradwire.nn._forward import Arguments, ForwardCall
 from gradwire.nn._tree import ModuleHandle, extend_module_methods, find_parameters
 from gradwire.nn._untrained import watch_optimizers
 from gradwire.rpc._future import Future
@@ -82,16 +82,25 @@ class RemoteModule(ModuleHandle):
         return _assemble(RemoteModule, *_parse(remote_device), module_rref, True)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Calls the module on its owner, in this thread's grad, inference and autocast modes."""
-        rref = self.module_rref
-        call = (rref, self.device, self._mapped_devices(), current_modes(), args, kwargs)
-        return worker().call(rref, _placement.forward, call, None, DEFAULT_TIMEOUT)
+        """Calls the module on its owner, in this thread's grad, inference and autocast modes.
+
+        The call is recorded for backward, with or without a context. What the module changes in
+        its arguments is changed in these too.
+        """
+        return worker().recorded(self._run, (args, kwargs))
 
     def forward_async(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Like `forward`, and like it without the hooks of this handle, but returns at once."""
-        rref = self.module_rref
-        call = (rref, self.device, self._mapped_devices(), current_modes(), args, kwargs)
-        return rref._call_async(rref, _placement.forward, call, None, DEFAULT_TIMEOUT)
+        call, reply = worker().recorded(self._start, (args, kwargs))
+        future: Future[Any] = reply.then(call.finish)
+        return future
+
+    def _run(self, arguments: Arguments) -> Any:
+        return ForwardCall(self.module_rref, self.device, self._mapped_devices(), arguments).run()
+
+    def _start(self, arguments: Arguments) -> tuple[ForwardCall, Future[Any]]:
+        call = ForwardCall(self.module_rref, self.device, self._mapped_devices(), arguments)
+        return call, call.start()
 
     def get_module_rref(self) -> RRef[torch.nn.Module]:
         return self.module_rref
