@@ -134,6 +134,8 @@ void bind_membership(py::module_& module, WorkerClass& worker) {
       .def("barrier", barrier)
       .def("abandon_barrier", abandon_barrier)
       .def("is_stopped", [](Runtime& self) { return self.peers.is_lost(self.peers.self().id); })
+      .def("is_alive", [](Runtime& self,
+                          py::handle who) { return self.peers.watch(find_member(self, who).id); })
       .def("is_dynamic", [](Runtime& self) { return self.peers.is_dynamic(); })
       .def("own_id", [](Runtime& self) { return self.peers.self().id; })
       .def("identity", [](Runtime& self) { return name_and_rank(self.peers.self()); })

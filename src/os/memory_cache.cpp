@@ -5,6 +5,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <charconv>
@@ -13,6 +14,7 @@
 
 #include "base/limits.h"
 #include "base/mutex.h"
+#include "os/cgroups.h"
 #include "os/descriptor.h"
 
 namespace gradwire {
@@ -53,7 +55,14 @@ size_t mapping_budget() {
   return most / 2;
 }
 
-size_t byte_budget() {
+/// A shared block counts against its sender's control group for as long as the receiver keeps it,
+/// and at the limit the kernel kills where it might refuse.
+size_t container_budget() {
+  static const size_t most = memory_limit().value_or(SIZE_MAX) / 8;
+  return most;
+}
+
+size_t address_space_budget() {
   rlimit limit{};
   if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return SIZE_MAX;
   const std::optional<size_t> pages = first_number_in("/proc/self/statm");
@@ -66,7 +75,7 @@ size_t byte_budget() {
 }  // namespace
 
 std::optional<CacheQuota> CacheQuota::acquire(size_t bytes, size_t mappings) {
-  const size_t most_bytes = byte_budget();
+  const size_t most_bytes = std::min(address_space_budget(), container_budget());
   const size_t most_mappings = mapping_budget() / (bytes < kSmallMapping ? 2 : 1);
   CacheQuota quota(bytes, mappings);
   if (caches().bytes > most_bytes) return std::nullopt;

@@ -12,7 +12,8 @@
 namespace gradwire {
 
 /// A part of the process's budget for reusable memory, in use or idle. The budget is half of
-/// `vm.max_map_count`, and a quarter of the address space that `ulimit -v` leaves for it.
+/// `vm.max_map_count`, a quarter of the address space that `ulimit -v` leaves for it, and an eighth
+/// of a container's memory limit.
 class CacheQuota {
  public:
   /// Nothing if the budget is spent. Mappings of less than 1 MiB may spend only half the count.

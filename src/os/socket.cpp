@@ -90,6 +90,8 @@ bool bind_and_listen(const Descriptor& socket, SocketAddress& address) {
 [[noreturn]] void throw_cannot_connect() {
   const std::array outages{ENETUNREACH, EHOSTUNREACH, ENETDOWN, EHOSTDOWN, ETIMEDOUT};
   if (std::ranges::count(outages, errno) != 0) throw IoError(kNoRoute);
+  if (errno == ECONNREFUSED) throw IoError(kRefused);
+  if (errno == ECONNRESET || errno == ECONNABORTED) throw_errno("its connection broke");
   throw_errno("cannot connect");
 }
 
@@ -185,6 +187,10 @@ Descriptor accept_connection(const Descriptor& listener) {
   return socket;
 }
 
+bool is_broken_connection(std::string_view error) {
+  return error.starts_with("its connection ");
+}
+
 Descriptor connect_tcp(const std::string& numeric_host, uint16_t port) {
   return connect_to(tcp_address(numeric_host, port));
 }
@@ -211,7 +217,7 @@ void probe_tcp(const std::string& numeric_host, uint16_t port, std::chrono::mill
   // frees the port at once for the server that is yet to come.
   const linger reset{1, 0};
   setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
-  throw IoError("nobody listens there");
+  throw IoError(kRefused);
 }
 
 void tune_tcp(int socket) {
@@ -228,7 +234,8 @@ void set_retransmit_limits(const Descriptor& socket, std::chrono::nanoseconds lo
   const auto pause = std::chrono::duration_cast<milliseconds>(longest / 8).count();
   set_option(socket.get(), IPPROTO_TCP, kLongestRetryPause,
              static_cast<int>(std::clamp<int64_t>(pause, 1'000, 120'000)));
-  set_option(socket.get(), IPPROTO_TCP, TCP_USER_TIMEOUT, INT_MAX);
+  // On some routes the kernel turns this into microseconds, in 32 bits.
+  set_option(socket.get(), IPPROTO_TCP, TCP_USER_TIMEOUT, INT_MAX / 1000);
 }
 
 bool is_same_user(int local_socket) {

@@ -37,6 +37,12 @@ Descriptor listen_local(const std::string& name);
 /// Empty if no connection is waiting.
 Descriptor accept_connection(const Descriptor& listener);
 
+/// The text of the error when a host answers that nothing listens at the port.
+inline constexpr const char* kRefused = "nothing listens there";
+
+/// Whether an error's text says that a connection has been reset or closed.
+bool is_broken_connection(std::string_view error);
+
 /// The text of the error when a connection fails as it does in an outage, and may succeed later.
 inline constexpr const char* kNoRoute = "there is no route to it, or it does not answer";
 

@@ -9,7 +9,7 @@
 #include "cluster/rendezvous/listen_address.h"
 #include "device/staging.h"
 #include "gradwire/options.h"
-#include "os/cpu_quota.h"
+#include "os/cgroups.h"
 #include "transport/connection/socket_network.h"
 #include "transport/ucx/network.h"
 
@@ -22,6 +22,7 @@ SocketNetwork::Settings network_settings(const Options& options, const ListenAdd
   settings.handshake_timeout =
       std::max<Duration>(settings.handshake_timeout, options.failure_timeout);
   settings.master = address.master;
+  settings.second_host = address.second_host;
   settings.longest_outage = options.failure_timeout;
   return settings;
 }

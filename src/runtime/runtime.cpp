@@ -1,6 +1,9 @@
 #include "runtime/runtime.h"
 
+#include <thread>
+
 #include "autograd/backward.h"
+#include "base/printable.h"
 #include "base/text.h"
 #include "cluster/rendezvous/listen_address.h"
 #include "cluster/rendezvous/rendezvous.h"
@@ -41,14 +44,24 @@ std::shared_ptr<Runtime> Runtime::join(const std::string& name, const Options& o
                                        std::shared_ptr<Embedder> embedder, std::string program,
                                        const std::optional<std::string>& secret) {
   check_options(options);
-  const auto point = RendezvousConfig::parse(options.init_method, options.rank, options.world_size);
-  const std::string full_name = name_for_rank(name, point.rank);
+  auto point = RendezvousConfig::parse(options.init_method, options.rank, options.world_size);
+  const std::string full_name = name_for_rank(name, std::max(point.rank, 0));
   const Key key = secret ? Key(*secret, "spawn()") : Key::load();
+  point.store_key = to_hex(key.sign("store", ""));
+  point.key_advice = key.how_to_share();
+  point.resolve(options.join_timeout, [&, has_warned = false]() mutable {
+    if (!std::exchange(has_warned, true)) {
+      embedder->warn(concat("worker '", full_name, "' waits for the name '", point.host,
+                            "' to have an address"));
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    embedder->check_interrupt();
+  });
   const ListenAddress address = ListenAddress::choose(point);
   std::unique_ptr<Platform> platform = make_real_platform(options, address, key, *embedder);
   auto rendezvous = std::make_shared<Rendezvous>(point, key, options.join_timeout, *embedder);
-  MemberList member_list =
-      rendezvous->join(full_name, platform->network().address(), std::move(program));
+  MemberList member_list = rendezvous->join(point.rank < 0 ? name : full_name,
+                                            platform->network().address(), std::move(program));
   if (address.needs_only_loopback(member_list)) {
     platform->keep_to_loopback();
     rendezvous->keep_to_loopback();
@@ -90,7 +103,7 @@ Runtime::Runtime(std::unique_ptr<Platform> platform, std::shared_ptr<Embedder> e
       references(env_, peers, codec, client, server, work_tracker),
       step_executor(env_, peers.self().id, contexts),
       tensor_client(env_, peers, codec),
-      tensor_server(env_, peers, codec, work_tracker),
+      tensor_server(env_, peers, codec, send_queue, work_tracker),
       backward_(std::make_unique<Backward>(env_, peers, codec, client, server, send_queue, contexts,
                                            work_tracker)),
       observer_(std::make_unique<Observer>(

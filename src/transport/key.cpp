@@ -120,7 +120,8 @@ bool Key::verify(std::string_view purpose, std::string_view data,
 std::string Key::how_to_share() const {
   return concat("This worker's key comes from ", origin_,
                 ". Give every worker the same one: set GRADWIRE_KEY to one secret everywhere, or "
-                "copy one key file to each machine and name it in GRADWIRE_KEY_FILE.");
+                "copy one key file to each machine, as with `scp -r ~/.config/gradwire "
+                "HOST:.config/`, or to any place that GRADWIRE_KEY_FILE names.");
 }
 
 }  // namespace gradwire

@@ -5,7 +5,7 @@ import os
 import socket
 import threading
 
-from gradwire import _worker
+from gradwire import _rank_events, _worker
 from gradwire._extension import native
 from gradwire._serialization.main_definitions import summarize_program
 from gradwire._torch.futures import keep_contexts_in_callbacks
@@ -58,12 +58,22 @@ def join(
         }
         program = summarize_program()
         joined = _worker.current = native.join(name, rank, world_size, options, program, key)
+        joined.set_tensor_device(_worker.tensor_device)
         joined.start()
+        _rank_events.report(_rank_events.JOINED)
     except BaseException:
         _worker.forget(joined)
         raise
     finally:
         _joining.release()
+
+
+def refuse_second_job() -> None:
+    if _worker.current is not None:
+        raise RuntimeError(
+            "this process is in a job already, and can be in only one. Leave that first, or "
+            "give split() the names of its workers"
+        )
 
 
 def shutdown(graceful: bool = True, timeout: float = 0) -> None:

@@ -5,6 +5,7 @@
 
 #include "base/ids.h"
 #include "base/text.h"
+#include "os/interfaces.h"
 #include "os/socket.h"
 
 namespace gradwire {
@@ -37,6 +38,12 @@ std::optional<int> from_query(std::string_view query, const std::string& key) {
 std::string without_brackets(std::string_view host) {
   const bool bracketed = host.starts_with('[') && host.ends_with(']');
   return std::string(bracketed ? host.substr(1, host.size() - 2) : host);
+}
+
+bool leads_off_host(const std::string& name) {
+  return !name.empty() && std::ranges::any_of(list_interfaces(), [&](const Interface& each) {
+    return (each.name == name || each.address == name) && !is_loopback(each.address);
+  });
 }
 
 void find_master(RendezvousConfig& config, const Variables& variables) {
@@ -83,7 +90,7 @@ RendezvousConfig RendezvousConfig::parse(const std::string& init_method, std::op
   if (world_size && (*world_size < 1 || *world_size > most)) {
     throw Error(concat("the world size must be 1 to ", most, ", not ", *world_size));
   }
-  if (*rank < 0 || *rank >= world_size.value_or(most)) {
+  if ((*rank < 0 && (*rank != kAnyRank || world_size)) || *rank >= world_size.value_or(most)) {
     throw Error(concat("the rank must be 0 to ", world_size.value_or(most) - 1, ", not ", *rank));
   }
 
@@ -91,9 +98,11 @@ RendezvousConfig RendezvousConfig::parse(const std::string& init_method, std::op
   config.rank = *rank;
   config.world_size = world_size;
   config.launcher = std::move(launcher);
+  config.is_private = from_query(query, "private").value_or(0) != 0;
   const size_t port_start = url.rfind(':') + 1;
   if (url == "env://") {
     find_master(config, variables);
+    config.names_other_interface = leads_off_host(variables("GRADWIRE_INTERFACE").value_or(""));
   } else if (url.starts_with("tcp://") && port_start > 7) {
     config.host = without_brackets(url.substr(6, port_start - 7));
     const std::string_view port = url.substr(port_start);
@@ -113,6 +122,7 @@ bool RendezvousConfig::is_on_one_node() const {
 
 bool RendezvousConfig::is_loopback() const {
   if (!path.empty() || (launcher.several_nodes && world_size >= launcher.world_size)) return false;
+  if (names_other_interface && !is_on_one_node()) return false;
   if (host == "localhost") return true;
   if (is_numeric(host)) return gradwire::is_loopback(host);
   return is_on_one_node() && gradwire::is_loopback(master_address());
@@ -123,7 +133,20 @@ bool RendezvousConfig::may_restart() const {
          *world_size <= launcher.world_size.value_or(*world_size);
 }
 
+void RendezvousConfig::resolve(Duration timeout, const std::function<void()>& pause) {
+  for (; path.empty() && resolved_host.empty(); pause()) {
+    try {
+      resolved_host = master_address();
+      return;
+    } catch (const IoError& error) {
+      if (Clock::now() < deadline_after(start, timeout) && !is_numeric(host)) continue;
+      throw Error(concat(error.what(), ". Is that the name of rank 0's host?"));
+    }
+  }
+}
+
 std::string RendezvousConfig::master_address() const {
+  if (!resolved_host.empty()) return resolved_host;
   return std::ranges::min(resolve_host(host), {}, [](const std::string& each) {
     return std::pair(!source_address_towards(each), is_ipv6(each));
   });

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "base/clock.h"
 #include "base/text.h"
 #include "cluster/rendezvous/launcher.h"
 
@@ -18,6 +19,20 @@ struct RendezvousConfig {
   std::string host;
   uint16_t port = 0;
 
+  /// `host` as a numeric address, once `resolve` has found it.
+  std::string resolved_host;
+  /// Whether only gradwire uses the store, which can then ask for the key. From `?private=1`.
+  bool is_private = false;
+  /// What it asks for, and what to tell a worker that lacks it.
+  std::string store_key;
+  std::string key_advice;
+  /// Whether GRADWIRE_INTERFACE asks for other hosts, although MASTER_ADDR may be loopback.
+  bool names_other_interface = false;
+  /// From when the timeout counts.
+  TimePoint start = Clock::now();
+
+  /// For a worker that takes the next free rank of a running dynamic group.
+  static constexpr int kAnyRank = INT32_MIN;
   int rank = 0;
   /// Nothing for a dynamic group.
   std::optional<int> world_size;
@@ -43,6 +58,10 @@ struct RendezvousConfig {
   /// Whether torchrun may start the whole group again. A larger group has members that it did not
   /// start, and all must join in the same way.
   bool may_restart() const;
+
+  /// Waits for `host` to have an address, as the name of a pod that is still starting lacks one.
+  /// Calls `pause` between attempts.
+  void resolve(Duration timeout, const std::function<void()>& pause);
 
   /// The numeric address of `host`: one with a route to it if there is any, IPv4 before IPv6.
   std::string master_address() const;

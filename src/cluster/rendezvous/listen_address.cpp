@@ -75,7 +75,8 @@ ListenAddress ListenAddress::choose(const RendezvousConfig& config) {
   if (!is_loopback(*source) && (*source != master || is_numeric(config.host))) {
     return {*source, "this host reaches the master from there", master};
   }
-  return {"", "this is the master's host, which each worker dials as it dials the master", master};
+  return {"", "this is the master's host, which each worker dials as it dials the master", master,
+          is_loopback(*source) ? "" : *source};
 }
 
 }  // namespace gradwire

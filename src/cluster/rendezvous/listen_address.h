@@ -16,6 +16,9 @@ struct ListenAddress {
   std::string reason;
   /// The numeric address at which this host reaches the master. Empty with a file.
   std::string master;
+  /// With an empty `host`, this host's own address for the master's name, unless that is loopback.
+  /// The others may know the name as that of a proxy, which forwards only the store's port.
+  std::string second_host = {};
 
   static ListenAddress choose(const RendezvousConfig& config);
 

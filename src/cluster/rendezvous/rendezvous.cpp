@@ -17,6 +17,8 @@ const char* const kRecordCount = "tally";
 /// A worker reads the log this often all the same, since a writer may die before it counts.
 constexpr int kPollsPerReading = 64;
 
+/// After this long, a rank 0 on loopback says why the others may be missing.
+constexpr Duration kAdviceDelay = 30s;
 /// How long the store outlasts a failed start, so that the others can read why.
 constexpr Duration kLinger = 1s;
 /// How long, at most, it stays for workers that have yet to read that the group is complete.
@@ -33,7 +35,7 @@ Rendezvous::Rendezvous(RendezvousConfig config, Key key, Duration timeout, Embed
     : config_(std::move(config)),
       key_(std::move(key)),
       timeout_(timeout),
-      deadline_(deadline_after(Clock::now(), timeout)),
+      deadline_(deadline_after(config_.start, timeout)),
       embedder_(embedder),
       open_store_(std::move(open_store)),
       store_(open_store_(config_, deadline_, [this] { pause(); })) {}
@@ -60,13 +62,13 @@ MemberList Rendezvous::join(const std::string& name, const std::string& address,
 
   MemberList member_list;
   try {
-    member_list.members = enter(own).members();
+    member_list.members = enter(own, name).members();
   } catch (const Error& error) {
     if (dynamic_cast<const StoreGone*>(&error) == nullptr) give_up(error.what());
     if (store_->is_server()) std::this_thread::sleep_for(kLinger);
-    throw Error(
-        concat("worker '", name, "' cannot join at ", config_.describe(), ": ", error.what(),
-               config_.path.empty() ? "" : " (If an earlier job left that file, delete it.)"));
+    throw Error(concat(
+        "worker '", own.member.name, "' cannot join at ", config_.describe(), ": ", error.what(),
+        config_.path.empty() ? "" : " (If an earlier job left that file, delete it.)"));
   } catch (...) {
     give_up("it was interrupted");
     throw;
@@ -79,12 +81,14 @@ MemberList Rendezvous::join(const std::string& name, const std::string& address,
 
 /// A store that goes away before rank 0 has joined in it was that of an earlier job, or of a start
 /// that failed, so rank 0 may well start another.
-Group Rendezvous::enter(const JoinRecord& own) {
+Group Rendezvous::enter(JoinRecord& own, const std::string& name) {
   for (;;) {
     try {
       for (;;) {
         in_log_ = false;
         if (config_.may_restart()) choose_round();
+        if (config_.rank == RendezvousConfig::kAnyRank) own.member.rank = take_rank();
+        own.member.name = name_for_rank(name, own.member.rank);
         append(own);
         in_log_ = true;
         if (std::optional<Group> group = await_group(own)) return std::move(*group);
@@ -96,6 +100,28 @@ Group Rendezvous::enter(const JoinRecord& own) {
     pause();
     store_ = open_store_(config_, deadline_, [this] { pause(); });
   }
+}
+
+/// Waits for rank 0's record, since the first in the log decides which others count.
+int Rendezvous::take_rank() {
+  while (store_->add(key_of(kRecordCount), 0) == 0) {
+    if (Clock::now() >= deadline_) throw Error("its store is there, but rank 0 never joined");
+    pause();
+  }
+  const int64_t rank = store_->add(key_of("ranks"), 1);
+  if (rank < 1 || rank >= int64_t{kMaxPeers}) throw Error("the job has no rank left");
+  return static_cast<int>(rank);
+}
+
+/// Empty unless this worker may be hiding the store from ranks on other hosts.
+std::string Rendezvous::loopback_advice() const {
+  if (!store_->is_server() || !config_.is_loopback() || config_.is_on_one_node() ||
+      config_.is_private) {
+    return "";
+  }
+  return concat("Rank 0 listens only on loopback, because its master address is ", config_.host,
+                ". If ranks run on other hosts, give it this host's name, or set MASTER_ADDR with "
+                "GRADWIRE_INTERFACE");
 }
 
 void Rendezvous::choose_round() {
@@ -131,6 +157,11 @@ std::optional<Group> Rendezvous::await_group(const JoinRecord& own) {
     if (!group.complete() && Clock::now() < deadline_) {
       if (superseded && config_.rank == 0) throw Error("the rank 0 is not unique");
       if (superseded) return std::nullopt;
+      if (Clock::now() > config_.start + kAdviceDelay && !std::exchange(has_advised_, true) &&
+          !loopback_advice().empty()) {
+        embedder_.warn(
+            concat("still waiting for ", group.missing_ranks(), ". ", loopback_advice()));
+      }
       await_record_count(record_count + *own.world_size - std::ssize(group.records));
       continue;
     }
@@ -164,7 +195,7 @@ std::string Rendezvous::explain_timeout(const Group& group) const {
     reason += concat(". An earlier group was formed there; if that is this job, the rank ",
                      config_.rank, " is not unique");
   }
-  return reason;
+  return loopback_advice().empty() ? reason : concat(reason, ". ", loopback_advice());
 }
 
 /// The store's worker must not take the store away, by exiting, from workers that have yet to read

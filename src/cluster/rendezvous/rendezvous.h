@@ -25,7 +25,8 @@ class Rendezvous {
   Rendezvous& operator=(const Rendezvous&) = delete;
   ~Rendezvous();
 
-  /// In a fixed group, waits for every rank. Throws an Error that says what is wrong.
+  /// In a fixed group, waits for every rank. "{rank}" in the name stands for the rank.
+  /// Throws an Error that says what is wrong.
   MemberList join(const std::string& name, const std::string& address, std::string program = {});
 
   /// Closes the store to other hosts, if it is this worker's.
@@ -39,7 +40,9 @@ class Rendezvous {
     TimePoint deadline;
   };
 
-  Group enter(const JoinRecord& own);
+  Group enter(JoinRecord& own, const std::string& name);
+  int take_rank();
+  std::string loopback_advice() const;
   void choose_round();
   void append(const JoinRecord& record);
   std::optional<Group> await_group(const JoinRecord& own);
@@ -61,6 +64,7 @@ class Rendezvous {
   /// Only for a fixed group under torchrun.
   std::optional<RendezvousRound> round_;
   bool in_log_ = false;
+  bool has_advised_ = false;
   bool saw_rank_zero_ = false;
   std::optional<Readers> late_;
 };

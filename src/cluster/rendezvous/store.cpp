@@ -1,6 +1,7 @@
 #include "cluster/rendezvous/store.h"
 
 #include <fcntl.h>
+#include <torch/version.h>
 
 #include <algorithm>
 #include <csignal>
@@ -123,12 +124,23 @@ void block_sigpipe_on_this_thread() {
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 }
 
+/// Stores have keys from torch 2.16 on.
+template <class TcpOptions>
+bool require_key(TcpOptions& options, const RendezvousConfig& config) {
+  if constexpr (requires { options.tlsPsk; }) {
+    if (config.is_private) options.tlsPsk = config.store_key;
+    return config.is_private;
+  }
+  return false;
+}
+
 std::shared_ptr<Store> open_tcp(const RendezvousConfig& config, TimePoint deadline,
                                 const std::function<void()>& pause) {
   c10d::TCPStoreOptions options;
   options.port = config.port;
   options.waitWorkers = false;
   options.multiTenant = true;  // so that init_process_group can use the same port
+  const bool has_key = require_key(options, config);
   if (config.rank == 0 && !launcher_hosts_store(config)) {
     // Left to itself, TCPStore listens on every interface.
     const std::string host = config.is_loopback() ? config.master_address() : "";
@@ -148,6 +160,11 @@ std::shared_ptr<Store> open_tcp(const RendezvousConfig& config, TimePoint deadli
     });
   } catch (const c10::Error&) {
     if (options.isServer) throw;
+  }
+  if (!store && config.is_private) {
+    throw Error(concat("the driver at ", config.describe(), " does not answer",
+                       has_key ? " to this key" : "", ". ", config.key_advice,
+                       " Both need the same release of torch, which here is " TORCH_VERSION "."));
   }
   if (!store) {
     throw Error(concat("what listens at ", config.describe(), " does not answer as a store. ",

@@ -10,13 +10,14 @@ namespace gradwire {
 namespace {
 
 constexpr size_t kMaxHelloBytes = 4096;
+constexpr size_t kMaxRefusal = 1024;
 
 }  // namespace
 
 std::string Hello::encode() const {
   Writer out;
   out.put(kProtocolVersion).put(sender).put(token).put(medium == Medium::kLocal).put(encrypt);
-  return out.put(greeting).take();
+  return out.put(greeting).put(purpose).put(link).put(connection).put(address).put(refusal).take();
 }
 
 Hello Hello::decode(std::string_view bytes) {
@@ -30,6 +31,11 @@ Hello Hello::decode(std::string_view bytes) {
   hello.medium = in.get<bool>() ? Medium::kLocal : Medium::kTcp;
   hello.encrypt = in.get<bool>();
   hello.greeting = in.get_text();
+  hello.purpose = in.get_enum(Purpose::kProbe);
+  hello.link = in.get_text();
+  hello.connection = in.get<uint64_t>();
+  hello.address = in.get_text();
+  hello.refusal = in.get_text();
   return hello;
 }
 
@@ -89,7 +95,13 @@ bool Handshake::advance() {
   }
   if (step_ == Step::kHello) {
     if (!receive_hello()) return false;
-    if (!dialer) send_hello();
+    if (!dialer) {
+      ours_.refusal = callbacks_.refusal ? callbacks_.refusal(theirs_).substr(0, kMaxRefusal) : "";
+      send_hello();  // also to a dialer that wants another worker, which then stops trying
+    }
+    if (theirs_.token != ours_.token || theirs_.medium != ours_.medium) {
+      throw IoError("another worker listens there");
+    }
     step_ = Step::kFlush;
   }
   if (step_ == Step::kFlush) {
@@ -124,9 +136,6 @@ bool Handshake::receive_hello() {
     received_.append(bytes.data(), size);
   }
   theirs_ = Hello::decode(Reader(received_).get_text());
-  if (theirs_.token != ours_.token || theirs_.medium != ours_.medium) {
-    throw IoError("another worker listens there");
-  }
   return true;
 }
 

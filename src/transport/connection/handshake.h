@@ -22,6 +22,23 @@ struct Hello {
   bool encrypt = true;
   std::string greeting;
 
+  enum class Purpose : uint8_t {
+    kOpen,
+    /// A new connection for a link whose last one broke. Only a link's dialer makes it.
+    kResume,
+    /// From the link's acceptor, to learn whether the dialer lives, and to tell it of a break.
+    kProbe,
+  };
+  Purpose purpose = Purpose::kOpen;
+  /// Random. The link's dialer chooses it.
+  std::string link = {};
+  /// Counts the connections that the link's dialer has begun. A probe names the broken one.
+  uint64_t connection = 0;
+  /// The sender's own.
+  std::string address = {};
+  /// From an acceptor that does not have the link any more, why.
+  std::string refusal = {};
+
   std::string encode() const;
   static Hello decode(std::string_view bytes);
 };
@@ -33,12 +50,16 @@ class Handshake {
   struct Callbacks {
     std::function<void(const Hello& theirs, std::shared_ptr<Stream>)> succeeded;
     std::function<void(const std::string& reason)> failed;
+    /// For an acceptor: gives Hello::refusal.
+    std::function<std::string(const Hello& theirs)> refusal = nullptr;
   };
 
   /// Exactly one callback runs, later, and may destroy the handshake.
   /// `doorbell` is this worker's, and needed only for Medium::kLocal.
   Handshake(EventLoop& loop, const TlsContext& tls, const Doorbell* doorbell, Descriptor socket,
             Side side, Hello ours, Callbacks callbacks);
+
+  bool is_connected() const { return step_ != Step::kConnect; }
 
  private:
   enum class Step : uint8_t { kConnect, kProveKey, kHello, kFlush, kShareMemory };
@@ -51,7 +72,7 @@ class Handshake {
   const Doorbell* const doorbell_;
   const int socket_;
   const Side side_;
-  const Hello ours_;
+  Hello ours_;
   Callbacks callbacks_;
 
   Step step_ = Step::kConnect;

@@ -2,7 +2,6 @@
 
 #include <thread>
 
-#include "base/printable.h"
 #include "base/text.h"
 #include "os/socket.h"
 #include "transport/stream/linger.h"
@@ -11,22 +10,19 @@ namespace gradwire {
 namespace {
 
 constexpr Duration kCleanUpInterval = std::chrono::seconds(1);
-constexpr Duration kRedialPause = std::chrono::milliseconds(250);
-
-std::string local_name(const std::string& token) {
-  return "gradwire-" + to_hex(token);
-}
+constexpr Duration kProbeInterval = std::chrono::milliseconds(250);
 
 }  // namespace
 
 SocketNetwork::SocketNetwork(Settings settings, const Key& key)
     : settings_(std::move(settings)), tls_(key), tcp_listener_(listen_tcp(settings_.host, 0)) {
-  address_ = {settings_.host, port_of(tcp_listener_), random_bytes(16)};
+  address_ = {settings_.host, port_of(tcp_listener_), random_bytes(16), false,
+              settings_.second_host};
   set_retransmit_limits(tcp_listener_, settings_.longest_outage);
   if (!settings_.shared_memory) return;
   try {
     doorbell_poller_.emplace();
-    local_listener_ = listen_local(local_name(address_.token));
+    local_listener_ = listen_local(address_.local_name());
     address_.shared_memory = true;
   } catch (const IoError&) {
     doorbell_poller_.reset();  // TCP serves this host as well
@@ -35,16 +31,6 @@ SocketNetwork::SocketNetwork(Settings settings, const Key& key)
 
 SocketNetwork::~SocketNetwork() {
   stop();
-}
-
-std::string SocketNetwork::Address::encode() const {
-  return Writer().put(host).put(port).put(token).put(shared_memory).take();
-}
-
-SocketNetwork::Address SocketNetwork::Address::decode(std::string_view bytes) {
-  Reader in(bytes);
-  return {std::string(in.get_text()), in.get<uint16_t>(), std::string(in.get_text()),
-          in.get<bool>()};
 }
 
 std::string SocketNetwork::address() const {
@@ -87,31 +73,67 @@ void SocketNetwork::stop() {
 
 void SocketNetwork::listen(Descriptor socket, Medium medium) {
   const auto begin = [this, medium](Descriptor accepted, Handshake::Callbacks callbacks) {
-    return begin_handshake(std::move(accepted), Side::kAcceptor, medium, address_.token,
+    callbacks.refusal = [this](const Hello& theirs) { return refusal_of(theirs); };
+    return begin_handshake(std::move(accepted), Side::kAcceptor, make_hello(medium, address_.token),
                            std::move(callbacks));
   };
-  const auto accepted = [this](const Hello& hello, std::shared_ptr<Stream> stream) {
-    const auto link = std::make_shared<StreamLink>(hello.sender, static_cast<Owner&>(*this), loop_,
-                                                   sockets_, *pages_);
-    if (!listener_->on_accept(hello.sender, hello.greeting, link)) {
-      FrameWriter refusal;
-      refusal.close(listener_->why_refused(hello.sender));
-      return drain_and_close(loop_, std::move(stream), std::move(refusal));
+  acceptors_.emplace_back(loop_, std::move(socket), begin,
+                          std::bind_front(&SocketNetwork::accept, this));
+}
+
+std::string SocketNetwork::refusal_of(const Hello& hello) {
+  if (hello.purpose == Hello::Purpose::kOpen || find(hello) != nullptr) return "";
+  return listener_->why_refused(hello.sender);
+}
+
+SocketNetwork::Entry* SocketNetwork::find(const Hello& hello) {
+  const Side side = hello.purpose == Hello::Purpose::kProbe ? Side::kDialer : Side::kAcceptor;
+  for (auto& [link, entry] : links_) {
+    if (link->peer() == hello.sender && entry.side == side && entry.id == hello.link) return &entry;
+  }
+  return nullptr;
+}
+
+/// A dialer whose first handshake broke at its end opens a link again that is known here.
+void SocketNetwork::accept(const Hello& hello, std::shared_ptr<Stream> stream) {
+  if (Entry* known = find(hello)) {
+    if (!known->stream) return;
+    if (hello.purpose == Hello::Purpose::kProbe) {
+      if (hello.connection == known->connection) heal(*known, "its connection broke");
+    } else if (hello.connection > known->connection) {
+      known->connection = hello.connection;
+      attach(*known, std::move(stream));
     }
-    links_[link.get()] = {link};
-    attach(link, std::move(stream));
-  };
-  acceptors_.emplace_back(loop_, std::move(socket), begin, accepted);
+    return;
+  }
+  if (hello.purpose != Hello::Purpose::kOpen) return;
+  const auto link = std::make_shared<StreamLink>(hello.sender, static_cast<Owner&>(*this), loop_,
+                                                 sockets_, *pages_);
+  Entry entry{link, Side::kAcceptor, hello.link, hello.connection};
+  try {
+    entry.address = Address::decode(hello.address);
+  } catch (const ProtocolError&) {
+    return;
+  }
+  if (listener_->on_accept(hello.sender, hello.greeting, link)) {
+    return attach(links_.emplace(link.get(), std::move(entry)).first->second, std::move(stream));
+  }
+  if (!stream->rings_doorbell()) {
+    stream = std::make_shared<ResumableStream>(std::move(stream), callbacks_for(link));
+  }
+  FrameWriter refusal;
+  refusal.close(listener_->why_refused(hello.sender));
+  drain_and_close(loop_, std::move(stream), std::move(refusal));
 }
 
 std::shared_ptr<Link> SocketNetwork::connect(PeerId peer, const std::string& address) {
   auto link =
       std::make_shared<StreamLink>(peer, static_cast<Owner&>(*this), loop_, sockets_, *pages_);
   loop_.post([this, link, address] {
-    links_[link.get()] = {link};
+    Entry& entry = links_[link.get()] = {link, Side::kDialer, random_bytes(16)};
     try {
-      const Address target = Address::decode(address);
-      dial(link, target, doorbell_poller_ && target.shared_memory ? Medium::kLocal : Medium::kTcp);
+      entry.address = Address::decode(address);
+      dial(entry, Hello::Purpose::kOpen);
     } catch (const ProtocolError& error) {
       link->close(concat("its address cannot be read (", error.what(), ")"));
     }
@@ -119,63 +141,102 @@ std::shared_ptr<Link> SocketNetwork::connect(PeerId peer, const std::string& add
   return link;
 }
 
-/// Whether a peer is on this host is settled by trying, which no hostname can get wrong.
-void SocketNetwork::dial(const std::shared_ptr<StreamLink>& link, const Address& address,
-                         Medium medium) {
-  const std::string& host = address.host.empty() ? settings_.master : address.host;
-  const std::string dial_error = concat("it cannot be reached at ", host, " port ", address.port);
-  const auto failed = [this, link, address, medium, dial_error](const std::string& reason) {
-    links_.at(link.get()) = {link};
-    if (medium == Medium::kLocal) {
-      dial(link, address, Medium::kTcp);
-    } else if (reason == kNoRoute && settings_.longest_outage > Duration::zero()) {
-      links_.at(link.get()).dial_error = concat(dial_error, " (", reason, ")");
-      loop_.at(Clock::now() + kRedialPause, [this, link, address] {
-        if (links_.contains(link.get())) dial(link, address, Medium::kTcp);
-      });
-    } else {
-      link->close(concat(dial_error, " (", reason, ")"));
-    }
+/// The callbacks can hold `entry`, since that owns the dialer.
+void SocketNetwork::dial(Entry& entry, Hello::Purpose purpose, Duration delay) {
+  const bool is_new = purpose == Hello::Purpose::kOpen;
+  const bool may_be_local = is_new && doorbell_poller_ && entry.address.shared_memory;
+  Dialer::Settings settings{entry.address, may_be_local ? Medium::kLocal : Medium::kTcp,
+                            settings_.longest_outage, !is_new, delay};
+  if (settings.address.host.empty()) settings.address.host = settings_.master;
+  const auto begin = [this, &entry, purpose](Descriptor socket, Medium medium,
+                                             Handshake::Callbacks callbacks) {
+    Hello hello = make_hello(medium, entry.address.token);
+    hello.purpose = purpose;
+    hello.link = entry.id;
+    hello.connection = purpose == Hello::Purpose::kProbe ? entry.connection : ++entry.connection;
+    return begin_handshake(std::move(socket), Side::kDialer, std::move(hello),
+                           std::move(callbacks));
   };
-  const auto succeeded = [this, link](const Hello&, std::shared_ptr<Stream> stream) {
-    links_.at(link.get()) = {link};
-    attach(link, std::move(stream));
+  const auto succeeded = [this, &entry, purpose](const Hello& theirs,
+                                                 std::shared_ptr<Stream> stream) {
+    finish_dialing(entry, purpose, theirs, std::move(stream));
   };
-  try {
-    Descriptor socket = medium == Medium::kLocal ? connect_local(local_name(address.token))
-                                                 : connect_tcp(host, address.port);
-    if (medium == Medium::kTcp && settings_.longest_outage > Duration::zero()) {
-      set_retransmit_limits(socket, settings_.longest_outage);
-      loop_.at(Clock::now() + settings_.longest_outage / 2,
-               [this, dial_error, weak = std::weak_ptr(link)] {
-                 const auto entry = links_.find(weak.lock().get());
-                 if (entry == links_.end() || !entry->second.dialing) return;
-                 entry->second.dial_error = concat(dial_error, " (", kNoRoute, ")");
-               });
-    }
-    links_.at(link.get()).dialing = begin_handshake(std::move(socket), Side::kDialer, medium,
-                                                    address.token, {succeeded, failed});
-  } catch (const std::exception& error) {
-    failed(error.what());
+  const auto failed = [&entry](const std::string& reason) {
+    const bool is_whole_reason = entry.break_reason.empty() || reason == kPeerEnded;
+    entry.link->close(is_whole_reason ? reason : entry.break_reason + ", and " + reason);
+  };
+  entry.dialer = std::make_unique<Dialer>(loop_, std::move(settings), begin,
+                                          Handshake::Callbacks{succeeded, failed});
+}
+
+void SocketNetwork::finish_dialing(Entry& entry, Hello::Purpose purpose, const Hello& theirs,
+                                   std::shared_ptr<Stream> stream) {
+  entry.dialer = nullptr;
+  if (!theirs.refusal.empty()) {
+    entry.link->close(describe_close_by_peer(theirs.refusal));
+  } else if (purpose == Hello::Purpose::kProbe) {
+    dial(entry, purpose, kProbeInterval);
+  } else {
+    attach(entry, std::move(stream));
   }
 }
 
-std::unique_ptr<Handshake> SocketNetwork::begin_handshake(Descriptor socket, Side side,
-                                                          Medium medium, const std::string& token,
+Hello SocketNetwork::make_hello(Medium medium, std::string token) const {
+  Hello hello{self_, std::move(token), medium, settings_.encrypt, greeting_};
+  hello.address = address_.encode();
+  return hello;
+}
+
+std::unique_ptr<Handshake> SocketNetwork::begin_handshake(Descriptor socket, Side side, Hello hello,
                                                           Handshake::Callbacks callbacks) {
   return std::make_unique<Handshake>(
       loop_, tls_, doorbell_poller_ ? &doorbell_poller_->doorbell() : nullptr, std::move(socket),
-      side, Hello{self_, token, medium, settings_.encrypt, greeting_}, std::move(callbacks));
+      side, std::move(hello), std::move(callbacks));
 }
 
-void SocketNetwork::attach(const std::shared_ptr<StreamLink>& link,
-                           std::shared_ptr<Stream> stream) {
-  if (stream->rings_doorbell()) doorbell_poller_->add(link);
+void SocketNetwork::attach(Entry& entry, std::shared_ptr<Stream> stream) {
+  const std::shared_ptr<StreamLink> link = entry.link;
+  entry.dialer = nullptr;
+  entry.break_reason.clear();
   try {
-    link->attach(std::move(stream));
+    if (stream->rings_doorbell()) {
+      doorbell_poller_->add(link);
+      link->attach(std::move(stream));
+    } else if (entry.stream) {
+      link->suspend();
+      entry.stream->resume(std::move(stream));
+      link->resume();
+    } else {
+      entry.stream = std::make_shared<ResumableStream>(std::move(stream), callbacks_for(link));
+      link->attach(entry.stream);
+    }
   } catch (const std::exception& error) {
     link->close(error.what());
   }
+}
+
+ResumableStream::Callbacks SocketNetwork::callbacks_for(const std::shared_ptr<StreamLink>& link) {
+  const std::weak_ptr weak = link;
+  const auto broken = [this, weak](const std::string& reason) {
+    loop_.post([this, weak, reason] {
+      const auto found = links_.find(weak.lock().get());
+      if (found != links_.end() && found->second.stream->is_broken()) heal(found->second, reason);
+    });
+  };
+  const auto writable = [this, weak] {
+    loop_.post([weak] {
+      if (const auto live = weak.lock()) live->write_backlog();
+    });
+  };
+  return {broken, writable};
+}
+
+void SocketNetwork::heal(Entry& entry, const std::string& reason) {
+  if (!entry.break_reason.empty()) return;
+  entry.break_reason = reason;
+  entry.link->suspend();
+  if (entry.link->is_closing()) return;
+  dial(entry, entry.side == Side::kDialer ? Hello::Purpose::kResume : Hello::Purpose::kProbe);
 }
 
 void SocketNetwork::deliver(StreamLink& link, Frame frame) {
@@ -188,7 +249,8 @@ void SocketNetwork::deliver(StreamLink& link, Frame frame) {
 void SocketNetwork::remove(StreamLink& link, const std::string& reason) {
   if (doorbell_poller_) doorbell_poller_->remove(link);
   const auto entry = links_.find(&link);
-  const std::string dial_error = entry == links_.end() ? "" : entry->second.dial_error;
+  const bool is_dialing = entry != links_.end() && entry->second.dialer;
+  const std::string dial_error = is_dialing ? entry->second.dialer->obstacle() : "";
   links_.erase(&link);
   if (stopped_) return;
   listener_->on_closed(link.peer(), link, dial_error.empty() ? reason : reason + "; " + dial_error);

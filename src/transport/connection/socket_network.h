@@ -9,13 +9,16 @@
 
 #include "base/spinner.h"
 #include "transport/connection/acceptor.h"
+#include "transport/connection/dialer.h"
 #include "transport/shm/doorbell_poller.h"
 #include "transport/stream/stream_link.h"
+#include "transport/tcp/resumable_stream.h"
 
 namespace gradwire {
 
 /// The Network of real processes: shared memory to peers that can reach this worker's Unix socket,
-/// else TCP.
+/// else TCP. A link over TCP outlives a connection that breaks: its dialer makes a new one, while
+/// its acceptor probes the dialer. Either gives up once the other has stopped listening.
 class SocketNetwork final : public Network, public Poller, private StreamLink::Owner {
  public:
   struct Settings {
@@ -28,16 +31,10 @@ class SocketNetwork final : public Network, public Poller, private StreamLink::O
     std::string master = {};
     /// The failure detector closes a link that is silent for so long. Zero if it never does.
     Duration longest_outage = {};
+    /// See Address.
+    std::string second_host = {};
   };
-  struct Address {
-    std::string host;
-    uint16_t port = 0;
-    std::string token;
-    bool shared_memory = false;
-
-    std::string encode() const;
-    static Address decode(std::string_view bytes);
-  };
+  using Address = SocketNetworkAddress;
 
   SocketNetwork(Settings settings, const Key& key);
   ~SocketNetwork() override;
@@ -59,20 +56,35 @@ class SocketNetwork final : public Network, public Poller, private StreamLink::O
  private:
   struct Entry {
     std::shared_ptr<StreamLink> link;
-    std::unique_ptr<Handshake> dialing = nullptr;
-    /// Names the address that does not answer, until the link is up.
-    std::string dial_error = {};
+    Side side;
+    /// As in Hello.
+    std::string id;
+    uint64_t connection = 0;
+    /// The peer's.
+    Address address = {};
+    std::unique_ptr<Dialer> dialer = nullptr;
+    /// Only over TCP, once the link is up.
+    std::shared_ptr<ResumableStream> stream = nullptr;
+    /// Why the last connection broke. Empty while it works.
+    std::string break_reason = {};
   };
 
   void deliver(StreamLink& link, Frame frame) override;
   void remove(StreamLink& link, const std::string& reason) override;
 
   void listen(Descriptor socket, Medium medium);
-  void dial(const std::shared_ptr<StreamLink>& link, const Address& address, Medium medium);
-  std::unique_ptr<Handshake> begin_handshake(Descriptor socket, Side side, Medium medium,
-                                             const std::string& token,
+  void accept(const Hello& hello, std::shared_ptr<Stream> stream);
+  std::string refusal_of(const Hello& hello);
+  Entry* find(const Hello& hello);
+  void dial(Entry& entry, Hello::Purpose purpose, Duration delay = {});
+  void finish_dialing(Entry& entry, Hello::Purpose purpose, const Hello& theirs,
+                      std::shared_ptr<Stream> stream);
+  Hello make_hello(Medium medium, std::string token) const;
+  std::unique_ptr<Handshake> begin_handshake(Descriptor socket, Side side, Hello hello,
                                              Handshake::Callbacks callbacks);
-  void attach(const std::shared_ptr<StreamLink>& link, std::shared_ptr<Stream> stream);
+  void attach(Entry& entry, std::shared_ptr<Stream> stream);
+  ResumableStream::Callbacks callbacks_for(const std::shared_ptr<StreamLink>& link);
+  void heal(Entry& entry, const std::string& reason);
   void clean_up();
 
   const Settings settings_;

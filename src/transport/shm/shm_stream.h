@@ -3,6 +3,7 @@
 #include <atomic>
 #include <string>
 
+#include "os/socket.h"
 #include "transport/shm/blocks.h"
 #include "transport/shm/doorbell.h"
 #include "transport/shm/ring.h"
@@ -44,7 +45,7 @@ class ShmStream final : public Stream {
     try {
       block_reader_.read_announcements();
     } catch (const IoError& error) {
-      end_reason_ = error.what();
+      end_reason_ = is_broken_connection(error.what()) ? kPeerEnded : error.what();
       ended_ = true;
     }
   }

@@ -21,6 +21,11 @@ decltype(auto) allocate_for_message(const Allocate& allocate) {
 
 }  // namespace
 
+std::string describe_close_by_peer(std::string_view their_reason) {
+  if (their_reason == kSelfShutDown) return kPeerShutDown;
+  return concat("it closed the link to this worker, reporting \"", printable(their_reason), "\"");
+}
+
 std::optional<Frame> FrameReader::next(Stream& stream, uint64_t stop_at) {
   for (;;) {
     while (!target_.empty()) {
@@ -139,11 +144,7 @@ std::optional<Frame> FrameReader::note_blob(Incomplete& record) {
 /// Acts on a whole record, and returns the frame that is now ready for the listener, if any.
 std::optional<Frame> FrameReader::complete(RecordHeader::Kind kind, Frame frame) {
   if (kind == RecordHeader::Kind::kFrame) return frame;
-  if (kind == RecordHeader::Kind::kClose) {
-    if (frame.head == kSelfShutDown) throw ClosedByPeer(kPeerShutDown);
-    throw ClosedByPeer(
-        concat("it closed the link to this worker, reporting \"", printable(frame.head), "\""));
-  }
+  if (kind == RecordHeader::Kind::kClose) throw ClosedByPeer(describe_close_by_peer(frame.head));
   BlobEntry entry{};
   if (frame.head.size() != sizeof entry) throw ProtocolError("a record that names no block");
   std::memcpy(&entry, frame.head.data(), sizeof entry);

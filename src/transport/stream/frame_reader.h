@@ -20,6 +20,9 @@ class ClosedByPeer : public IoError {
   using IoError::IoError;
 };
 
+/// The reason at this end for a link that the peer has closed with `their_reason`.
+std::string describe_close_by_peer(std::string_view their_reason);
+
 /// The decoder of a stream's records into frames. It reads each blob straight into its final
 /// memory. Not thread-safe.
 class FrameReader {

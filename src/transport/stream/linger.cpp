@@ -43,6 +43,7 @@ void keep_draining(EventLoop& loop, const std::shared_ptr<ClosingStream>& closin
 }  // namespace
 
 void drain_and_close(EventLoop& loop, std::shared_ptr<Stream> stream, FrameWriter writer) {
+  stream->prepare_to_close();
   keep_draining(loop, std::make_shared<ClosingStream>(std::move(stream), std::move(writer)));
 }
 

@@ -10,6 +10,10 @@
 
 namespace gradwire {
 
+/// The reason why a link ends whose peer's sockets have closed without a word.
+inline constexpr const char* kPeerEnded =
+    "its process has ended without shutdown(), by an exit, a crash or a kill";
+
 /// A byte stream that never blocks. One thread may read while another writes.
 /// Reading and writing throw IoError once the stream has ended.
 class Stream {
@@ -24,6 +28,12 @@ class Stream {
 
   /// Whether all that `write` took has left.
   virtual bool flush() { return true; }
+
+  /// After a `write` or `flush` that found no room: whether the socket will announce room.
+  virtual bool waits_for_socket() const { return !rings_doorbell(); }
+
+  /// Nothing more will be read, and little written.
+  virtual void prepare_to_close() {}
 
   virtual std::string_view kind() const = 0;
 

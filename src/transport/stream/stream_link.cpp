@@ -141,7 +141,7 @@ Progress StreamLink::write_some() {
     close(error.what());
   }
   backlog_.store(progress != Progress::kDone, std::memory_order_release);
-  if (progress == Progress::kBlocked && !written_stream_->rings_doorbell() &&
+  if (progress == Progress::kBlocked && written_stream_->waits_for_socket() &&
       !std::exchange(awaiting_room_, true)) {
     loop_.post([self = shared_from_this()] { self->await_room(); });
   }
@@ -258,6 +258,19 @@ void StreamLink::attach(std::shared_ptr<Stream> stream) {
   }
   write_backlog();
   read();
+}
+
+void StreamLink::suspend() {
+  const std::shared_ptr<Stream> current = stream();
+  if (!current) return;
+  sockets_.remove(current->socket());
+  watch_.reset();
+  const FairLock lock(write_mutex_);
+  awaiting_room_ = false;
+}
+
+void StreamLink::resume() {
+  if (const std::shared_ptr<Stream> current = stream()) attach(current);
 }
 
 void StreamLink::watch_readable() {

@@ -45,9 +45,16 @@ class StreamLink final : public Link, public std::enable_shared_from_this<Stream
   void read();
   /// Reads, and writes what was waiting for room. Thread-safe.
   void service();
+  /// Only writes. Thread-safe.
+  void write_backlog();
+  bool is_closing() const { return closing_; }
 
   /// These are for the I/O thread.
   void attach(std::shared_ptr<Stream> stream);
+  /// Stops watching the stream's socket, which is about to be replaced.
+  void suspend();
+  /// Watches the new one.
+  void resume();
   void trim();
   /// Ends the link, and tells the peer why, but not the owner. Reads may still be under way, but
   /// none starts.
@@ -64,7 +71,6 @@ class StreamLink final : public Link, public std::enable_shared_from_this<Stream
   void write_or_copy(FrameWriter::Chunks chunks) REQUIRES(write_mutex_);
   FrameWriter::Progress write_some() REQUIRES(write_mutex_);
   void await_room();
-  void write_backlog();
   void read_some(uint64_t stop_at);
   void resend(Stream& stream, const FrameReader::Resend& due);
   void watch_readable();

@@ -71,7 +71,9 @@ int find_key(SSL* ssl, const unsigned char* identity, size_t size, SSL_SESSION**
 }  // namespace
 
 TlsContext::TlsContext(const Key& key, uint64_t records_per_key)
-    : secret_(key.sign("tls", "")), records_per_key_(records_per_key), context_(SSL_CTX_new(TLS_method()), SSL_CTX_free) {
+    : secret_(key.sign("tls", "")),
+      records_per_key_(records_per_key),
+      context_(SSL_CTX_new(TLS_method()), SSL_CTX_free) {
   if (!context_ || SSL_CTX_set_min_proto_version(get(), TLS1_3_VERSION) != 1 ||
       SSL_CTX_set_ciphersuites(get(), "TLS_AES_128_GCM_SHA256") != 1) {
     throw_openssl("cannot set up TLS 1.3");
@@ -117,7 +119,9 @@ const BIO_METHOD* TlsStream::bio_method() {
 }
 
 TlsStream::TlsStream(const TlsContext& context, std::unique_ptr<SocketStream> socket, Side side)
-    : records_per_key_(context.records_per_key()), socket_(std::move(socket)), ssl_(SSL_new(context.get()), SSL_free) {
+    : records_per_key_(context.records_per_key()),
+      socket_(std::move(socket)),
+      ssl_(SSL_new(context.get()), SSL_free) {
   BIO* bio = ssl_ ? BIO_new(bio_method()) : nullptr;
   if (bio == nullptr) throw_openssl("cannot set up TLS 1.3");
   BIO_set_data(bio, this);

@@ -1,6 +1,10 @@
 """Which address a worker gives, on hosts whose names and first interfaces mislead."""
 
+import contextlib
 import itertools
+import logging
+import socket
+import threading
 
 import pytest
 from namespaces import MASTER
@@ -8,6 +12,7 @@ from namespaces import MASTER
 import procfs
 from callees import echo, link_kind
 from gradwire import WorkerLost
+from jobs import eventually
 from worker_process import finish_all, join_all, shut_down
 
 
@@ -109,3 +114,63 @@ def test_a_start_that_cannot_work_says_why(make_network, on_hosts, master, inter
     w1.setenv(GRADWIRE_INTERFACE=interface)
     with pytest.raises(RuntimeError, match=message):
         w1.join("w1", 1, 2, init_method=f"tcp://{master}:29500", join_timeout=0.1)
+
+
+def test_a_masters_name_may_resolve_late(make_network, on_hosts, tmp_path):
+    network = make_network(2)
+    (tmp_path / "hosts1").write_text("")
+    w0, w1 = on_hosts(network, 0, 1)
+    with pytest.raises(RuntimeError, match="cannot resolve the host 'master'"):
+        w1.join("w1", 1, 2, init_method=MASTER, join_timeout=0.2)
+
+    def publish_at_the_first_warning():
+        handler = logging.Handler()
+        handler.emit = lambda _: (tmp_path / "hosts1").write_text(f"{address} master\n")
+        logging.getLogger("gradwire").addHandler(handler)
+
+    address = network.address(0)
+    w1.run(publish_at_the_first_warning)
+    assert kinds_of_links(join_all([w0, w1], init_method=MASTER)) == {(0, 1): "tls"}
+
+
+def test_rank_zero_on_localhost_names_the_cause_and_an_interface_mends_it(make_network, on_hosts):
+    w0, w1 = on_hosts(make_network(2), 0, 1)
+    w0.setenv(MASTER_ADDR="localhost", MASTER_PORT=29500)
+    w1.setenv(MASTER_ADDR="master", MASTER_PORT=29500)
+    with pytest.raises(RuntimeError, match=r"listens only on loopback.*GRADWIRE_INTERFACE"):
+        w0.join("w0", 0, 2, init_method="env://", join_timeout=0.1)
+    workers = join_all([w0.setenv(GRADWIRE_INTERFACE="eth0"), w1], init_method="env://")
+    assert kinds_of_links(workers) == {(0, 1): "tls"}
+
+
+def forward_one_port(listen, target):
+    """As a Service of Kubernetes does."""
+
+    def pump(source, sink):
+        with contextlib.suppress(OSError), source:
+            while data := source.recv(1 << 16):
+                sink.sendall(data)
+
+    def accept(server):
+        while client := server.accept()[0]:
+            with contextlib.suppress(OSError):
+                behind = socket.create_connection(target)
+                for ends in ((client, behind), (behind, client)):
+                    threading.Thread(target=pump, args=ends, daemon=True).start()
+
+    threading.Thread(target=accept, args=(socket.create_server(listen),), daemon=True).start()
+
+
+def test_the_masters_name_may_be_a_service_that_forwards_only_the_store(
+    make_network, on_hosts, tmp_path
+):
+    network = make_network(3)
+    (tmp_path / "hosts0").write_text(f"{network.address(0)} master\n")
+    (tmp_path / "hosts1").write_text(f"{network.address(2)} master\n")
+    w0, w1, service = on_hosts(network, 0, 1, 2)
+    service.run(forward_one_port, (network.address(2), 29500), (network.address(0), 29500))
+    w0.begin_join("w0", 0, 2, init_method=MASTER)
+    eventually(lambda: any(each.port == 29500 for each in procfs.listeners(w0.pid)))
+    finish_all([w1.begin_join("w1", 1, 2, init_method=MASTER), w0])
+    network.cut(2)  # other ports of a Service do not even refuse
+    assert kinds_of_links([w0, w1]) == {(0, 1): "tls"}

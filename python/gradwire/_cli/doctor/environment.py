@@ -16,7 +16,7 @@ class HostReport:
 
     hostname: str
     versions: str
-    cipher: str
+    cipher: str = dataclasses.field(compare=False)  # a measurement
     devices: str
     interfaces: str
     key: str = ""

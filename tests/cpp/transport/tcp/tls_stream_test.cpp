@@ -52,6 +52,8 @@ class TlsPair : public testing::Test {
       acceptor->flush();
     }
     records = 0;
+    std::array<char, 1> none{};
+    ASSERT_EQ(acceptor->read(none), 0);  // after the handshake's short read, it would not look
   }
 
   static void count(int sent, int /*version*/, int type, const void* bytes, size_t /*size*/,

@@ -1,4 +1,4 @@
-#include "os/cpu_quota.h"
+#include "os/cgroups.h"
 
 #include <gtest/gtest.h>
 
@@ -10,7 +10,10 @@
 namespace gradwire::test {
 namespace {
 
-bool has_quota(const std::string& groups, const std::map<std::string, std::string>& files) {
+using Files = std::map<std::string, std::string>;
+
+template <class Read>
+auto read_from(const Read& read, const std::string& groups, const Files& files) {
   const Folder root;
   const auto write = [&](const std::string& name, const std::string& text) {
     std::filesystem::create_directories(std::filesystem::path(root.file(name)).parent_path());
@@ -18,7 +21,18 @@ bool has_quota(const std::string& groups, const std::map<std::string, std::strin
   };
   write("proc/self/cgroup", groups);
   for (const auto& [name, text] : files) write("sys/fs/cgroup/" + name, text);
-  return is_under_cpu_quota(root.file(""));
+  return read(root.file(""));
+}
+
+bool has_quota(const std::string& groups, const Files& files) {
+  return read_from(is_under_cpu_quota, groups, files);
+}
+
+TEST(MemoryLimit, IsTheLowestOnTheGroupAndItsAncestors) {
+  EXPECT_EQ(read_from(memory_limit, "0::/a/b", {{"a/memory.max", "700"}, {"a/b/memory.max", "900"}}), 700);
+  EXPECT_EQ(read_from(memory_limit, "4:memory:/", {{"memory/memory.limit_in_bytes", "500"}}), 500);
+  EXPECT_FALSE(read_from(memory_limit, "0::/", {{"memory.max", "max"}}));
+  EXPECT_FALSE(read_from(memory_limit, "4:memory:/", {{"memory/memory.limit_in_bytes", "9223372036854771712"}}));
 }
 
 TEST(CpuQuota, IsFoundOnTheGroupOrAnAncestor) {
