@@ -3,6 +3,8 @@
 import collections
 import contextlib
 import fcntl
+import heapq
+import math
 import multiprocessing
 import os
 import select
@@ -29,8 +31,11 @@ rule del pref 0
 
 
 @contextlib.contextmanager
-def slow_loopback(delay: float) -> Iterator[None]:
-    """Starts this program again in a new namespace, so enter it before doing anything else."""
+def slow_loopback(delay: float, rate: float = math.inf) -> Iterator[None]:
+    """Starts this program again in a new namespace, so enter it before doing anything else.
+
+    `rate` is in bytes a second, for each direction of each connection.
+    """
     if os.environ.get(_INSIDE) != str(os.getpid()):
         _restart_in_namespace()
     device = os.open("/dev/net/tun", os.O_RDWR)
@@ -39,7 +44,7 @@ def slow_loopback(delay: float) -> Iterator[None]:
         for interface in ("all", "slow"):
             Path("/proc/sys/net/ipv4/conf", interface, name).write_text(str(value))
     subprocess.run(["ip", "-batch", "-"], input=_ROUTING, text=True, check=True)
-    relay = multiprocessing.get_context("fork").Process(target=_relay, args=(device, delay))
+    relay = multiprocessing.get_context("fork").Process(target=_relay, args=(device, delay, rate))
     relay.start()
     try:
         yield
@@ -60,11 +65,15 @@ def _restart_in_namespace() -> None:
     os.execvp(unshare[0], [*unshare, sys.executable, *sys.argv])
 
 
-def _relay(device: int, delay: float) -> None:
-    waiting: collections.deque[tuple[float, bytes]] = collections.deque()
+def _relay(device: int, delay: float, rate: float) -> None:
+    waiting: list[tuple[float, bytes]] = []
+    busy_until = collections.defaultdict[bytes, float](float)
     while True:
         timeout = max(waiting[0][0] - time.monotonic(), 0) if waiting else None
         if select.select([device], [], [], timeout)[0]:
-            waiting.append((time.monotonic() + delay, os.read(device, 1 << 16)))
+            packet = os.read(device, 1 << 16)
+            ports = packet[20:24]
+            busy_until[ports] = max(busy_until[ports], time.monotonic()) + len(packet) / rate
+            heapq.heappush(waiting, (busy_until[ports] + delay, packet))
         while waiting and waiting[0][0] <= time.monotonic():
-            os.write(device, waiting.popleft()[1])
+            os.write(device, heapq.heappop(waiting)[1])

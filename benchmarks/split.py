@@ -19,6 +19,7 @@ from gradwire._cli import positive
 from table import duration, print_table
 from timing import alternating
 
+MODEL = "HuggingFaceTB/SmolLM2-135M"
 TOKENS, PROMPT, GENERATED = 128, 16, 32
 STEP, TOKEN = f"Training step on {TOKENS} tokens", "`generate()`, for each token"
 
@@ -34,9 +35,9 @@ def resident_megabytes() -> float:
     return int(fields["RssAnon"].split()[0]) / 1000
 
 
-def workloads(model: Any) -> dict[str, tuple[Callable[[], object], int]]:
+def workloads(model: Any, optimizer: Any = None) -> dict[str, tuple[Callable[[], object], int]]:
     """Each with the number of units in it. Each returns its result, and ends on every worker."""
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    optimizer = optimizer or torch.optim.AdamW(model.parameters(), lr=1e-5)
     tokens = torch.randint(1000, (1, TOKENS), generator=torch.Generator().manual_seed(0))
     last_on_each_owner = {gradwire.owner(each): each for each in model.parameters()}.values()
 
@@ -59,7 +60,7 @@ def workloads(model: Any) -> dict[str, tuple[Callable[[], object], int]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a name or a folder")
+    parser.add_argument("--model", default=MODEL, help="a name or a folder")
     parser.add_argument("--workers", type=positive, default=2, help="default: 2")
     add_rounds(parser, default=5)
     args = parser.parse_args()

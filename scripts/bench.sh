@@ -1,7 +1,11 @@
 #!/usr/bin/env bash
-# Runs the benchmark named by WHAT with the words of ARGS.
+# Runs the benchmark named by WHAT with the words of ARGS. With neither, runs the three main ones.
 source "$(dirname "$0")/common.sh"
 
+if [[ -z ${WHAT:-}${ARGS:-} ]]; then
+  for name in compare split pipeline; do "$VENV_PYTHON" "benchmarks/$name.py"; done
+  exit
+fi
 name=${WHAT:-compare}
 if [[ -f benchmarks/$name.cpp ]]; then
   scripts/build.sh --target "bench_$name"

@@ -18,6 +18,7 @@ void bind_devices(py::module_& module);
 void bind_autograd(py::module_& module, WorkerClass& worker);
 void bind_optim(py::module_& module, WorkerClass& worker);
 void bind_remote_tensors(py::module_& module, WorkerClass& worker);
+void bind_pipelines(py::module_& module);
 void bind_parameters(py::module_& module);
 void bind_observing(py::module_& module, WorkerClass& worker);
 

@@ -9,6 +9,7 @@
 namespace gradwire::python {
 
 void bind_placement(py::module_& module) {
+  module.attr("ANY_RANK") = RendezvousConfig::kAnyRank;
   module.attr("PROTOCOL_VERSION") = kProtocolVersion;
   module.def("openssl_version", &openssl_version);
   module.def("measure_cipher_speed", &measure_cipher_speed, py::call_guard<WithoutGil>());

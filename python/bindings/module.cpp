@@ -45,6 +45,7 @@ void define_module(py::module_& module) {
   bind_autograd(module, worker);
   bind_optim(module, worker);
   bind_remote_tensors(module, worker);
+  bind_pipelines(module);
   bind_parameters(module);
   bind_observing(module, worker);
 }

@@ -129,6 +129,17 @@ Blob allocate_on_device(DeviceId device, size_t size) {
   return to_blob(bytes);
 }
 
+at::Tensor copy_to_device(const at::Tensor& tensor, c10::Device device) {
+  const BelowAutogradGuard raw;
+  const at::Tensor resolved = tensor.resolve_conj().resolve_neg();
+  const at::Tensor dense = resolved.is_non_overlapping_and_dense() ? resolved : resolved.clone();
+  const std::string_view bytes(static_cast<const char*>(dense.const_data_ptr()), dense.nbytes());
+  at::Tensor copy =
+      view_of(upload(bytes, device), dense.scalar_type(), 0, dense.sizes(), dense.strides());
+  record_current_stream(copy);
+  return copy;
+}
+
 at::Tensor place_on_device(Blob blob, c10::Device device, at::ScalarType dtype,
                            c10::IntArrayRef sizes, c10::IntArrayRef strides) {
   const BelowAutogradGuard raw;

@@ -30,6 +30,10 @@ class DeviceSource final : public BlobSource {
 /// An AllocateOnDevice.
 Blob allocate_on_device(DeviceId device, size_t size);
 
+/// A copy of a tensor on the CPU, with its strides if it is dense. As `place_on_device`, this does
+/// not wait for the streams that compute.
+at::Tensor copy_to_device(const at::Tensor& tensor, c10::Device device);
+
 /// A tensor on `device` with the bytes of `blob`, which is in host memory or from
 /// `allocate_on_device`. The copy has ended, so any stream may read it. Its memory is kept for this
 /// thread's stream and the default stream.

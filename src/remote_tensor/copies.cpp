@@ -15,18 +15,27 @@ constexpr size_t kPieceBytes = 8 * limits::kMiB;
 constexpr size_t kSmallStorage = 64 * limits::kKiB;
 
 at::Tensor read_values(const at::Tensor& tensor) {
-  Instruction instruction{Opcode::kRead};
-  write_remote_tensor(tensor, instruction.body);
+  Instruction instruction(Opcode::kRead);
+  instruction.header.flags |= kMayOvertake;
+  instruction.put_remote(tensor, /*is_written=*/false);
   Payload reply = site_of(tensor)->request(std::move(instruction));
   if (reply.tensors.size() != 1) throw ProtocolError("a read without its tensor");
   return std::move(reply.tensors.front());
 }
 
 void write_values(const at::Tensor& destination, const at::Tensor& local) {
-  Instruction instruction{Opcode::kWrite};
-  write_remote_tensor(destination, instruction.body);
+  Instruction instruction(Opcode::kWrite);
+  instruction.put_remote(destination, /*is_written=*/true);
   instruction.attach(local);
   site_of(destination)->append(std::move(instruction));
+}
+
+void copy_on_owner(const at::Tensor& destination, const at::Tensor& source) {
+  Instruction instruction(Opcode::kCopy);
+  instruction.put_remote(destination, /*is_written=*/true);
+  instruction.put_remote(source, /*is_written=*/false);
+  instruction.work = source.nbytes();
+  site_of(source)->append(std::move(instruction));
 }
 
 /// The send is queued first and never waits, so transfers cannot block each other in a circle.
@@ -34,10 +43,14 @@ void transfer_values(const at::Tensor& destination, const at::Tensor& source) {
   InstructionStream& from = *site_of(source);
   InstructionStream& to = *site_of(destination);
   const uint64_t transfer = from.client.new_ids();
-  Instruction send{.opcode = Opcode::kSend, .urgent = true};
-  write_remote_tensor(source, send.body.put(to.owner).put(transfer));
-  Instruction receive{.opcode = Opcode::kReceive, .queued_bytes = source.nbytes()};
-  write_remote_tensor(destination, receive.body.put(from.owner).put(transfer));
+  Instruction send(Opcode::kSend);
+  send.urgent = true;
+  send.body.put(to.owner).put(transfer);
+  send.put_remote(source, /*is_written=*/false);
+  Instruction receive(Opcode::kReceive);
+  receive.queued_bytes = source.nbytes();
+  receive.body.put(from.owner).put(transfer);
+  receive.put_remote(destination, /*is_written=*/true);
   from.append(std::move(send));
   to.append(std::move(receive));
 }
@@ -57,6 +70,8 @@ void copy_values(const at::Tensor& destination, const at::Tensor& source) {
     destination.copy_(site_of(source) != nullptr ? read_values(source) : source);
   } else if (site_of(source) == nullptr) {
     write_values(destination, source);
+  } else if (site_of(source) == site_of(destination)) {
+    copy_on_owner(destination, source);
   } else {
     transfer_values(destination, source);
   }
@@ -96,15 +111,16 @@ at::Tensor readable_copy_at(Site site, const at::Tensor& tensor) {
   return TensorSpec::of(tensor).view_of(std::move(replica));
 }
 
-c10::Storage copy_storage(const c10::Storage& storage, InstructionStream& owner, StorageRole role) {
+c10::Storage copy_storage(const c10::Storage& storage, InstructionStream& owner, StorageRole role,
+                          bool waits) {
   owner.check();
   c10::Storage copy = RemoteStorage::allocate(owner, storage.nbytes(), std::move(role));
   const std::vector<at::Tensor> from = bytes_of(storage).split(kPieceBytes);
   const std::vector<at::Tensor> to = bytes_of(copy).split(kPieceBytes);
   for (size_t i = 0; i < from.size(); ++i) {
+    owner.check();
     copy_values(to[i], from[i]);
-    // Only then may the original go.
-    owner.request({Opcode::kSynchronize});
+    if (waits || site_of(from[i]) == nullptr) owner.request(Instruction(Opcode::kSynchronize));
   }
   return copy;
 }

@@ -18,7 +18,9 @@ at::Tensor writable_copy_at(Site site, const at::Tensor& tensor);
 /// The values of a remote tensor at another site, for reading only. May make or use a replica.
 at::Tensor readable_copy_at(Site site, const at::Tensor& tensor);
 
-/// A copy of all of a storage, local or remote, on `owner`.
-c10::Storage copy_storage(const c10::Storage& storage, InstructionStream& owner, StorageRole role);
+/// A copy of all of a storage, local or remote, on `owner`. That of a local one always `waits`
+/// until the owner has it.
+c10::Storage copy_storage(const c10::Storage& storage, InstructionStream& owner, StorageRole role,
+                          bool waits);
 
 }  // namespace gradwire

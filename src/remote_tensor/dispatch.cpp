@@ -19,7 +19,7 @@ void reserve_for(const at::Tensor& tensor, at::IntArrayRef sizes) {
   RemoteStorage* storage = RemoteStorage::of(tensor);
   const int64_t count = c10::multiply_integers(sizes);
   if (storage == nullptr || count <= 0 || sizes == tensor.sizes()) return;
-  prepare_use(tensor);
+  prepare_use(tensor, /*is_written=*/true);
   storage->reserve((tensor.storage_offset() + count) * tensor.element_size());
 }
 
@@ -41,8 +41,9 @@ void run_set(const OperatorTraits& op, Stack& stack) {
   }
 }
 
+/// `item()` reads its operand, which an owner can send without waiting for its accelerator.
 bool can_leave_driver(const OperatorTraits& op, const Stack& arguments) {
-  if (op.kind == OperatorTraits::Kind::kCustom) return false;
+  if (op.handle.operator_name().name == "aten::_local_scalar_dense") return false;
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (i != op.generator_argument && !is_encodable(arguments[i])) return false;
   }
@@ -54,10 +55,13 @@ Stack run_at_best_site(const OperatorTraits& op, const Stack& arguments) {
   const Operands operands = operands_of(op, arguments);
   for (const Operand& operand : operands) {
     if (operand.storage == nullptr) continue;
-    prepare_use(*operand.tensor);
+    prepare_use(*operand.tensor, operand.is_written);
     if (operand.is_written) operand.storage->drop_replicas();
   }
   Site site = can_leave_driver(op, arguments) ? choose_site(operands) : nullptr;
+  if (site != nullptr && op.kind == OperatorTraits::Kind::kCustom && !has_operator(*site, op)) {
+    site = nullptr;
+  }
 
   std::vector<std::pair<at::Tensor, at::Tensor>> written_copies;
   Stack stack;

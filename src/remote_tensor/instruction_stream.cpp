@@ -1,8 +1,8 @@
 #include "remote_tensor/instruction_stream.h"
 
 #include "base/limits.h"
+#include "remote_tensor/pipeline_item.h"
 #include "remote_tensor/tensor_client.h"
-#include "remote_tensor/tensor_spec.h"
 
 namespace gradwire {
 namespace {
@@ -10,23 +10,12 @@ namespace {
 /// A batch leaves when it has this many instructions, or this much work.
 constexpr size_t kBatchInstructions = 48;
 constexpr size_t kBatchWork = 4 * limits::kMiB;
-/// A larger tensor is sent at once, which spares it a copy.
-constexpr size_t kLargestBatchedTensor = 32 * limits::kKiB;
 /// How far a driver may run ahead. Each instruction counts as `kInstructionBytes` besides its data.
 constexpr size_t kMostUnconfirmedBytes = 64 * limits::kMiB;
 constexpr size_t kInstructionBytes = limits::kKiB;
 constexpr size_t kMostSignatures = 20'000;
 
 }  // namespace
-
-void Instruction::attach(const at::Tensor& tensor) {
-  const size_t bytes = has_spec(tensor) ? tensor.nbytes() : limits::kMiB;
-  queued_bytes += bytes;
-  // A clone of any other tensor would have other strides than the wire gives it.
-  const bool batched = bytes <= kLargestBatchedTensor && tensor.is_non_overlapping_and_dense();
-  urgent |= !batched;
-  attached.push_back(batched ? tensor.clone() : tensor.detach());
-}
 
 const std::string& InstructionStream::owner_name() const {
   client.env_.refuse_if_inherited();
@@ -38,9 +27,18 @@ std::shared_ptr<InstructionStream> InstructionStream::share() {
 }
 
 void InstructionStream::check() {
+  PipelineItem* item = PipelineItem::current();
+  if (item != nullptr) item->before_operator(*this);
   client.check();
   if (lost_) client.raise_loss(owner);
-  if (unconfirmed_bytes_ > kMostUnconfirmedBytes) request({Opcode::kSynchronize});
+  if (unconfirmed_bytes_ > kMostUnconfirmedBytes) synchronize(item ? item->id() : ItemId());
+}
+
+Duration InstructionStream::synchronize(ItemId item) {
+  client.check();
+  Instruction instruction(Opcode::kSynchronize);
+  instruction.header.item = item;
+  return Duration(Reader(request(std::move(instruction)).bytes).get<Duration::rep>());
 }
 
 void InstructionStream::append(Instruction instruction) {
@@ -57,10 +55,12 @@ Payload InstructionStream::request(Instruction instruction) {
 
 void InstructionStream::enqueue(Instruction instruction, uint64_t request) {
   unconfirmed_bytes_ += kInstructionBytes + instruction.queued_bytes;
+  instruction.header.epoch = TensorClient::epoch_of_this_thread();
+  instruction.header.request = request;
   {
     const MutexLock lock(mutex_);
     write_releases();
-    batch_.put(instruction.opcode).put(TensorClient::epoch_of_this_thread()).put(request);
+    instruction.header.write(batch_);
     batch_.put_count(instruction.attached.size()).put(instruction.body.view());
     std::ranges::move(instruction.attached, std::back_inserter(attached_));
     work_ += instruction.work;
@@ -89,8 +89,8 @@ void InstructionStream::flush() {
 void InstructionStream::write_releases() {
   const MutexLock lock(released_mutex_);
   if (released_.empty()) return;
-  batch_.put(Opcode::kFree).put(uint32_t{0}).put(uint64_t{0}).put_count(0);
-  batch_.put_section([&] {
+  InstructionHeader{Opcode::kFree}.write(batch_);
+  batch_.put_count(0).put_section([&] {
     mutex_.assume_held();
     released_mutex_.assume_held();
     batch_.put(released_);

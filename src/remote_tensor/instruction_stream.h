@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "base/clock.h"
 #include "base/ids.h"
 #include "base/mutex.h"
 #include "remote_tensor/instruction.h"
@@ -15,7 +16,7 @@ namespace gradwire {
 
 class TensorClient;
 
-/// A driver's queue of instructions for one owner, which runs them in order. Thread-safe.
+/// A driver's queue of instructions for one owner, which runs them as if in order. Thread-safe.
 ///
 /// Instructions leave in batches: when one is urgent, when they add up to enough work, or after a
 /// few milliseconds.
@@ -38,6 +39,11 @@ class InstructionStream {
   void append(Instruction instruction);
   /// Waits for the reply, and raises the instruction's failure.
   Payload request(Instruction instruction);
+
+  /// Waits until the owner has run the instructions of `item`, or without one all. Returns the time
+  /// that it has worked for this driver.
+  Duration synchronize(ItemId item = {});
+  bool is_lost() const { return lost_; }
 
   /// Frees a storage after the instructions so far. May be called under any lock.
   void release(StorageId storage);

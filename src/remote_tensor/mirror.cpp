@@ -63,8 +63,9 @@ at::Tensor mirror_of(const at::Tensor& tensor) {
   return TensorSpec::of(tensor).view_of(exposed);
 }
 
-void prepare_use(const at::Tensor& tensor) {
+void prepare_use(const at::Tensor& tensor, bool is_written) {
   RemoteStorage& storage = *RemoteStorage::of(tensor);
+  storage.order_use(is_written);
   storage.stream->check();
   const std::shared_ptr<Mirror> mirror = storage.mirror();
   if (!mirror) return;
@@ -72,7 +73,7 @@ void prepare_use(const at::Tensor& tensor) {
   if (const size_t hash = hash_of(mirror->bytes); hash != mirror->hash) {
     storage.drop_replicas();
     copy_values(mirrored_part(tensor, mirror->bytes), mirror->bytes);
-    storage.stream->request({Opcode::kSynchronize});
+    storage.stream->request(Instruction(Opcode::kSynchronize));
     mirror->hash = hash;
   }
   if (!is_held) storage.set_mirror(nullptr);

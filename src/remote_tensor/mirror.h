@@ -11,9 +11,9 @@ namespace gradwire {
 /// A local tensor like the remote `tensor`, over the mirror of its storage.
 at::Tensor mirror_of(const at::Tensor& tensor);
 
-/// Comes before any use of the remote `tensor`. Checks its stream, and sends what has been written
-/// to its mirror.
-void prepare_use(const at::Tensor& tensor);
+/// Comes before any use of the remote `tensor`. Checks its stream, orders the use among a
+/// pipeline's, and sends what has been written to its mirror.
+void prepare_use(const at::Tensor& tensor, bool is_written = false);
 
 /// Comes after a write to the remote `tensor`. Drops its replicas, and refreshes its mirror.
 void note_write(const at::Tensor& tensor);

@@ -17,7 +17,9 @@ class OperatorRunner {
   explicit OperatorRunner(StorageTable& storages) : storages_(storages) {}
 
   /// `in` stands at the operator's name. The result describes what the operator returned.
-  Payload run(Reader in, std::span<const at::Tensor> attached);
+  Payload run(Reader in, std::span<const at::Tensor> attached, StorageId first_result);
+  /// `in` holds an operator's name and schema.
+  static bool has(Reader in);
 
  private:
   const OperatorTraits& find(std::string_view name, std::string_view overload);

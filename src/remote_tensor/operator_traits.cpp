@@ -84,25 +84,35 @@ std::optional<size_t> argument_returned_as(const c10::Argument& result,
 OperatorTraits::OperatorTraits(c10::OperatorHandle operator_handle)
     : handle(std::move(operator_handle)),
       kind(kind_of(handle)),
+      is_pointwise(handle.hasTag(at::Tag::pointwise)),
       is_random_(handle.hasTag(at::Tag::nondeterministic_seeded)) {
   const c10::FunctionSchema& schema = handle.schema();
   const std::string_view name = short_name(handle);
+  // Other libraries seldom tag their operators, so these may draw or have any shape.
+  const bool is_opaque = kind == Kind::kCustom && !is_pointwise;
+  is_random_ |= is_opaque && !name.starts_with("gradwire::");
+  if (name == "embedding") indices = {0, std::nullopt};
+  if (is_one_of(name, {"nll_loss_forward", "nll_loss2d_forward"})) {
+    indices = {1, schema.argumentIndexWithName("ignore_index")};
+  }
   // Batch norm's schemas do not tell that it writes its running statistics.
   const bool is_batch_norm = name.find("batch_norm") != name.npos && !name.ends_with("backward");
   for (const c10::Argument& argument : schema.arguments()) {
     if (argument.name() == "generator") generator_argument = arguments.size();
-    if (argument.name() == "dropout_p") dropout_argument_ = arguments.size();
+    if (argument.name() == "dropout_p" && !is_opaque) dropout_argument_ = arguments.size();
     const bool is_written =
         (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) ||
         (is_batch_norm && argument.name().starts_with("running_"));
-    arguments.push_back({is_written, is_scalar_type(argument.type())});
+    arguments.push_back({is_written, is_scalar_type(argument.type()),
+                         (argument.name() == "lengths" && name == "_pack_padded_sequence") ||
+                             is_one_of(argument.name(), {"batch_sizes", "scalars"})});
   }
   for (const c10::Argument& result : schema.returns()) {
     returned_arguments.push_back(argument_returned_as(result, schema));
   }
   // The results of `slice_scatter` and its like depend on the size of their operand's storage.
   depends_on_values =
-      handle.hasTag(at::Tag::dynamic_output_shape) ||
+      is_opaque || handle.hasTag(at::Tag::dynamic_output_shape) ||
       (schema.returns().empty() && !schema.is_mutable()) || name.ends_with("_scatter") ||
       (name.find("linalg_") != name.npos && name != "linalg_vector_norm") ||
       is_one_of(name, {"binary_cross_entropy", "cholesky", "cholesky_inverse", "histc"});

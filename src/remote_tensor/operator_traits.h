@@ -23,7 +23,7 @@ struct OperatorTraits {
     kSet,
     /// Treats the elements of its lists apart, as the `foreach` and fused optimizers' operators do.
     kListwise,
-    /// Not torch's own, so the owners may lack it. It runs on the driver, on copies.
+    /// Not torch's own. If its owner lacks it, it runs on the driver, on copies.
     kCustom,
     kOrdinary,
   };
@@ -32,6 +32,15 @@ struct OperatorTraits {
     bool is_written = false;
     /// A number whose value cannot change the results' metadata.
     bool is_scalar = false;
+    /// A tensor that an accelerator's kernel wants on the CPU.
+    bool is_on_host = false;
+  };
+
+  /// How the second argument indexes the first.
+  struct Indices {
+    int64_t dim;
+    /// The argument with an index that may be out of range.
+    std::optional<size_t> ignored;
   };
 
   explicit OperatorTraits(c10::OperatorHandle handle);
@@ -47,6 +56,8 @@ struct OperatorTraits {
   std::optional<size_t> generator_argument;
   /// Whether the values of its operands decide the results' shapes, or whether it fails.
   bool depends_on_values;
+  bool is_pointwise;
+  std::optional<Indices> indices;
 
  private:
   bool is_random_;

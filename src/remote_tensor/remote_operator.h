@@ -7,6 +7,9 @@ namespace gradwire {
 
 Operands operands_of(const OperatorTraits& op, const Stack& arguments);
 
+/// Asks `owner` once, for an operator that is not torch's own.
+bool has_operator(InstructionStream& owner, const OperatorTraits& op);
+
 /// Has `owner` run `op`, and returns its results. Every remote tensor in `arguments` must be there,
 /// and so must every written one. A result that is an argument is left as None.
 ///

@@ -1,14 +1,15 @@
 #include "remote_tensor/remote_storage.h"
 
+#include "remote_tensor/pipeline_item.h"
 #include "remote_tensor/tensor_client.h"
-#include "remote_tensor/tensor_spec.h"
 #include "torch_internals/dispatcher.h"
 
 namespace gradwire {
 namespace {
 
 void append_reserve(InstructionStream& stream, StorageId id, size_t bytes) {
-  Instruction instruction{Opcode::kReserve};
+  Instruction instruction(Opcode::kReserve);
+  instruction.header.uses.push_back({id, /*is_written=*/true});
   instruction.body.put(id).put(uint64_t{bytes});
   stream.append(std::move(instruction));
 }
@@ -21,7 +22,9 @@ RemoteStorage::RemoteStorage(InstructionStream& stream, StorageId id, size_t byt
                   /*allocator=*/nullptr, /*resizable=*/false),
       stream(stream.share()),
       id(id),
-      role(std::move(role)) {
+      role(std::move(role)),
+      creator_(PipelineItem::current() != nullptr ? PipelineItem::current()->id() : ItemId()),
+      made_during_(Pipeline::newest_serial()) {
   forbid_data_access(*this,
                      "This needs the memory of a tensor that is on another worker. Copy the values "
                      "into a local tensor, as in `torch.empty(t.shape).copy_(t)`; also write "
@@ -73,6 +76,40 @@ void RemoteStorage::drop_replicas() {
   replicas_.clear();
 }
 
+void RemoteStorage::order_use(bool is_written) {
+  PipelineItem* item = PipelineItem::current();
+  if (item != nullptr ? item->id() == creator_ : !is_written) return;
+  if (is_written) {
+    if (item != nullptr) item->take_turn();
+    MutexLock lock(mutex_);
+    // What the caller computes as an input for an item must not make that wait.
+    const uint64_t newest = Pipeline::newest_serial();
+    if (item != nullptr || made_during_ < newest) written_during_ = newest;
+    const auto readers = std::exchange(early_readers_, {});
+    lock.unlock();
+    for (const ItemId reader : readers) {
+      if (const auto pipeline = Pipeline::of(reader)) pipeline->note_change(reader, "a tensor");
+    }
+    return;
+  }
+  if (item->has_turn()) return;
+  const ItemId id = item->id();
+  MutexLock lock(mutex_);
+  if (written_during_ >= id.pipeline) {
+    lock.unlock();
+    return item->take_turn();
+  }
+  const auto known = std::ranges::find(early_readers_, id.pipeline, &ItemId::pipeline);
+  if (known != early_readers_.end()) {
+    *known = std::max(*known, id);
+    return;
+  }
+  const auto has_ended = [](ItemId reader) { return !Pipeline::of(reader); };
+  early_readers_.erase(std::ranges::remove_if(early_readers_, has_ended).begin(),
+                       early_readers_.end());
+  early_readers_.push_back(id);
+}
+
 std::shared_ptr<Mirror> RemoteStorage::mirror() {
   const MutexLock lock(mutex_);
   return mirror_;
@@ -81,10 +118,6 @@ std::shared_ptr<Mirror> RemoteStorage::mirror() {
 void RemoteStorage::set_mirror(std::shared_ptr<Mirror> mirror) {
   const MutexLock lock(mutex_);
   mirror_.swap(mirror);
-}
-
-void write_remote_tensor(const at::Tensor& tensor, Writer& out) {
-  TensorSpec::write(tensor, out.put(RemoteStorage::of(tensor)->id));
 }
 
 }  // namespace gradwire

@@ -49,6 +49,10 @@ class RemoteStorage final : public c10::StorageImpl {
   void add_replica(const InstructionStream& other, c10::Storage replica);
   void drop_replicas();
 
+  /// Comes before each use, and keeps the items of pipelines to the order of a plain loop. An item
+  /// waits for its turn before it changes a storage that is not its own, or reads one that changes.
+  void order_use(bool is_written);
+
   std::shared_ptr<Mirror> mirror();
   void set_mirror(std::shared_ptr<Mirror> mirror);
 
@@ -63,7 +67,15 @@ class RemoteStorage final : public c10::StorageImpl {
     c10::Storage storage;
   };
 
+  const ItemId creator_;
+  /// The serial number of the newest pipeline when it was made.
+  const uint64_t made_during_;
+
   Mutex mutex_;
+  /// The same when it was last written by others than its creator.
+  uint64_t written_during_ GUARDED_BY(mutex_) = 0;
+  /// Of each pipeline, the newest item that has read it without its turn since then.
+  c10::SmallVector<ItemId, 1> early_readers_ GUARDED_BY(mutex_);
   std::vector<Replica> replicas_ GUARDED_BY(mutex_);
   std::shared_ptr<Mirror> mirror_ GUARDED_BY(mutex_);
 };
@@ -75,8 +87,5 @@ inline Site site_of(const at::Tensor& tensor) {
   const RemoteStorage* storage = RemoteStorage::of(tensor);
   return storage != nullptr ? storage->stream.get() : nullptr;
 }
-
-/// Names a remote tensor in an instruction.
-void write_remote_tensor(const at::Tensor& tensor, Writer& out);
 
 }  // namespace gradwire

@@ -2,9 +2,15 @@
 
 #include <ATen/ops/empty.h>
 
+#include "device/staging.h"
 #include "remote_tensor/tensor_spec.h"
 
 namespace gradwire {
+
+at::Tensor StorageTable::on_device(const at::Tensor& arrived) const {
+  if (device.is_cpu()) return arrived;
+  return has_spec(arrived) ? copy_to_device(arrived, device) : arrived.to(device);
+}
 
 void StorageTable::add(StorageId id, c10::Storage storage) {
   storages_.insert_or_assign(id, std::move(storage));
@@ -12,7 +18,8 @@ void StorageTable::add(StorageId id, c10::Storage storage) {
 }
 
 void StorageTable::reserve(StorageId id, size_t bytes) {
-  const at::Tensor memory = at::empty({static_cast<int64_t>(bytes)}, at::kByte);
+  const at::Tensor memory =
+      at::empty({static_cast<int64_t>(bytes)}, at::dtype(at::kByte).device(device));
   if (const auto old = storages_.find(id); old != storages_.end()) {
     const at::Tensor kept = bytes_of(old->second);
     memory.narrow(0, 0, kept.numel()).copy_(kept);

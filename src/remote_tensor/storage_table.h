@@ -12,13 +12,21 @@ namespace gradwire {
 /// The storages that an owner holds for one driver. For one thread at a time, except `size`.
 class StorageTable {
  public:
+  explicit StorageTable(c10::Device device) : device(device) {}
+
+  /// Where the storages are.
+  const c10::Device device;
+
+  /// A tensor that has come in a message, on `device`.
+  at::Tensor on_device(const at::Tensor& arrived) const;
+
   void add(StorageId id, c10::Storage storage);
   /// Creates the storage, or grows it.
   void reserve(StorageId id, size_t bytes);
   /// False if there is none.
   bool erase(StorageId id);
 
-  /// The tensor that `write_remote_tensor` named.
+  /// The tensor that Instruction::put_remote named.
   at::Tensor read_tensor(Reader& in) const;
 
   size_t size() const { return size_; }

@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "base/text.h"
+#include "remote_tensor/pipeline_item.h"
 
 namespace gradwire {
 namespace {
@@ -62,12 +63,24 @@ void TensorClient::check() {
   env_.embedder.raise(failure);
 }
 
-void TensorClient::synchronize() {
-  check();
+std::map<PeerId, Duration> TensorClient::synchronize() {
+  std::map<PeerId, Duration> busy;
   for (InstructionStream* stream : streams()) {
-    if (!stream->lost_) stream->request({Opcode::kSynchronize});
+    if (!stream->lost_) busy[stream->owner] = stream->synchronize();
   }
   check();
+  return busy;
+}
+
+size_t TensorClient::add_barrier() {
+  check();
+  size_t owners = 0;
+  for (InstructionStream* stream : streams()) {
+    if (stream->lost_) continue;
+    stream->append(Instruction(Opcode::kSynchronize));
+    ++owners;
+  }
+  return owners;
 }
 
 Failure TensorClient::loss_of(PeerId owner) {
@@ -110,7 +123,11 @@ Payload TensorClient::await_reply(PeerId owner, c10::function_ref<void(uint64_t)
     const auto forget = c10::make_scope_exit([&] { take_request(owner, request); });
     send_request(request);
     for (InstructionStream* stream : streams()) stream->flush();  // the others work meanwhile
-    env_.scheduler.wait(reply->done(), kNever);
+    if (PipelineItem* item = PipelineItem::current()) {
+      item->wait({reply, &reply->done()});
+    } else {
+      env_.scheduler.wait(reply->done(), kNever);
+    }
   }
   if (reply->failure()) {
     check();

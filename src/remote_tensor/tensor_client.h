@@ -34,8 +34,13 @@ class TensorClient {
   /// That of this thread's last check.
   static uint32_t epoch_of_this_thread();
 
+  /// Raises the failure that has ended an epoch since this thread's last check.
+  void check();
   /// Waits until every live owner has run its instructions, and raises a failure among them.
-  void synchronize();
+  /// Returns the time that each has worked for this driver.
+  std::map<PeerId, Duration> synchronize();
+  /// Has each live owner run its instructions so far before any later one. Returns their number.
+  size_t add_barrier();
 
   /// Keeps remote draws from overlapping, which would give them the same numbers.
   std::mutex generator_mutex;
@@ -48,7 +53,6 @@ class TensorClient {
     std::shared_ptr<Promise<IncomingMessage>> reply;
   };
 
-  void check();
   [[noreturn]] void raise_loss(PeerId owner);
   Failure loss_of(PeerId owner);
   void send(PeerId owner, const Payload& batch);

@@ -25,16 +25,17 @@ std::shared_ptr<DriverSession> TensorServer::session_of(PeerId driver) {
   const MutexLock lock(mutex_);
   if (const auto found = sessions_.find(driver); found != sessions_.end()) return found->second;
   if (peers_.is_lost(driver)) return nullptr;
-  return sessions_[driver] =
-             std::make_shared<DriverSession>(env_, peers_, codec_, work_tracker_, driver);
+  return sessions_[driver] = std::make_shared<DriverSession>(env_, peers_, codec_, send_queue_,
+                                                             work_tracker_, driver, device_);
 }
 
 void TensorServer::on_lost(PeerId lost) {
   MutexLock lock(mutex_);
-  for (const auto& [driver, session] : sessions_) session->note_loss();
-  auto ended = sessions_.extract(lost);
+  auto sessions = sessions_;
+  sessions_.erase(lost);
   lock.unlock();
-  if (ended) env_.discard(std::move(ended.mapped()));
+  for (const auto& [driver, session] : sessions) session->note_loss();
+  if (!sessions.empty()) env_.discard(std::move(sessions));
 }
 
 size_t TensorServer::storages() {

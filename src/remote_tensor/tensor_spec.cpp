@@ -1,6 +1,5 @@
 #include "remote_tensor/tensor_spec.h"
 
-#include "torch_internals/dense_tensors.h"
 #include "torch_internals/dispatcher.h"
 
 namespace gradwire {
@@ -46,14 +45,14 @@ size_t TensorSpec::storage_bytes() const {
 
 at::Tensor TensorSpec::view_of(c10::Storage storage) const {
   if (storage_bytes() > storage.nbytes()) throw Error("a tensor reaches beyond its storage");
-  at::Tensor tensor = cpu_tensor_over(std::move(storage), dtype, sizes, strides, offset);
+  at::Tensor tensor = tensor_over(std::move(storage), dtype, sizes, strides, offset);
   set_conj_and_neg(tensor, conj, neg);
   return tensor;
 }
 
-bool has_spec(const at::Tensor& tensor) {
-  return tensor.has_storage() && tensor.is_cpu() && tensor.layout() == at::kStrided &&
-         !tensor.is_nested() && !tensor.is_quantized();
+bool has_spec(const at::Tensor& tensor, c10::DeviceType type) {
+  return tensor.has_storage() && tensor.device().type() == type &&
+         tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized();
 }
 
 at::Tensor bytes_of(const c10::Storage& storage) {

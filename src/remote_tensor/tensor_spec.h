@@ -29,8 +29,8 @@ struct TensorSpec {
   bool operator==(const TensorSpec&) const = default;
 };
 
-/// Whether a TensorSpec describes `tensor`: it is dense, on the CPU, and has a storage.
-bool has_spec(const at::Tensor& tensor);
+/// Whether a TensorSpec describes `tensor`: it is dense, on that type of device, and has a storage.
+bool has_spec(const at::Tensor& tensor, c10::DeviceType type = c10::kCPU);
 
 /// All of a storage, as a tensor of bytes.
 at::Tensor bytes_of(const c10::Storage& storage);

@@ -70,6 +70,10 @@ std::optional<at::Generator> default_generator_of(const at::RecordFunction& op) 
   }
 }
 
+bool is_default_cpu_generator(const at::Generator& generator) {
+  return generator == at::detail::getDefaultCPUGenerator();
+}
+
 uint64_t position_of(at::Generator generator) {
   const std::lock_guard lock(generator.mutex());
   if (generator.device().is_cpu()) {

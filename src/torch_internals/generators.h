@@ -19,6 +19,8 @@ namespace gradwire {
 /// only calls other operators has none. `op` must have its inputs.
 std::optional<at::Generator> default_generator_of(const at::RecordFunction& op);
 
+bool is_default_cpu_generator(const at::Generator& generator);
+
 /// A hash of the generator's position in its stream.
 uint64_t position_of(at::Generator generator);
 

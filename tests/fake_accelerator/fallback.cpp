@@ -1,3 +1,4 @@
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty_strided.h>
@@ -88,12 +89,25 @@ Rehearsal rehearse(const c10::OperatorHandle& op, const Values& arguments) {
   }
 }
 
+/// As on CUDA, a kernel's random numbers are settled when it is queued.
+void take_seed(const c10::FunctionSchema& schema, Values& arguments) {
+  const std::optional<int> place = schema.argumentIndexWithName("generator");
+  if (!place || !arguments[*place].isNone()) return;
+  at::Generator standard = at::detail::getDefaultCPUGenerator();
+  const std::lock_guard lock(standard.mutex());
+  arguments[*place] = at::detail::createCPUGenerator(standard.get<at::CPUGeneratorImpl>()->random64());
+}
+
 void run_later(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::InferenceMode ordinary_tensors(false);
   const at::AutoDispatchBelowADInplaceOrView unrecorded;
   const c10::FunctionSchema& schema = op.schema();
-  const Values arguments = torch::jit::pop(*stack, schema.arguments().size());
+  TORCH_CHECK(schema.name().find("_for_cpu") == std::string::npos &&
+                  !schema.name().starts_with("aten::mkldnn_"),
+              "only a CPU has ", schema.name());
+  Values arguments = torch::jit::pop(*stack, schema.arguments().size());
   const c10::Device device = device_among(arguments);
+  take_seed(schema, arguments);
   const Rehearsal rehearsal = rehearse(op, arguments);
 
   const std::vector<at::Tensor> given = tensors_in(arguments);

@@ -65,33 +65,65 @@ at::Tensor move_to_owner_of(const at::Tensor& parameter, const at::Tensor& gradi
   return moved.copy_(gradient);
 }
 
-py::object copy_storage_of(py::handle source, InstructionStream& owner, StorageRole role) {
+py::object as_remote_bytes(const c10::Storage& storage) {
+  const at::Tensor bytes = bytes_of(storage);
+  mark_if_remote(bytes);
+  return from_tensor(bytes);
+}
+
+py::object copy_storage_of(py::handle source, InstructionStream& owner, StorageRole role,
+                           bool waits) {
   const at::Tensor tensor = to_tensor(source);
-  at::Tensor copy;
+  c10::Storage copy;
   {
     const WithoutGil released;
     const KernelsOnlyGuard kernels_only;
     if (site_of(tensor) != nullptr) prepare_use(tensor);
-    copy = bytes_of(copy_storage(tensor.storage(), owner, std::move(role)));
+    copy = copy_storage(tensor.storage(), owner, std::move(role), waits);
   }
-  mark_if_remote(copy);
-  return from_tensor(copy);
+  return as_remote_bytes(copy);
+}
+
+/// A parameter's storage has the name of its module.
+StorageRole role_of(std::optional<std::string> module) {
+  if (!module) return {};
+  return {StorageRole::Kind::kParameter, std::make_shared<std::string>(*std::move(module))};
+}
+
+InstructionStream& stream_to(Runtime& runtime, py::handle owner) {
+  return runtime.tensor_client.stream_to(find_member(runtime, owner).id);
 }
 
 py::object copy_storage_to(Runtime& runtime, py::handle source, py::handle owner,
-                           std::optional<std::string> module) {
-  StorageRole role;
-  if (module) {
-    role = {StorageRole::Kind::kParameter, std::make_shared<std::string>(*std::move(module))};
+                           std::optional<std::string> module, bool waits) {
+  return copy_storage_of(source, stream_to(runtime, owner), role_of(std::move(module)), waits);
+}
+
+py::object allocate_storage(Runtime& runtime, size_t bytes, py::handle owner,
+                            std::optional<std::string> module) {
+  InstructionStream& stream = stream_to(runtime, owner);
+  c10::Storage storage;
+  {
+    const WithoutGil released;
+    stream.check();
+    storage = RemoteStorage::allocate(stream, bytes, role_of(std::move(module)));
   }
-  return copy_storage_of(source, runtime.tensor_client.stream_to(find_member(runtime, owner).id),
-                         std::move(role));
+  return as_remote_bytes(storage);
 }
 
 py::object copy_storage_beside(py::handle source, py::handle remote) {
   const RemoteStorage* like = RemoteStorage::of(to_tensor(remote));
   if (like == nullptr) throw py::value_error("expected a remote tensor");
-  return copy_storage_of(source, *like->stream, like->role);
+  return copy_storage_of(source, *like->stream, like->role, /*waits=*/true);
+}
+
+/// The seconds that each owner has worked, by its name.
+std::map<std::string, double> synchronize_tensors(Runtime& runtime) {
+  std::map<std::string, double> busy;
+  for (const auto& [owner, time] : runtime.tensor_client.synchronize()) {
+    busy[runtime.peers.member(owner).name] = std::chrono::duration<double>(time).count();
+  }
+  return busy;
 }
 
 void set_storage(py::handle target, py::handle bytes) {
@@ -134,14 +166,22 @@ void bind_remote_tensors(py::module_& module, WorkerClass& worker) {
       .def("owner_of", owner_of)
       .def("describe_storage", describe_storage)
       .def("copy_storage_beside", copy_storage_beside)
+      .def("storage_of", [](py::handle any) { return as_remote_bytes(to_tensor(any).storage()); })
       .def("set_storage", set_storage)
       .def("local_alias", local_alias)
       .def("keep_gradient_on_owner",
            [](py::handle leaf) { set_gradient_hook(to_tensor(leaf), move_to_owner_of); });
+  const py::call_guard<WithoutGil> without_gil;
   worker.def("copy_storage_to", copy_storage_to)
+      .def("set_tensor_device",
+           [](Runtime& self, const std::string& name) { self.tensor_server.set_device(name); })
+      .def("allocate_storage", allocate_storage)
+      .def("synchronize_tensors", synchronize_tensors, without_gil)
       .def(
-          "synchronize_tensors", [](Runtime& self) { self.tensor_client.synchronize(); },
-          py::call_guard<WithoutGil>());
+          "check_tensors", [](Runtime& self) { self.tensor_client.check(); }, without_gil)
+      .def(
+          "add_tensor_barrier", [](Runtime& self) { return self.tensor_client.add_barrier(); },
+          without_gil);
 }
 
 }  // namespace gradwire::python

@@ -5,12 +5,15 @@ touch the memory without the dispatcher.
 """
 
 import copy
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from gradwire._exceptions import WorkerLost
 from gradwire._extension import native
+from gradwire._worker import worker
 
 # torch takes an instance of any subclass for a Parameter if it has this attribute.
 _IS_PARAMETER = "_is_param"
@@ -23,7 +26,7 @@ class RemoteTensor(torch.Tensor):
     """A tensor on another worker. It stands in wherever a CPU tensor does."""
 
     __module__ = "gradwire"
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     __torch_dispatch__ = classmethod(native.dispatch)  # type: ignore[assignment]
 
     def __new__(cls, data: torch.Tensor, requires_grad: bool = True) -> Any:
@@ -47,7 +50,7 @@ class RemoteTensor(torch.Tensor):
         _TENSOR_DATA.__set__(self, value)
 
     def tolist(self) -> Any:
-        return _local_copy(self).tolist()
+        return local_copy(self).tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
         return native.local_alias(self).requires_grad_(self.requires_grad).numpy(force=force)
@@ -75,9 +78,9 @@ class RemoteTensor(torch.Tensor):
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         try:
-            values = repr(_local_copy(self)).removesuffix(")")
+            values = repr(local_copy(self)).removesuffix(")")
         except WorkerLost:
             values = f"tensor(<lost>, size={tuple(self.shape)}"
         if self.grad_fn is not None:
@@ -124,12 +127,34 @@ def make_remote(tensor: torch.Tensor, storage: torch.Tensor, is_parameter: bool)
         native.keep_gradient_on_owner(tensor)
 
 
+def view_of(
+    storage: torch.Tensor,
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+) -> torch.Tensor:
+    """A tensor in the remote `storage` that is no view to autograd."""
+    whole = storage[: len(storage) - len(storage) % dtype.itemsize].view(dtype)
+    return whole.as_strided(shape, strides, offset).data
+
+
+def empty_on(
+    owner: str | None, shape: Sequence[int], dtype: torch.dtype, module: str | None = None
+) -> torch.Tensor:
+    """`module` is the name of the module whose parameter it will be."""
+    if owner is None:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    storage = worker().allocate_storage(math.prod(shape) * dtype.itemsize, owner, module)
+    return view_of(storage, dtype, shape, torch.empty(shape, device="meta").stride(), 0)
+
+
 def is_dense_on_cpu(tensor: torch.Tensor) -> bool:
     is_special = tensor.is_nested or tensor.is_quantized
     return tensor.is_cpu and tensor.layout == torch.strided and not is_special
 
 
-def _local_copy(tensor: torch.Tensor) -> torch.Tensor:
+def local_copy(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
 
 

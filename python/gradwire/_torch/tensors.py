@@ -22,6 +22,11 @@ def has_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks) or tensor.retains_grad
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """Grows with each write in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def with_class(tensor: torch.Tensor, kind: type[torch.Tensor]) -> torch.Tensor:
     """`tensor` as an instance of `kind`, with its place in the graph, leaf or not."""
     try:

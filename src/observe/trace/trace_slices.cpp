@@ -116,8 +116,9 @@ class WorkerSlices {
             flows_.find(point.peer, self_, {MessageType::kStartPass, point.id}).arrow();
         break;
       case TracePoint::Kind::kModule:
-        slice.category = "module";
+        slice.category = point.id != 0 ? "pipeline" : "module";
         slice.name = point.text.empty() ? "operators" : point.text;
+        if (point.id != 0) slice.name = join(point.text, std::to_string(point.id - 1));
         slice.details.add("driver", name_of(point.peer));
         break;
       default:
