@@ -14,14 +14,18 @@ from typing import NamedTuple
 PACKAGE = "gradwire"
 # The package's entries, lowest first. An entry may import itself and the rows before its own.
 LAYERS = [
+    ["_rank_events"],
     ["_built_for", "_exceptions", "_native"],
     ["_torch_series"],
     ["_extension"],
-    ["_torch", "_worker"],
+    ["_worker"],
+    ["_torch"],
     ["_serialization"],
     ["rpc"],
     ["autograd", "observe"],
     ["nn", "optim", "_split"],
+    ["_checkpoint"],
+    ["_recovery"],
     ["__init__"],
     ["_cli"],
     ["__main__"],
@@ -35,6 +39,8 @@ MAY_USE_TORCH_INTERNALS = ("python/gradwire/_torch/", "python/gradwire/_compat/_
 OTHER_LIBRARIES_PRIVATE_NAMES = {
     "_dynamic_class_reduce",  # cloudpickle
     "_dynamic_function_reduce",
+    "_keep_in_fp32_modules",  # transformers
+    "_keep_in_fp32_modules_strict",
     "_exit",  # the standard library
     "_fields",
     "_getframe",

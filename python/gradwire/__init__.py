@@ -12,35 +12,56 @@ __all__ = [
     "Placement",
     "WorkerLost",
     "autograd",
+    "cluster",
     "install",
+    "load",
     "nn",
     "optim",
     "owner",
+    "pipeline",
     "placement",
+    "recovery",
     "rpc",
+    "save",
     "spawn",
     "split",
     "status",
     "trace",
+    "utilization",
 ]
 
 _check_torch_series()
 
 if TYPE_CHECKING:  # which must not see `__getattr__`, or it would accept any name
     from gradwire import autograd, nn, optim, rpc
+    from gradwire._checkpoint import load, save
     from gradwire._compat import install
-    from gradwire._split import Placement, owner, placement, spawn, split
+    from gradwire._recovery import recovery
+    from gradwire._split import (
+        Placement,
+        cluster,
+        owner,
+        pipeline,
+        placement,
+        spawn,
+        split,
+        utilization,
+    )
     from gradwire.observe import status, trace
 else:
+    _HOMES = {
+        "install": "_compat",
+        "recovery": "_recovery",
+        **dict.fromkeys(("load", "save"), "_checkpoint"),
+        **dict.fromkeys(("status", "trace"), "observe"),
+        **dict.fromkeys(("Placement", "cluster", "owner", "pipeline", "placement"), "_split"),
+        **dict.fromkeys(("spawn", "split", "utilization"), "_split"),
+    }
 
     def __getattr__(name: str) -> object:
         # The submodules import torch, which the command line should not have to wait for.
-        if name == "install":
-            return importlib.import_module("gradwire._compat").install
-        if name in ("status", "trace"):
-            return getattr(importlib.import_module("gradwire.observe"), name)
-        if name in ("Placement", "owner", "placement", "spawn", "split"):
-            return getattr(importlib.import_module("gradwire._split"), name)
+        if name in _HOMES:
+            return getattr(importlib.import_module(f"gradwire.{_HOMES[name]}"), name)
         if name in __all__:
             return importlib.import_module(f"gradwire.{name}")
         raise AttributeError(f"module 'gradwire' has no attribute {name!r}")

@@ -1,5 +1,7 @@
 """The exceptions that gradwire itself raises, besides plain RuntimeErrors."""
 
+from gradwire import _rank_events
+
 
 class WorkerError(RuntimeError):
     """An error that concerns the worker named `worker`."""
@@ -19,6 +21,10 @@ class WorkerLost(WorkerError):
     """A worker died, left or cannot be reached. Its values are gone, and retrying cannot help."""
 
     __module__ = "gradwire"
+
+    def __init__(self, message: str, worker: str = "") -> None:
+        super().__init__(message, worker)
+        _rank_events.report(_rank_events.SAW_LOSS)
 
 
 class RemoteTraceback(Exception):

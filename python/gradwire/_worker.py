@@ -10,6 +10,8 @@ from gradwire._extension import native
 current: native.Worker | None = None
 # For each callee, those of its devices that this worker's device map leads to.
 mapped_devices: dict[str, list[str]] = {}
+# Where this process keeps the remote tensors that it owns, in its next job.
+tensor_device = "cpu"
 after_shutdown: list[Callable[[], None]] = []
 _forked = False
 

@@ -1,4 +1,4 @@
-"""The `gradwire` command. Only its demo and its doctor import torch."""
+"""The `gradwire` command. Parsing its arguments does not import torch."""
 
 import argparse
 import os
@@ -35,6 +35,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             allow_abbrev=False,
         )
     )
+    _add_worker_options(
+        commands.add_parser(
+            "worker",
+            help="serve the driver of a split model",
+            description="Joins the gradwire.cluster() at that address, and serves until it leaves. "
+            "It may start before the driver, and needs the driver's key.",
+            allow_abbrev=False,
+        )
+    )
     run = commands.add_parser(
         "run",
         usage="gradwire run [--nproc N] script.py [args ...]",
@@ -42,9 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         description="Runs a script, and each Python that it starts, after gradwire.install().",
         allow_abbrev=False,
     )
-    run.add_argument(
-        "--nproc", type=positive, metavar="N", help="start N ranks on this machine, with torchrun"
-    )
+    run.add_argument("--nproc", type=positive, metavar="N", help="start N ranks on this machine")
     run.add_argument(
         "words", nargs=argparse.REMAINDER, metavar="script.py", help="the script and its arguments"
     )
@@ -58,6 +65,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         from gradwire._cli.doctor import examine
 
         return examine(arguments)
+    if arguments.command == "worker":
+        from gradwire._cli.worker import work
+
+        names = ("transport", "join_timeout", "failure_timeout")
+        options = {name: value for name in names if (value := getattr(arguments, name))}
+        return work(arguments.address, arguments.device, options)
     words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
     if not words:
         run.error("name the script to run")
@@ -70,7 +83,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = [
             sys.executable,
             "-m",
-            "gradwire._cli.run.torchrun",
+            "gradwire._cli.run.ranks",
             str(arguments.nproc),
             *command,
         ]
@@ -101,6 +114,19 @@ def _add_doctor_options(doctor: argparse.ArgumentParser) -> None:
         doctor.add_argument(
             name, type=positive, default=default, metavar="SECONDS", help=f"{meaning} ({default})"
         )
+
+
+def _add_worker_options(worker: argparse.ArgumentParser) -> None:
+    worker.add_argument("address", metavar="HOST:PORT", help="the address of the cluster")
+    worker.add_argument(
+        "--device", help="where to compute, such as cuda:1 or cpu (the first GPU without a worker)"
+    )
+    _add_transport(worker)
+    for name, meaning in [
+        ("--join-timeout", "how long to wait for the driver to start"),
+        ("--failure-timeout", "how long to wait for a silent driver or worker"),
+    ]:
+        worker.add_argument(name, type=positive, metavar="SECONDS", help=meaning)
 
 
 def _add_transport(command: argparse.ArgumentParser) -> None:

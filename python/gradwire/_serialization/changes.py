@@ -239,7 +239,7 @@ def _watch_state(value: object, indices: Mapping[int, int]) -> _Comparison:
         state = reduced[2] if isinstance(reduced, tuple) and len(reduced) > 2 else None
         state = dict(state) if type(state) is dict else state  # it may be the object's own
         pickler = _Fingerprinter(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
-        pickler.persistent_id = name_of  # type: ignore[method-assign, assignment]
+        pickler.persistent_id = name_of  # type: ignore[method-assign]
         pickler.dump(state)
         return state, file.getvalue()
 

@@ -182,7 +182,7 @@ def loads(
     if originals is None:
         return _load_with(tensors, rrefs, pickle.loads, data)
     unpickler = _Unpickler(io.BytesIO(data))
-    unpickler.persistent_load = originals.__getitem__  # type: ignore[method-assign, assignment]
+    unpickler.persistent_load = originals.__getitem__  # type: ignore[method-assign]
     return _load_with(tensors, rrefs, unpickler.load)
 
 

@@ -1,7 +1,19 @@
 """Splitting a model over workers."""
 
+from gradwire._split.clusters import cluster
 from gradwire._split.moving import owner, split
+from gradwire._split.pipelining import pipeline
 from gradwire._split.spawning import spawn
 from gradwire._split.table import Placement, placement
+from gradwire._split.utilization import utilization
 
-__all__ = ["Placement", "owner", "placement", "spawn", "split"]
+__all__ = [
+    "Placement",
+    "cluster",
+    "owner",
+    "pipeline",
+    "placement",
+    "spawn",
+    "split",
+    "utilization",
+]

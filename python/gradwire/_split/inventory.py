@@ -25,12 +25,21 @@ class Storage:
         return next(iter(self.tensors))
 
     @property
+    def tensor(self) -> torch.Tensor:
+        return self.tensors[self.name]
+
+    @property
+    def module(self) -> str | None:
+        """What traces and errors call the operators on it, if it is a parameter."""
+        return self.name.rpartition(".")[0] or self.name if self.is_parameter else None
+
+    @property
     def is_parameter(self) -> bool:
         return any(isinstance(each, Parameter) for each in self.tensors.values())
 
     @property
     def owner(self) -> str | None:
-        return native.owner_of(self.tensors[self.name])
+        return native.owner_of(self.tensor)
 
 
 def storages_of(model: Module) -> dict[str, Storage]:
@@ -41,11 +50,12 @@ def storages_of(model: Module) -> dict[str, Storage]:
         if obstacle_to_moving(tensor) is None:
             key, size, _ = native.describe_storage(tensor)
         else:
-            key, size = id(tensor), 0
+            is_sized = tensor.is_meta and not torch.nn.parameter.is_lazy(tensor)
+            key, size = id(tensor), tensor.nbytes if is_sized else 0
         by_name[name] = by_key.setdefault(key, Storage(size))
         by_name[name].tensors[name] = tensor
     for module in model.modules():
-        for tensor in _plain_attributes(module):
+        for tensor in plain_attributes(module):
             if storage := by_key.get(native.describe_storage(tensor)[0]):
                 storage.aliases.append(tensor)
     return by_name
@@ -58,7 +68,7 @@ def obstacle_to_moving(tensor: torch.Tensor) -> str | None:
     if type(tensor) not in (torch.Tensor, Parameter, RemoteTensor):
         return f"is a {type(tensor).__name__}, and only plain tensors and parameters can move"
     if tensor.is_meta:
-        return "is on the meta device and has no values; load them first"
+        return "is on the meta device and has no values; give split a checkpoint"
     if not tensor.is_cpu:
         return f"is on {tensor.device}, and only CPU tensors can move; call cpu() first"
     if not is_dense_on_cpu(tensor):
@@ -80,7 +90,7 @@ def _named_tensors(model: Module) -> Iterator[tuple[str, torch.Tensor]]:
         yield from own_tensors(module, prefix)
 
 
-def _plain_attributes(module: Module) -> Iterator[torch.Tensor]:
+def plain_attributes(module: Module) -> Iterator[torch.Tensor]:
     for value in vars(module).values():
         for each in value if isinstance(value, (list, tuple)) else (value,):
             if type(each) in (torch.Tensor, RemoteTensor) and is_dense_on_cpu(each):

@@ -1,15 +1,20 @@
 """Moves a model's tensors to workers."""
 
+import collections
+import os
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 import torch
-import tqdm.auto
 from torch.nn import Module, Parameter
 
 from gradwire._extension import native
-from gradwire._split import partition
+from gradwire._split import partition, profiling, resources
 from gradwire._split.inventory import Storage, obstacle_to_moving, storages_of
+from gradwire._split.materializing import Materializer
+from gradwire._split.shard_files import progress_bar
+from gradwire._split.weights import find_folder
+from gradwire._torch.pipelines import note_split
 from gradwire._torch.remote_tensor import make_remote
 from gradwire._worker import WorkerInfo, worker
 
@@ -17,33 +22,54 @@ M = TypeVar("M", bound=Module)
 Worker = str | int | WorkerInfo
 
 
-def split(model: M, workers: Iterable[Worker] | Mapping[str, Worker | None]) -> M:
+def split(
+    model: M,
+    workers: Iterable[Worker] | Mapping[str, Worker | None],
+    *,
+    checkpoint: str | os.PathLike[str] | None = None,
+    sample: object = None,
+) -> M:
     """Moves the parameters and buffers of `model` to `workers`, in place, and returns it.
 
-    Given a list, it keeps repeated blocks whole and in order, and balances memory. Given a mapping
-    from the names of modules to workers, it follows that, and leaves the rest where it is.
+    Given a list, it keeps repeated blocks whole and in order, and balances memory. With a `sample`
+    input it balances time: a tuple stands for the arguments, and a mapping for keyword arguments.
+    Given a mapping from the names of modules to workers, it follows that, and leaves the rest.
+
+    `checkpoint` is a folder or a hub name with Hugging Face safetensors. Each worker then reads its
+    own tensors from it, and the model may be on the meta device.
     """
     if not isinstance(model, Module):
         raise TypeError(f"split takes a torch.nn.Module, not a {type(model).__name__}")
     storages = storages_of(model)
     if isinstance(workers, Mapping):
-        mapping = {key: None if to is None else _name_of(to) for key, to in workers.items()}
-        chosen = partition.follow(model, storages, mapping)
+        if sample is not None:
+            raise TypeError("split takes a sample with a list of workers, and not with a mapping")
+        workers = {key: None if to is None else _name_of(to) for key, to in workers.items()}
+        chosen = partition.follow(model, storages, workers)
+        capacities = _capacities(dict.fromkeys(chosen.values()), storages.values())
     else:
-        chosen = partition.balance(model, storages, _distinct_names(workers))
+        workers = _distinct_names(workers)
+        capacities = _capacities(workers, storages.values())
+        chosen = partition.balance(model, storages, capacities)
     for storage in chosen:
-        _refuse_if_immovable(storage)
-    for name in set(chosen.values()):
-        _refuse_other_torch(name)
+        _refuse_if_immovable(storage, allows_meta=checkpoint is not None)
+
+    if checkpoint is not None:
+        _refuse_if_too_large(chosen, capacities)
+        Materializer(model, storages, find_folder(checkpoint)).run(chosen)
+        owners = {storage.name: to for storage, to in chosen.items()}
+        storages = storages_of(model)
+        chosen = {storages[name]: to for name, to in owners.items()}
+    if sample is not None:
+        seconds = profiling.measure(model, storages.values(), sample)
+        chosen = partition.balance(model, storages, capacities, seconds)
 
     moves = {storage: to for storage, to in chosen.items() if storage.owner != to}
-    total = sum(storage.size for storage in moves)
-    with tqdm.auto.tqdm(
-        desc="Splitting", total=total, unit="B", unit_scale=True, leave=False, disable=None
-    ) as progress:
+    with progress_bar("Splitting", sum(storage.size for storage in moves)) as progress:
         for storage, to in moves.items():
             _move(storage, to)
             progress.update(storage.size)
+    note_split(model)
     return model
 
 
@@ -67,8 +93,31 @@ def _distinct_names(workers: Iterable[Worker]) -> list[str]:
     return names
 
 
-def _refuse_if_immovable(storage: Storage) -> None:
+def _capacities(names: Iterable[str], storages: Iterable[Storage]) -> dict[str, int]:
+    """What each worker has free, or holds of this model."""
+    capacities = resources.free_bytes_of(names)
+    for storage in set(storages):
+        if (holder := storage.owner) in capacities:
+            capacities[holder] += storage.size
+    return capacities
+
+
+def _refuse_if_too_large(chosen: Mapping[Storage, str], capacities: Mapping[str, int]) -> None:
+    sizes = collections.Counter[str]()
+    for storage, to in chosen.items():
+        sizes[to] += storage.size
+    for name, size in sizes.items():
+        if size > capacities[name]:
+            raise MemoryError(
+                f"worker '{name}' would get {size / 1e9:.2f} GB of the model, and has "
+                f"{capacities[name] / 1e9:.2f} GB free. Add workers, or build it in a smaller dtype"
+            )
+
+
+def _refuse_if_immovable(storage: Storage, allows_meta: bool) -> None:
     for name, tensor in storage.tensors.items():
+        if allows_meta and tensor.is_meta and type(tensor) in (torch.Tensor, Parameter):
+            continue
         if obstacle := obstacle_to_moving(tensor):
             raise ValueError(
                 f"cannot move '{name}': it {obstacle}. To keep it on the driver, give split a "
@@ -76,29 +125,14 @@ def _refuse_if_immovable(storage: Storage) -> None:
             )
 
 
-def _refuse_other_torch(name: str) -> None:
-    """Operators travel by name, and their arguments change between releases."""
-    theirs = worker().call(name, _torch_version, (), None, None)
-    if theirs.split(".")[:2] != _torch_version().split(".")[:2]:
-        raise RuntimeError(
-            f"worker '{name}' has torch {theirs}, and this one has {_torch_version()}. A model "
-            "can be split only over workers with the same minor version"
-        )
-
-
-def _torch_version() -> str:
-    return str(torch.__version__)
-
-
 def _move(storage: Storage, to: str) -> None:
     """The tensors change only once the owner has their values, so a failure loses nothing."""
     tensors = {id(each): each for each in (*storage.tensors.values(), *storage.aliases)}.values()
-    module = storage.name.rpartition(".")[0] or storage.name if storage.is_parameter else None
-    remote = worker().copy_storage_to(storage.tensors[storage.name], to, module)
+    remote = worker().copy_storage_to(storage.tensor, to, storage.module, True)
     for tensor in tensors:
         make_remote(tensor, remote, isinstance(tensor, Parameter))
     for tensor in tensors:
         gradient = tensor.grad if tensor.is_leaf else None
         if gradient is not None and obstacle_to_moving(gradient) is None:
             if native.describe_storage(gradient)[2] == 1:  # else it is a view of another's memory
-                make_remote(gradient, worker().copy_storage_to(gradient, to, None), False)
+                make_remote(gradient, worker().copy_storage_to(gradient, to, None, True), False)

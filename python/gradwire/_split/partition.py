@@ -4,29 +4,52 @@ import bisect
 import collections
 import difflib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 from torch.nn import Module, ModuleDict, ModuleList, Sequential
 
 from gradwire._split.inventory import Storage, join_names, own_tensors
 
 _CONTAINERS = (ModuleList, ModuleDict, Sequential)
+# Workers whose free memory differs by less than this count as equal, so that a split repeats.
+_ALIKE = 0.8
+# A parameter in training comes with its gradient and two moments.
+_TRAINING_FACTOR = 4
 # Storages that go to one worker.
 _Part = list[Storage]
 
 
 def balance(
-    model: Module, storages: dict[str, Storage], workers: Sequence[str]
+    model: Module,
+    storages: dict[str, Storage],
+    capacities: Mapping[str, int],
+    seconds: Mapping[Storage, float] | None = None,
+    only: Container[Storage] | None = None,
 ) -> dict[Storage, str]:
-    """Cuts the model's parts, in order, so that the fullest worker holds as little as it can."""
-    fair_share = _size_of(set(storages.values())) / len(workers)
-    parts = _without_ties(_parts_of(model, "", storages, fair_share))
-    chosen = {}
-    for index, worker in enumerate(workers):
-        count = _first_stage_length(list(map(_size_of, parts)), len(workers) - index)
-        chosen |= dict.fromkeys(itertools.chain.from_iterable(parts[:count]), worker)
-        parts = parts[count:]
-    return chosen
+    """Cuts the model's parts, in order, so that the fullest worker is as empty as it can be.
+
+    `capacities` has each worker's free bytes. Given `seconds`, it makes the slowest worker as fast
+    as it can be instead, as far as each keeps room for training.
+    """
+    fair_share = _size_of(set(storages.values())) / len(capacities)
+    found = _parts_of(model, "", storages, fair_share)
+    parts = _without_ties([it for it in part if only is None or it in only] for part in found)
+    sizes = list(map(_size_of, parts))
+    largest = max(1, *capacities.values())
+    shares = [1 if it >= _ALIKE * largest else max(it, 1) / largest for it in capacities.values()]
+    counts = _cut(sizes, shares, sizes, [sum(sizes)] * len(shares))
+    if seconds is not None:
+        ends = [0, *itertools.accumulate(counts)]
+        limits = [
+            max(capacity // _TRAINING_FACTOR, sum(sizes[start:end]))
+            for capacity, (start, end) in zip(
+                capacities.values(), itertools.pairwise(ends), strict=True
+            )
+        ]
+        microseconds = [1 + round(1e6 * sum(seconds.get(it, 0) for it in part)) for part in parts]
+        counts = _cut(microseconds, [1] * len(shares), sizes, limits)
+    owners = (name for name, count in zip(capacities, counts, strict=True) for _ in range(count))
+    return {each: name for part, name in zip(parts, owners, strict=True) for each in part}
 
 
 def follow(
@@ -119,18 +142,30 @@ def _has_parameter(part: _Part) -> bool:
     return any(each.is_parameter for each in part)
 
 
-def _first_stage_length(sizes: list[int], stages: int) -> int:
-    """How many parts the first stage takes. It leaves one for each other stage, if it can."""
-    ends = list(itertools.accumulate(sizes))
+def _cut(costs: list[int], shares: list[float], sizes: list[int], limits: list[int]) -> list[int]:
+    """How many parts each stage takes, so that the highest cost for its share is lowest."""
+    counts: list[int] = []
+    for stage in range(len(shares)):
+        first = sum(counts)
+        counts.append(_first_count(costs[first:], shares[stage:], sizes[first:], limits[stage:]))
+    return counts
 
-    def fits(limit: int) -> bool:
-        taken = 0
-        for _ in range(stages):
-            if count := bisect.bisect_right(ends, taken + limit):
-                taken = ends[count - 1]
-        return taken == ends[-1]
 
-    if not ends:
-        return 0
-    limit = bisect.bisect_left(range(ends[-1] + 1), True, key=fits)
-    return max(1, min(bisect.bisect_right(ends, limit), len(sizes) - stages + 1))
+def _first_count(costs: list[int], shares: list[float], sizes: list[int], limits: list[int]) -> int:
+    """The first stage leaves one part for each other stage, if it can."""
+    cost_ends = [0, *itertools.accumulate(costs)]
+    size_ends = [0, *itertools.accumulate(sizes)]
+
+    def ends_within(bound: int) -> list[int]:
+        ends = [0]
+        for share, limit in zip(shares, limits, strict=True):
+            by_cost = bisect.bisect_right(cost_ends, cost_ends[ends[-1]] + bound * share)
+            by_size = bisect.bisect_right(size_ends, size_ends[ends[-1]] + limit)
+            ends.append(min(by_cost, by_size) - 1)
+        return ends
+
+    if not costs or len(shares) == 1:
+        return len(costs)
+    bounds = range(int(cost_ends[-1] / min(shares)) + 2)
+    bound = bisect.bisect_left(bounds, True, key=lambda it: ends_within(it)[-1] == len(costs))
+    return max(1, min(ends_within(bound)[1], len(costs) - len(shares) + 1))

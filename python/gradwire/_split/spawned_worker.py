@@ -4,13 +4,17 @@ import os
 import sys
 import threading
 
+from gradwire._split.resources import choose_device
 from gradwire.rpc._membership import join, shutdown
 from gradwire.rpc._options import Options
 
 
-def serve(name: str, rank: int, size: int, url: str, key: str, ready: int) -> None:
+def serve(
+    name: str, rank: int, size: int, url: str, key: str, ready: int, device: str | None
+) -> None:
     """Serves until the driver leaves. `ready` is a pipe on which the driver waits for a byte."""
     threading.Thread(target=_exit_with_driver, daemon=True).start()
+    choose_device(device, local_rank=rank - 1)
     with open(ready, "wb") as pipe:
         pipe.write(b"!")
     join(name, rank, size, Options(init_method=url), key)

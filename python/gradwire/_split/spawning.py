@@ -2,18 +2,19 @@
 
 import contextlib
 import json
-import numbers
 import os
 import secrets
 import subprocess
 import sys
 import weakref
+from collections.abc import Sequence
 from types import TracebackType
 
 import torch
 
 from gradwire import _worker
-from gradwire.rpc._membership import free_loopback_url, join, shutdown
+from gradwire._split.arguments import positive
+from gradwire.rpc._membership import free_loopback_url, join, refuse_second_job, shutdown
 from gradwire.rpc._options import Options
 
 # The workers have imported torch by the time that anybody joins.
@@ -34,26 +35,32 @@ class spawn:
 
     `with spawn(3) as workers:` gives their names. They listen on loopback only, with a key of
     their own, and end with the block or with this process. Each has `threads` compute threads, by
-    default an equal part of this process's.
+    default an equal part of this process's. They take this machine's GPUs in turn, if it has any,
+    unless `devices` names one for each.
     """
 
     __module__ = "gradwire"
 
-    def __init__(self, count: int, *, threads: int | None = None) -> None:
-        self._count = _positive("the number of workers", count)
+    def __init__(
+        self, count: int, *, threads: int | None = None, devices: Sequence[str] | None = None
+    ) -> None:
+        self._count = positive("the number of workers", count)
         default = max(1, torch.get_num_threads() // self._count)
-        self._threads = default if threads is None else _positive("threads", threads)
+        self._threads = default if threads is None else positive("threads", threads)
+        if devices is not None and (isinstance(devices, str) or len(devices) != self._count):
+            raise ValueError(f"devices must be a list with one for each worker, not {devices!r}")
+        self._devices = [None] * self._count if devices is None else list(map(str, devices))
         self._workers: dict[str, subprocess.Popen[bytes]] = {}
         self._driver_pid = os.getpid()
 
     def __enter__(self) -> list[str]:
-        if _worker.current is not None:
-            raise RuntimeError(
-                "this process is in a job already, and can be in only one. Leave that first, or "
-                "give split() the names of its workers"
-            )
+        refuse_second_job()
         self._driver_pid = os.getpid()
-        job = {"url": free_loopback_url(), "key": secrets.token_hex(32), "size": self._count + 1}
+        job = {
+            "url": f"{free_loopback_url()}?private=1",
+            "key": secrets.token_hex(32),
+            "size": self._count + 1,
+        }
         try:
             self._start_workers(job)
             options = Options(init_method=str(job["url"]), join_timeout=_JOIN_TIMEOUT)
@@ -101,6 +108,7 @@ class spawn:
                     "name": name,
                     "rank": index + 1,
                     "ready": writer,
+                    "device": self._devices[index],
                     "path": list(map(str, sys.path)),
                 }
                 assert process.stdin is not None
@@ -124,14 +132,6 @@ class spawn:
             while self._workers:
                 with self._workers.popitem()[1]:  # closes its pipe, and waits
                     pass
-
-
-def _positive(what: str, number: int) -> int:
-    if not isinstance(number, numbers.Integral) or isinstance(number, bool):
-        raise TypeError(f"{what} must be an integer, not {number!r}")
-    if number < 1:
-        raise ValueError(f"{what} must be at least 1, not {number}")
-    return int(number)
 
 
 def _close_pipes_in_child() -> None:

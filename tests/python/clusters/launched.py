@@ -45,3 +45,11 @@ def _end(process):
         process.wait(LIMIT / 3)
     process.kill()
     process.wait()
+
+
+def mpirun_on(host):
+    """Starts two ranks. mpirun listens on every interface, so this leaves the host only loopback."""
+    host.ip("link delete side0", "link delete eth0")
+    options = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"]
+    options += ["--mca", "plm", "isolated", "--host", "localhost:2"]
+    return [*host.prefix, "mpirun.openmpi", *options]

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from launched import TORCHRUN, run_together
+from launched import TORCHRUN, mpirun_on, run_together
 
 import procfs
 from folders import SUPPORT
@@ -54,12 +54,7 @@ def test_torchrun_with_fixed_node_ranks_needs_only_the_masters_name(make_network
 
 @pytest.mark.skipif(not shutil.which("mpirun.openmpi"), reason="Open MPI is not installed")
 def test_mpirun_needs_no_setting_on_one_node(make_network):
-    # mpirun listens on every interface that it finds, so it gets a host with only loopback.
-    (host,) = make_network(1).hosts
-    host.ip("link delete side0", "link delete eth0")
-    mpirun = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
-    mpirun += ["--mca", "plm", "isolated", "--host", "localhost:2", "-n", "2"]
-    command = [*host.prefix, *mpirun, sys.executable, "-m", "gradwire", "doctor"]
+    command = [*mpirun_on(make_network(1).hosts[0]), sys.executable, "-m", "gradwire", "doctor"]
     (output,) = run_together(command, GRADWIRE_INTERFACE=None)
     assert "A job of 2, found by Open MPI" in output
     assert re.search(r"^Address +127\.0\.0\.1 ", output, re.MULTILINE)

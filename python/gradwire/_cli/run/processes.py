@@ -14,10 +14,6 @@ def send(pid: int, number: int) -> bool:
     return True
 
 
-def children() -> list[int]:
-    return _by_parent().get(os.getpid(), [])
-
-
 def descendants() -> list[int]:
     by_parent = _by_parent()
     found = by_parent.pop(os.getpid(), [])

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence, Set
 from gradwire._cli.run.processes import descendants, send
 from gradwire._cli.run.signal_probe import GroupSignalProbe
 
-_ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
+ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 RELAYED = {signal.SIGUSR1, signal.SIGUSR2}
 # Seconds that an interrupted command has to end, and then what it leaves behind.
 _GRACE = 30.0
@@ -23,7 +23,7 @@ def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
     # Orphans become children of this process, where it can still find them.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    heeded = {each for each in _ENDING | RELAYED if signal.getsignal(each) != signal.SIG_IGN}
+    heeded = {each for each in ENDING | RELAYED if signal.getsignal(each) != signal.SIG_IGN}
     awaited = {*heeded, signal.SIGCHLD}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     child = _Child(os.posix_spawn(command[0], list(command), environment, setsigmask=mask))
@@ -67,7 +67,7 @@ def _relay_until_end(child: _Child, probe: GroupSignalProbe, awaited: Set[int]) 
     while child.status is None and (number := _next_signal(awaited, deadline)) is not None:
         if number != signal.SIGCHLD:
             _relay(child, number, reached_group=probe.saw(number))
-        if number in _ENDING and deadline is None:
+        if number in ENDING and deadline is None:
             deadline = time.monotonic() + _GRACE
         elif number == signal.SIGINT:
             deadline = time.monotonic()

@@ -1,0 +1,120 @@
+"""What a worker has to offer: its versions, its device and its free memory."""
+
+import collections
+import contextlib
+import dataclasses
+import importlib
+import socket
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import torch
+
+from gradwire import _worker
+from gradwire._worker import worker
+
+# Sockets whose names tell the other workers on this host which devices are taken.
+_claims: list[socket.socket] = []
+
+
+@dataclasses.dataclass(frozen=True)
+class Resources:
+    gradwire_version: str
+    torch_version: str
+    host: str
+    device: str
+    free_bytes: int
+    # The same for workers that draw on the same memory.
+    memory_id: str
+
+    def __str__(self) -> str:
+        return f"{self.host}, with {self.free_bytes / 1e9:.1f} GB free on {self.device}"
+
+
+def choose_device(name: str | None = None, local_rank: int | None = None) -> None:
+    """Sets where this process will keep the tensors that it owns. By default that is a GPU, if
+    there is one: that of `local_rank`, or else the first that no other worker has."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    count = torch.accelerator.device_count() if accelerator else 0
+    if name is not None:
+        device = torch.device(name)
+        has_it = accelerator and device.type == accelerator.type and (device.index or 0) < count
+        if not has_it and device.type != "cpu":
+            raise ValueError(f"this machine has no device {name}")
+    elif accelerator is None or count == 0:
+        device = torch.device("cpu")
+    elif local_rank is not None:
+        device = torch.device(accelerator.type, local_rank % count)
+    else:
+        device = torch.device(accelerator.type, next(filter(_claim, range(count)), 0))
+    _worker.tensor_device = "cpu" if device.type == "cpu" else f"{device.type}:{device.index or 0}"
+
+
+def local_resources() -> Resources:
+    device = _worker.tensor_device
+    if device == "cpu":
+        free, pool = min([(_available_bytes(), ""), *_room_in_cgroups()])
+    else:
+        cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(
+            device
+        )
+        free, pool = torch.accelerator.get_memory_info(device)[0] + cached, device
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    version = importlib.import_module("gradwire").__version__
+    return Resources(
+        version, str(torch.__version__), socket.gethostname(), device, free, boot + pool
+    )
+
+
+def check_versions(name: str, theirs: Mapping[str, object], ours: Mapping[str, object]) -> None:
+    """Operators travel by name, and their arguments change between releases of torch.
+
+    `theirs` and `ours` are the fields of a worker's and the driver's Resources.
+    """
+    for library, parts in (("gradwire", 3), ("torch", 2)):
+        versions = [str(side[f"{library}_version"]) for side in (theirs, ours)]
+        if versions[0].split(".")[:parts] != versions[1].split(".")[:parts]:
+            raise RuntimeError(
+                f"worker '{name}' on {theirs['host']} has {library} {versions[0]}, and the driver "
+                f"on {ours['host']} has {versions[1]}. Install the same release on both"
+            )
+
+
+def free_bytes_of(names: Iterable[str]) -> dict[str, int]:
+    """Workers on one memory get equal parts of it. Also checks their versions."""
+    offers: dict[str, Resources] = {}
+    for name in names:
+        offers[name] = worker().call(name, local_resources, (), None, 0)
+        check_versions(name, vars(offers[name]), vars(local_resources()))
+    sharing = collections.Counter(each.memory_id for each in offers.values())
+    return {name: each.free_bytes // sharing[each.memory_id] for name, each in offers.items()}
+
+
+def _claim(index: int) -> bool:
+    claim = socket.socket(socket.AF_UNIX)
+    try:
+        claim.bind(f"\0gradwire-device-{index}")
+    except OSError:
+        claim.close()
+        return False
+    _claims.append(claim)
+    return True
+
+
+def _available_bytes() -> int:
+    return _fields(Path("/proc/meminfo"))["MemAvailable:"] * 1024
+
+
+def _room_in_cgroups() -> Iterator[tuple[int, str]]:
+    """For each limit above this process. The kernel gives cached files up before it kills."""
+    own = Path("/proc/self/cgroup").read_text().partition("0::/")[2].strip()
+    for group in (Path(own), *Path(own).parents):
+        folder = Path("/sys/fs/cgroup", group)
+        with contextlib.suppress(OSError, ValueError):  # it has no limit
+            limit, used = (int((folder / f"memory.{it}").read_text()) for it in ("max", "current"))
+            stat = _fields(folder / "memory.stat")
+            yield limit - used + stat["file"] - stat["shmem"], str(folder.stat().st_ino)
+
+
+def _fields(path: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}
