@@ -13,7 +13,7 @@
 namespace gradwire::python {
 namespace {
 
-py::handle trampoline;  // set at import, and never released
+py::handle trampoline_code;  // set at import, and never released
 
 py::object function_of(const py::object& target, const std::string& name) {
   if (target.is_none()) {
@@ -36,6 +36,11 @@ py::object call_in_frame(py::handle function, py::handle positional,
   if (PyFunction_Check(function.ptr()) || PyMethod_Check(function.ptr())) {
     return call_with(function, positional, keywords);
   }
+  // A function that was kept would keep those globals from being finalized, and files unflushed.
+  PyObject* main = PyImport_AddModule("__main__");
+  if (main == nullptr) throw py::error_already_set();
+  const py::object trampoline =
+      checked(PyFunction_New(trampoline_code.ptr(), PyModule_GetDict(main)));
   if (keywords) return call(trampoline, function, positional, keywords);
   return call(trampoline, function, positional, py::dict());
 }
@@ -132,8 +137,9 @@ EncodedCall encode_call_by_name(py::handle name, py::handle args, py::handle kwa
 void prepare_runners() {
   const char* const source = "lambda __f, __args, __kwargs: __f(*__args, **__kwargs)";
   const py::object code = checked(Py_CompileString(source, "<remote call>", Py_eval_input));
-  const py::object globals = py::module_::import("__main__").attr("__dict__");
-  trampoline = checked(PyEval_EvalCode(code.ptr(), globals.ptr(), globals.ptr())).release();
+  const py::dict none;
+  const py::object function = checked(PyEval_EvalCode(code.ptr(), none.ptr(), none.ptr()));
+  trampoline_code = py::object(function.attr("__code__")).release();
   ThreadReset::before_dropping_function_modes(forget_default_device);
 }
 

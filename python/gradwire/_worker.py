@@ -13,6 +13,9 @@ mapped_devices: dict[str, list[str]] = {}
 # Where this process keeps the remote tensors that it owns, in its next job.
 tensor_device = "cpu"
 after_shutdown: list[Callable[[], None]] = []
+# These drop what the package keeps of the program. The extension holds the package's globals for
+# ever, and through one function those of `__main__`, whose files would then never be flushed.
+at_exit: list[Callable[[], None]] = []
 _forked = False
 
 
@@ -52,6 +55,8 @@ def forget(leaving: native.Worker | None) -> None:
 def _leave_at_exit() -> None:
     native.prepare_for_interpreter_exit()
     forget(current)
+    for routine in at_exit:
+        routine()
 
 
 def _disown_in_child() -> None:

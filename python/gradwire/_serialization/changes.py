@@ -197,9 +197,9 @@ def _watch_attributes(value: Any) -> _Comparison:
 
     def compare() -> _Edit | None:
         removed, changed = _difference(before, _attributes_of(value))
-        if changed and hasattr(value, "__getstate__"):  # it may leave out what cannot travel
-            if isinstance(state := value.__getstate__(), dict):
-                changed = {name: state[name] for name in changed if name in state}
+        state = value.__getstate__() if changed and hasattr(value, "__getstate__") else None
+        if isinstance(state, dict):  # it may leave out what cannot travel
+            changed = {name: state[name] for name in changed if name in state}
         return (_set_attributes, removed, changed) if removed or changed else None
 
     return compare

@@ -10,6 +10,7 @@ import types
 from collections.abc import Hashable, Iterator
 from typing import Any, cast
 
+from gradwire import _worker
 from gradwire._serialization.pickling import dumps_by_value
 
 # The arguments of the built-in base class, and the attributes.
@@ -148,3 +149,6 @@ def _round_trips(value: object) -> bool:
     except Exception:
         return False
     return True
+
+
+_worker.at_exit.append(_cached_subclass.cache_clear)

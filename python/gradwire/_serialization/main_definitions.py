@@ -85,6 +85,14 @@ class _MainIndex:
 _index = _MainIndex([])
 
 
+def _clear_index() -> None:
+    global _index
+    _index = _MainIndex([])
+
+
+_worker.at_exit.append(_clear_index)
+
+
 def summarize_program() -> bytes:
     """Begins a job. Gives the digests to publish, most useful first, since there is a limit."""
     global _index

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
+from gradwire import _worker
 from gradwire._extension import native
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _functions: dict[str, Callable[..., Any]] = {}
+_worker.at_exit.append(_functions.clear)
 
 
 @overload
