@@ -233,6 +233,28 @@ Payload PythonObject::encode_cross_language() const {
   return python::encode_cross_language(object_.get());
 }
 
+std::vector<at::Tensor> PythonObject::plain_tensors() const {
+  constexpr size_t kMostItems = 4096;
+  const WithGil gil;
+  std::vector<at::Tensor> tensors;
+  std::vector<PyObject*> items{object_.get().ptr()};
+  for (size_t i = 0; i < items.size(); ++i) {
+    PyObject* item = items[i];
+    if (PyList_Check(item) || PyTuple_Check(item)) {
+      const size_t count = std::min<size_t>(Py_SIZE(item), kMostItems - items.size());
+      std::copy_n(PySequence_Fast_ITEMS(item), count, std::back_inserter(items));
+    } else if (PyDict_Check(item)) {
+      PyObject* value = nullptr;
+      Py_ssize_t place = 0;
+      while (items.size() < kMostItems && PyDict_Next(item, &place, nullptr, &value) != 0)
+        items.push_back(value);
+    } else if (is_exact_tensor_or_parameter(item)) {
+      tensors.push_back(unwrap_tensor(item));
+    }
+  }
+  return tensors;
+}
+
 py::object PythonObject::in(const OwnedObject& value) {
   if (const auto* ours = dynamic_cast<const PythonObject*>(&value)) return ours->object_.get();
   throw Error("the value of this reference is not a Python object");

@@ -43,6 +43,8 @@ class PythonObject final : public OwnedObject {
   static py::object in(const OwnedObject& value);
 
  private:
+  std::vector<at::Tensor> plain_tensors() const override;
+
   const GilSafeObject object_;
 };
 

@@ -9,6 +9,7 @@
 #include "device/copier.h"
 #include "device/devices.h"
 #include "torch_internals/dense_tensors.h"
+#include "torch_internals/storages.h"
 
 namespace gradwire {
 namespace {
@@ -40,8 +41,10 @@ at::Tensor view_of(const c10::Storage& storage, at::ScalarType dtype, int64_t of
 /// be in use there, and the copy would have to wait for all that stream's work.
 at::Tensor allocate_bytes(const Copier& copier, size_t size) {
   const c10::StreamGuard guard(copier.uploads);
-  return at::empty({static_cast<int64_t>(size)},
-                   at::dtype(at::kByte).device(copier.uploads.device()));
+  const auto count = static_cast<int64_t>(size);
+  const at::Tensor fresh = at::empty({count}, at::dtype(at::kByte).device(copier.uploads.device()));
+  const c10::Storage storage(c10::make_intrusive<FaultTolerantStorage>(fresh.storage()));
+  return view_of(storage, at::kByte, 0, {count}, {1});
 }
 
 c10::Storage upload(std::string_view source, c10::Device device) {

@@ -17,6 +17,8 @@ class DeviceSource final : public BlobSource {
   /// Goes on with a copy that this thread's stream makes, so that the tensor may change.
   void detach();
 
+  const c10::Storage& storage() const { return bytes_.storage(); }
+
   void read(const Take& take) override;
   Blob snapshot() override;
   DeviceId device() const override;

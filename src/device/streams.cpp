@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <future>
 #include <mutex>
 #include <thread>
@@ -87,9 +88,31 @@ void StreamEvent::precede(c10::Stream other) const {
   event_->block(other);
 }
 
-void StreamEvent::wait() const {
+bool StreamEvent::has_passed() const {
   const c10::DeviceGuard guard(stream_.device());
-  event_->synchronize();
+  return event_->query();
+}
+
+// CUDA's own wait spins for as long as the kernels take. This adds at most an eighth to that time.
+void StreamEvent::wait() const {
+  using Clock = std::chrono::steady_clock;
+  constexpr Clock::duration kSpin = std::chrono::microseconds(400);
+  constexpr Clock::duration kLongestSleep = std::chrono::milliseconds(1);
+  const c10::DeviceGuard guard(stream_.device());
+  for (const Clock::time_point start = Clock::now(); !event_->query();) {
+    const Clock::duration waited = Clock::now() - start;
+    waited < kSpin ? std::this_thread::yield()
+                   : std::this_thread::sleep_for(std::min(waited / 8, kLongestSleep));
+  }
+}
+
+void wait_for_pinned(const std::vector<at::Tensor>& tensors) {
+  const std::optional<c10::DeviceType> type = tensors.empty() ? std::nullopt : accelerator_in_use();
+  const auto is_pinned = [&](const at::Tensor& each) { return is_pinned_for(*type, each); };
+  if (!type || std::ranges::none_of(tensors, is_pinned)) return;
+  for (const c10::Stream stream : current_streams_of(*type)) {
+    if (has_context(stream.device()) && !is_capturing(stream)) StreamEvent(stream).wait();
+  }
 }
 
 void wait_default_streams() {

@@ -42,7 +42,8 @@ class StreamEvent {
 
   /// Makes `other`, of the same device, wait for the event. The thread goes on.
   void precede(c10::Stream other) const;
-  /// Makes this thread wait for the event.
+  bool has_passed() const;
+  /// Makes this thread wait for the event. It sleeps, unless the wait is short.
   void wait() const;
 
  private:
@@ -54,6 +55,10 @@ class StreamEvent {
 /// streams have been given so far, and the other way round.
 void wait_default_streams();
 void join_default_streams();
+
+/// Makes this thread wait for its streams if one of `tensors` is pinned, since a stream may still
+/// be filling it.
+void wait_for_pinned(const std::vector<at::Tensor>& tensors);
 
 /// Puts this thread on the first device and on the default streams, which then wait for the work on
 /// the streams that it leaves.

@@ -1,5 +1,7 @@
 #include "optim/step_executor.h"
 
+#include <c10/core/DeviceGuard.h>
+
 #include "autograd/context_state.h"
 #include "autograd/grad_lock.h"
 #include "device/streams.h"
@@ -61,6 +63,10 @@ void StepExecutor::step(GlobalId context, std::vector<at::Tensor>& parameters, A
   const std::shared_ptr<ContextState> state = context != 0 ? contexts_.get(context) : nullptr;
   const PeerId trainer =
       context != 0 ? creator_of(context) : ParameterLock::Reader::current_trainer(self_);
+  // Optimizers ask about the current stream, which would make a context on a pool thread's GPU 0.
+  const auto on_device = std::ranges::find_if(parameters, is_on_accelerator);
+  const c10::OptionalDeviceGuard device(
+      on_device == parameters.end() ? std::nullopt : std::optional(on_device->device()));
   GradLock grad_lock(env_);
   const Span span(env_.timeline, {TracePoint::Kind::kStep});
   const bool updates = access == Access::kStep || access == Access::kLoad;

@@ -4,6 +4,7 @@
 
 #include "base/limits.h"
 #include "device/devices.h"
+#include "device/last_write.h"
 #include "device/staging.h"
 #include "device/streams.h"
 
@@ -17,6 +18,15 @@ std::vector<c10::Stream> producers_of(const OutgoingBlobs& blobs) {
     if (std::ranges::find(streams, stream) == streams.end()) streams.push_back(stream);
   }
   return streams;
+}
+
+/// Empty unless each of the tensors has one.
+std::vector<std::shared_ptr<const LastWrite>> last_writes_of(const OutgoingBlobs& blobs) {
+  std::vector<std::shared_ptr<const LastWrite>> writes;
+  for (const auto& source : blobs.on_devices) {
+    if (!writes.emplace_back(LastWrite::of(source->storage()))) return {};
+  }
+  return writes;
 }
 
 std::string reason_of(const std::exception& error) {
@@ -33,19 +43,29 @@ struct DeviceSendQueue::PendingSend {
   Fail fail;
   WorkTracker::Token token;
   std::vector<StreamEvent> computed = {};
+  std::vector<std::shared_ptr<const LastWrite>> last_writes = {};
   std::vector<Blob> host_copies = {};
   size_t copied_bytes = 0;
 };
 
-void DeviceSendQueue::send(PeerId to, OutgoingMessage outgoing, Deliver deliver, Fail fail) {
+void DeviceSendQueue::send(PeerId to, OutgoingMessage outgoing, Deliver deliver, Fail fail,
+                           bool is_fetch) {
   const auto pending = std::make_shared<PendingSend>(PendingSend{
       to, std::move(outgoing), std::move(deliver), std::move(fail), work_tracker_.begin()});
   bool copied = false;
   try {
     const std::vector<c10::Stream> producers = producers_of(pending->outgoing.blobs);
     if (!std::ranges::all_of(producers, &c10::Stream::query)) {
-      copied = keep_copy(*pending);
-      for (const c10::Stream stream : producers) pending->computed.emplace_back(stream);
+      auto writes = last_writes_of(pending->outgoing.blobs);
+      const bool have_ended = std::ranges::all_of(writes, &LastWrite::has_ended);
+      if (writes.empty() || !(have_ended || is_fetch)) {
+        copied = keep_copy(*pending);
+        for (const c10::Stream stream : producers) pending->computed.emplace_back(stream);
+      } else if (!have_ended) {
+        copy_host_blobs(*pending);
+        pending->last_writes = std::move(writes);
+        copied = true;
+      }
     }
   } catch (const std::exception& error) {
     release(*pending);
@@ -64,12 +84,17 @@ bool DeviceSendQueue::keep_copy(PendingSend& pending) {
     if (copied_bytes_ + size > limits::kDeviceSendQueueBytes) return false;
     copied_bytes_ += pending.copied_bytes = size;
   }
-  OutgoingBlobs& blobs = pending.outgoing.blobs;
   try {
-    for (const auto& source : blobs.on_devices) source->detach();
+    for (const auto& source : pending.outgoing.blobs.on_devices) source->detach();
   } catch (const c10::OutOfMemoryError&) {
     return false;
   }
+  copy_host_blobs(pending);
+  return true;
+}
+
+void DeviceSendQueue::copy_host_blobs(PendingSend& pending) {
+  OutgoingBlobs& blobs = pending.outgoing.blobs;
   for (size_t i = 0; i < blobs.views.size(); ++i) {
     if (blobs.sources[i] != nullptr) continue;
     const Blob& copy = pending.host_copies.emplace_back(Blob::allocate(blobs.views[i].size()));
@@ -77,12 +102,13 @@ bool DeviceSendQueue::keep_copy(PendingSend& pending) {
     blobs.views[i] = copy.view();
   }
   blobs.temporaries.clear();
-  return true;
 }
 
 void DeviceSendQueue::enqueue(std::shared_ptr<PendingSend> pending) {
-  const c10::Stream stream = pending->computed.front().stream();
-  const QueueKey key{pending->to, id_of(stream.device()), stream.id()};
+  const bool is_marked = pending->computed.empty();
+  const c10::Stream stream =
+      (is_marked ? pending->last_writes.front()->events() : pending->computed).front().stream();
+  const QueueKey key{pending->to, id_of(stream.device()), stream.id(), is_marked};
   MutexLock lock(mutex_);
   const auto [entry, added] = queues_.try_emplace(key);
   entry->second.push_back(std::move(pending));
@@ -109,6 +135,9 @@ void DeviceSendQueue::post(PendingSend& pending) {
   bool handed_over = false;
   try {
     for (const StreamEvent& event : pending.computed) event.wait();
+    for (const auto& write : pending.last_writes) {
+      for (const StreamEvent& event : write->events()) event.wait();
+    }
     handed_over = true;
     pending.deliver(pending.outgoing);
   } catch (const std::exception& error) {

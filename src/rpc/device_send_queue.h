@@ -30,14 +30,19 @@ class DeviceSendQueue {
   /// For the thread that packed `outgoing`, whose tensors may change as soon as this returns.
   /// Calls `deliver`, now or on a pool thread. If that throws, or the device has failed, calls
   /// `fail`; a `deliver` that throws must have withdrawn the message.
-  void send(PeerId to, OutgoingMessage outgoing, Deliver deliver, Fail fail);
+  ///
+  /// Tensors that have a LastWrite wait only for that. Unless the message answers a fetch, it must
+  /// have ended, or the sender's next write could overtake the read.
+  void send(PeerId to, OutgoingMessage outgoing, Deliver deliver, Fail fail, bool is_fetch = false);
 
  private:
   struct PendingSend;
-  /// A message waits only behind those for the same worker and from the same stream.
-  using QueueKey = std::tuple<PeerId, DeviceId, c10::StreamId>;
+  /// A message waits only behind those for the same worker and from the same stream, and a fetch
+  /// that does not wait for its stream only behind its like.
+  using QueueKey = std::tuple<PeerId, DeviceId, c10::StreamId, bool>;
 
   bool keep_copy(PendingSend& pending);
+  static void copy_host_blobs(PendingSend& pending);
   void enqueue(std::shared_ptr<PendingSend> pending);
   void drain(QueueKey key);
   void post(PendingSend& pending);

@@ -1,6 +1,7 @@
 #include "rpc/invocation.h"
 
 #include "base/text.h"
+#include "device/last_write.h"
 #include "rpc/draw_log.h"
 
 namespace gradwire {
@@ -44,6 +45,14 @@ CallScope scope_of_request(CallScope scope, const Request& request, const DrawLo
 
 }  // namespace
 
+void OwnedObject::record_streams() {
+  if (!accelerator_in_use()) return;
+  stream_sync_.record();
+  for (const at::Tensor& tensor : plain_tensors()) {
+    if (auto mark = LastWrite::mark(tensor)) last_writes_.push_back(std::move(mark));
+  }
+}
+
 Invocation::Invocation(const Environment& env, Peers& peers, const MessageCodec& codec,
                        DeviceSendQueue& send_queue, PeerId caller, uint64_t call, Request request,
                        IncomingMessage incoming, WorkTracker::Token token)
@@ -78,7 +87,7 @@ void Invocation::finish(std::shared_ptr<OwnedObject> result) {
   try {
     if (keeps_result()) {
       close_draw_log();
-      result->stream_sync.record();
+      result->record_streams();
       slot_->succeed(std::move(result));
       reply({});
     } else {
@@ -137,7 +146,8 @@ void Invocation::send_from_device(OutgoingMessage outgoing) const {
                      what = request_.describe()](const std::string& reason) {
     send_failure(peers, to, call, unsent_result(peers, what, reason));
   };
-  send_queue_.send(caller_, std::move(outgoing), deliver, fail);
+  send_queue_.send(caller_, std::move(outgoing), deliver, fail,
+                   /*is_fetch=*/request_.service == Request::Service::kFetch);
 }
 
 void Invocation::fail_here(Failure description) {

@@ -16,6 +16,7 @@
 namespace gradwire {
 
 class DrawLog;
+class LastWrite;
 
 /// A value of the embedder's language that stays on its worker.
 class OwnedObject {
@@ -27,12 +28,19 @@ class OwnedObject {
   /// For a reader of any language.
   virtual Payload encode_cross_language() const { return encode(); }
 
-  /// Recorded by the thread that stores the value.
-  StreamSync stream_sync;
+  /// For the thread that stores the value, before any other sees it.
+  void record_streams();
   /// Orders this thread's accelerator streams after the work that made the value.
   void sync_streams() {
-    stream_sync.wait([this] { return encode().tensors; });
+    stream_sync_.wait([this] { return encode().tensors; });
   }
+
+ private:
+  /// Those that can be found cheaply, and without running the user's code.
+  virtual std::vector<at::Tensor> plain_tensors() const { return {}; }
+
+  StreamSync stream_sync_;
+  std::vector<std::shared_ptr<const LastWrite>> last_writes_;
 };
 
 using Slot = Promise<std::shared_ptr<OwnedObject>>;

@@ -6,6 +6,7 @@
 
 #include "base/limits.h"
 #include "base/text.h"
+#include "device/streams.h"
 
 namespace gradwire {
 namespace {
@@ -19,6 +20,7 @@ void write_contents(const Payload& payload, const DeviceMap& devices, Writer& ou
     throw Error(concat("cannot send ", payload.tensors.size(),
                        " tensors in one message; the limit is ", limits::kTensors));
   }
+  wait_for_pinned(payload.tensors);
   const bool in_head = payload.bytes.size() <= kMostBytesInHead;
   out.put(payload.format).put(in_head);
   if (in_head) {

@@ -63,7 +63,7 @@ std::shared_ptr<Reference> References::new_handle(PeerId owner) {
 std::shared_ptr<Reference> References::make(std::shared_ptr<OwnedObject> value) {
   const PeerId self = peers_.self().id;
   std::shared_ptr<Reference> handle = new_handle(self);
-  value->stream_sync.record();
+  value->record_streams();
   values_.begin_creation(handle->id(), self)->succeed(std::move(value));
   return handle;
 }

@@ -14,6 +14,13 @@ class BoxedObject final : public OwnedObject {
   Payload encode() const override { return to_payload(box.encode()); }
 
   const detail::Box box;
+
+ private:
+  std::vector<at::Tensor> plain_tensors() const override {
+    if (box.holds(typeid(at::Tensor))) return {box.in_place<at::Tensor>()};
+    if (box.holds(typeid(std::vector<at::Tensor>))) return box.in_place<std::vector<at::Tensor>>();
+    return {};
+  }
 };
 
 }  // namespace gradwire

@@ -47,6 +47,12 @@ c10::Device current_device(c10::DeviceType type) {
   return backend_of(type).getDevice();
 }
 
+bool has_context(c10::Device device) {
+  return at::globalContext()
+      .getAcceleratorHooksInterface(device.type())
+      .hasPrimaryContext(device.index());
+}
+
 void select_device(c10::Device device) {
   if (current_device(device.type()) != device) backend_of(device.type()).uncheckedSetDevice(device);
 }
@@ -69,6 +75,17 @@ bool is_capturing(c10::Stream stream) {
 
 void record_storage_on_stream(const c10::Storage& storage, c10::Stream stream) {
   backend_of(stream.device_type()).recordDataPtrOnStream(storage.data_ptr(), stream);
+}
+
+bool is_pinned_for(c10::DeviceType type, const at::Tensor& tensor) {
+  if (!tensor.defined() || !tensor.is_cpu() || !tensor.has_storage() ||
+      tensor.unsafeGetTensorImpl()->is_python_dispatch()) {
+    return false;
+  }
+  // Its data may be out of reach, as that of a tensor in a torch.func transform is.
+  const void* data = tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get();
+  return data != nullptr &&
+         at::globalContext().getAcceleratorHooksInterface(type).isPinnedPtr(data);
 }
 
 at::Tensor empty_pinned_bytes(c10::DeviceType type, size_t size) {

@@ -19,6 +19,8 @@ std::optional<c10::DeviceType> accelerator_in_use();
 c10::DeviceIndex device_count(c10::DeviceType type);
 /// This thread's.
 c10::Device current_device(c10::DeviceType type);
+/// Whether the process has used this device. Any call on one of its streams would do so.
+bool has_context(c10::Device device);
 /// Unlike a device guard, this makes no CUDA context on a device that the process does not use.
 void select_device(c10::Device device);
 
@@ -33,6 +35,8 @@ bool is_capturing(c10::Stream stream);
 /// Once `storage` is freed, its memory is not reused before the work that `stream` has by then.
 void record_storage_on_stream(const c10::Storage& storage, c10::Stream stream);
 
+/// For a type that is in use.
+bool is_pinned_for(c10::DeviceType type, const at::Tensor& tensor);
 /// A flat tensor on the CPU, in memory that is pinned for `type`. Starts the driver.
 at::Tensor empty_pinned_bytes(c10::DeviceType type, size_t size);
 

@@ -29,7 +29,6 @@ Queue& current_queue(int device) {
   return Queue::of(current_stream({kType, static_cast<DeviceIndex>(device)}));
 }
 
-/// An event is a Position.
 class Guard final : public c10::impl::DeviceGuardImplInterface {
  public:
   c10::DeviceType type() const override { return kType; }
@@ -68,7 +67,14 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   bool queryStream(const Stream& stream) const override {
     Queue& queue = Queue::of(stream);
-    return queue.has_reached(queue.end().count);
+    const bool is_idle = queue.has_reached(queue.end().count);
+    use_context(stream.device_index());
+    return is_idle;
+  }
+  // NOLINTNEXTLINE(modernize-use-override): torch 2.10 lacks it
+  bool isStreamCapturing(const Stream& stream) const {
+    use_context(stream.device_index());
+    return false;
   }
   void synchronizeStream(const Stream& stream) const override {
     Queue& queue = Queue::of(stream);
@@ -82,20 +88,26 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
 
   void record(void** event, const Stream& stream, DeviceIndex /*device*/,
               c10::EventFlag /*flag*/) const override {
-    if (*event == nullptr) *event = new Position();
+    use_context(stream.device_index());
+    if (*event == nullptr) *event = new Event();
     position(*event) = Queue::of(stream).end();
   }
   void block(void* event, const Stream& stream) const override {
     Queue::of(stream).push_wait(position(event));
   }
   bool queryEvent(void* event) const override {
-    return position(event).queue->has_reached(position(event).count);
+    const auto [queue, count] = position(event);
+    const bool has_passed =
+        ++event_at(event).queries > 1 ? queue->poll(count) : queue->has_reached(count);
+    throw_if_faulted();
+    return has_passed;
   }
   void synchronizeEvent(void* event) const override {
+    ++device_waits;
     position(event).queue->wait_for(position(event).count);
   }
   void destroyEvent(void* event, DeviceIndex /*device*/) const noexcept override {
-    delete &position(event);
+    delete &event_at(event);
   }
 
   void recordDataPtrOnStream(const c10::DataPtr& pointer, const Stream& stream) const override {
@@ -103,14 +115,21 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
 
  private:
-  static Position& position(void* event) { return *static_cast<Position*>(event); }
+  struct Event {
+    Position position;
+    /// Whoever asks a second time is waiting.
+    std::atomic<int> queries = 0;
+  };
+
+  static Event& event_at(void* event) { return *static_cast<Event*>(event); }
+  static Position& position(void* event) { return event_at(event).position; }
 };
 
 class Hooks final : public at::PrivateUse1HooksInterface {
  public:
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
-  bool hasPrimaryContext(DeviceIndex /*device*/) const override { return true; }
+  bool hasPrimaryContext(DeviceIndex device) const override { return has_context(device); }
   DeviceIndex deviceCount() const override { return kDevices; }
   DeviceIndex getCurrentDevice() const override { return current_device(); }
   bool isPinnedPtr(const void* address) const override { return is_pinned(address); }
@@ -148,6 +167,10 @@ void fake_release() {
 
 void fake_fail(int device) {
   fake::current_queue(device).push([] { throw std::runtime_error("an illegal instruction"); });
+}
+
+bool fake_has_context(int device) {
+  return fake::has_context(static_cast<c10::DeviceIndex>(device));
 }
 
 int64_t fake_accelerator_waits() {

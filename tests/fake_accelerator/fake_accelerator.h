@@ -17,10 +17,14 @@ void fake_register();
 void fake_hold(int device);
 void fake_release();
 
-/// Queues a kernel that fails. The next wait for that stream throws.
+/// Queues a kernel that fails. Once it has run, every use of either device throws, and so does
+/// freeing a block that was recorded on a stream.
 void fake_fail(int device);
 
-/// How often something has waited for a whole device.
+/// Whether the process has done anything on that device, which on CUDA takes memory there.
+bool fake_has_context(int device);
+
+/// How often something has waited for a whole device, or for an event in the way that spins.
 int64_t fake_accelerator_waits();
 /// All the pinned memory that has ever been allocated.
 int64_t fake_pinned_bytes();

@@ -95,7 +95,8 @@ void take_seed(const c10::FunctionSchema& schema, Values& arguments) {
   if (!place || !arguments[*place].isNone()) return;
   at::Generator standard = at::detail::getDefaultCPUGenerator();
   const std::lock_guard lock(standard.mutex());
-  arguments[*place] = at::detail::createCPUGenerator(standard.get<at::CPUGeneratorImpl>()->random64());
+  arguments[*place] =
+      at::detail::createCPUGenerator(standard.get<at::CPUGeneratorImpl>()->random64());
 }
 
 void run_later(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -107,7 +108,12 @@ void run_later(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
               "only a CPU has ", schema.name());
   Values arguments = torch::jit::pop(*stack, schema.arguments().size());
   const c10::Device device = device_among(arguments);
+  use_context(device.index());
   take_seed(schema, arguments);
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (!schema.is_mutable({c10::SchemaArgType::input, i})) continue;
+    for (const at::Tensor& written : tensors_in({arguments[i]})) written.storage().mutable_data();
+  }
   const Rehearsal rehearsal = rehearse(op, arguments);
 
   const std::vector<at::Tensor> given = tensors_in(arguments);

@@ -88,6 +88,8 @@ at::Tensor& set_storage(at::Tensor& self, at::Storage storage, int64_t offset,
 /// after, and before, the work of the current streams of both.
 at::Tensor& copy(at::Tensor& self, const at::Tensor& source, bool non_blocking) {
   if (self.numel() == 0) return self;
+  throw_if_faulted();
+  self.storage().mutable_data();  // as a kernel does that is about to write
   Queue& queue = Queue::of(current_stream(source.is_cpu() ? self.device() : source.device()));
   Queue& other = self.is_cpu() ? queue : Queue::of(current_stream(self.device()));
   queue.push_wait(other.end());

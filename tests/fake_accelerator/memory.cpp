@@ -32,6 +32,7 @@ class DeviceMemory final : public c10::DeviceAllocator {
   c10::DataPtr allocate(size_t size) override {
     const c10::Stream stream = current_stream(kType);
     if (size == 0) return {nullptr, stream.device()};
+    use_context(stream.device_index());
     Block* block = reuse(Queue::of(stream), size);
     if (block == nullptr) block = new Block{poisoned(size), size, &Queue::of(stream)};
     return {block->data, block, give_back, stream.device()};
@@ -88,6 +89,7 @@ class DeviceMemory final : public c10::DeviceAllocator {
     auto* block = static_cast<Block*>(context);
     DeviceMemory& memory = instance();
     const MutexLock lock(memory.mutex_);
+    if (!block->users.empty()) throw_if_faulted();  // where CUDA's records events
     for (Queue* user : std::exchange(block->users, {})) block->last_uses.push_back(user->end());
     memory.free_[{block->allocating_queue, block->size}].push_back(block);
   }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <thread>
 #include <utility>
 
@@ -14,7 +15,24 @@ constexpr auto kDelay = std::chrono::milliseconds(250);
 
 thread_local std::array<c10::StreamId, kDevices> current_streams{};
 
+std::atomic<const std::string*> fault = nullptr;
+std::array<std::atomic<bool>, kDevices> contexts{};
+
 }  // namespace
+
+void throw_if_faulted() {
+  const std::string* error = fault;
+  TORCH_CHECK(error == nullptr, "a kernel failed: ", *error);
+}
+
+void use_context(c10::DeviceIndex device) {
+  contexts.at(device) = true;
+  throw_if_faulted();
+}
+
+bool has_context(c10::DeviceIndex device) {
+  return contexts.at(device);
+}
 
 Queue& Queue::of(c10::Stream stream) {
   static auto& queues = *new std::array<std::array<Queue, kStreams>, kDevices>();
@@ -46,10 +64,18 @@ bool Queue::has_reached(uint64_t count) {
   return finished_ >= count;
 }
 
+bool Queue::poll(uint64_t count) {
+  const MutexLock lock(mutex_);
+  if (finished_ >= count) return true;
+  awaited_ = std::max(awaited_, count);
+  changed_.notify_all();
+  return false;
+}
+
 void Queue::wait_for(uint64_t count) {
   MutexLock lock(mutex_);
   hurry(count, lock);
-  TORCH_CHECK(error_.empty(), "a kernel failed: ", std::exchange(error_, {}));
+  throw_if_faulted();
 }
 
 void Queue::hurry(uint64_t count, MutexLock& lock) {
@@ -71,14 +97,12 @@ void Queue::run() {
       return awaited_ > finished_;
     });
     lock.unlock();
-    std::string error;
     try {
       std::exchange(kernel.run, nullptr)();
     } catch (const std::exception& thrown) {
-      error = thrown.what();
+      if (fault == nullptr) fault = new std::string(thrown.what());
     }
     lock.lock();
-    if (error_.empty()) error_ = std::move(error);
     ++finished_;
     changed_.notify_all();
   }

@@ -40,7 +40,9 @@ class Queue {
   Position end();
 
   bool has_reached(uint64_t count);
-  /// Throws if a kernel has failed since the last time.
+  /// As `has_reached`, for somebody who asks until it has.
+  bool poll(uint64_t count);
+  /// Throws once any kernel has failed.
   void wait_for(uint64_t count);
 
  private:
@@ -58,8 +60,14 @@ class Queue {
   uint64_t pushed_ GUARDED_BY(mutex_) = 0;
   uint64_t finished_ GUARDED_BY(mutex_) = 0;
   uint64_t awaited_ GUARDED_BY(mutex_) = 0;
-  std::string error_ GUARDED_BY(mutex_);
 };
+
+/// A kernel's failure is sticky: from then on, every call of the driver throws.
+void throw_if_faulted();
+
+/// Comes before each call of the driver that needs a context, which it makes.
+void use_context(c10::DeviceIndex device);
+bool has_context(c10::DeviceIndex device);
 
 /// This thread's.
 c10::Stream current_stream(c10::Device device);

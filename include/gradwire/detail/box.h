@@ -37,6 +37,8 @@ class GRADWIRE_API Box {
     }
   }
 
+  bool holds(const std::type_info& type) const { return *type_ == type; }
+
   /// These throw Error where the type does not allow it.
   Value encode() const;
 

@@ -26,6 +26,18 @@ Adapters choose_adapters(const std::string& host) {
   return adapters;
 }
 
+/// The major and the minor version.
+std::pair<unsigned, unsigned> version_of(const Library& ucx) {
+  std::pair<unsigned, unsigned> version;
+  unsigned release = 0;
+  ucx.ucp_get_version(&version.first, &version.second, &release);
+  return version;
+}
+
+/// Older ones serve one GPU, and only on a thread that has its CUDA context.
+constexpr std::pair kFirstWithCuda{1U, 19U};
+constexpr std::pair kFirstWithIpcLimit{1U, 22U};
+
 Config configure(const Library& ucx, const LogCapture& log, const Adapters& adapters) {
   ucp_config_t* read = nullptr;
   log.check(ucx.ucp_config_read(nullptr, nullptr, &read));
@@ -48,6 +60,12 @@ Config configure(const Library& ucx, const LogCapture& log, const Adapters& adap
     for (const char* name : {"CONN_NB", "TCP_CONN_NB"})
       ucx.ucp_config_modify(config.get(), name, "y");
   }
+  // While a peer has a segment of torch's allocator mapped, freeing it returns no memory.
+  if (version_of(ucx) >= kFirstWithIpcLimit) {
+    if (unset("CUDA_IPC_CACHE_MAX_SIZE")) set("CUDA_IPC_CACHE_MAX_SIZE", "256M");
+  } else if (version_of(ucx) >= kFirstWithCuda) {
+    if (unset("CUDA_IPC_CACHE")) set("CUDA_IPC_CACHE", "n");
+  }
   return config;
 }
 
@@ -59,12 +77,7 @@ std::optional<ucs_memory_type_t> find_gpu_memory(const Library& ucx, const LogCa
   const auto has = [&](ucs_memory_type_t type) {
     return (attributes.memory_types >> type & 1U) != 0;
   };
-  unsigned major = 0;
-  unsigned minor = 0;
-  unsigned release = 0;
-  ucx.ucp_get_version(&major, &minor, &release);
-  // Older ones serve one GPU, and only on a thread that has its CUDA context.
-  if (has(UCS_MEMORY_TYPE_CUDA) && (major > 1 || minor >= 19)) return UCS_MEMORY_TYPE_CUDA;
+  if (has(UCS_MEMORY_TYPE_CUDA) && version_of(ucx) >= kFirstWithCuda) return UCS_MEMORY_TYPE_CUDA;
   if (has(UCS_MEMORY_TYPE_ROCM)) return UCS_MEMORY_TYPE_ROCM;
   return std::nullopt;
 }
@@ -106,6 +119,7 @@ std::vector<std::string> UcpContext::warnings_in(const LogCapture& log) {
   std::vector<std::string> lines = log.lines();
   std::erase_if(lines, [](const std::string& line) {
     return line.find("CONN_NB") != std::string::npos ||
+           line.find("CUDA_IPC_CACHE") != std::string::npos ||
            line.find("MM_ERROR_HANDLING") != std::string::npos;
   });
   return lines;

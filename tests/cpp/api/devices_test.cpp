@@ -1,17 +1,17 @@
 #include <ATen/TensorOperators.h>
 
 #include "runtime/runtime.h"
-#include "support/fake_accelerator.h"
+#include "support/accelerator.h"
 #include "support/team.h"
 
 namespace gradwire::test {
 namespace {
 
-class Devices : public FakeAcceleratorTest {
+class Devices : public AcceleratorTest {
  protected:
-  static Options mapped() {
+  Options mapped() const {
     Options options;
-    options.set_device_map("b", {{"fake:0", "fake:1"}});
+    options.set_device_map("b", {{first.str(), second.str()}});
     return options;
   }
 
@@ -36,6 +36,7 @@ TEST_F(Devices, CallsReferencesAndGradientsTakeTheMap) {
 }
 
 TEST_F(Devices, OneWithoutAMapIsRefused) {
+  if (first == second) GTEST_SKIP() << "needs two devices";
   EXPECT_THROW(team[0].call<at::Tensor>("b", "square", values.to(second)), Error);
 }
 
@@ -46,7 +47,7 @@ TEST_F(Devices, AResultIsKeptForEachStreamThatGetsIt) {
     const auto future = team[0].call_async<at::Tensor>("b", "square", late(values));
     future.get();
     const c10::StreamGuard guard(reader);
-    fake_hold(0);
+    hold();
     doubled = future.get() * 2;
   }
   const auto later = team[0].call<at::Tensor>("b", "square", late(values + 1));

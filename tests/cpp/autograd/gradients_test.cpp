@@ -2,12 +2,12 @@
 
 #include <c10/core/GradMode.h>
 
-#include "support/fake_accelerator.h"
+#include "support/accelerator.h"
 
 namespace gradwire::test {
 namespace {
 
-class GradientsOnStreams : public FakeAcceleratorTest {
+class GradientsOnStreams : public AcceleratorTest {
  protected:
   /// Finished, in memory that belongs to `stream`.
   at::Tensor made_on(c10::Stream stream, const at::Tensor& expected) const {
@@ -45,7 +45,7 @@ TEST_F(GradientsOnStreams, AnAdditionComesAfterEarlierChanges) {
 TEST_F(GradientsOnStreams, ATotalIsKeptForItsReader) {
   gradients.replace(leaf, made_on(maker, values));
   const c10::StreamGuard guard(user);
-  fake_hold(0);
+  hold();
   const at::Tensor doubled = gradients.of(leaf) * 2;
   gradients.replace(leaf, {});
   made_on(maker, -values);
@@ -56,7 +56,7 @@ TEST_F(GradientsOnStreams, ATotalIsKeptForItsReader) {
 TEST_F(GradientsOnStreams, WhatIsAddedIsKeptUntilItHasBeen) {
   gradients.replace(leaf, values.to(first));
   const c10::StreamGuard guard(user);
-  fake_hold(0);
+  hold();
   gradients.add(leaf, made_on(maker, values));
   made_on(maker, -values);
   fake_release();
@@ -68,7 +68,7 @@ TEST_F(GradientsOnStreams, ATotalIsKeptUntilAnAdditionHasEnded) {
   const at::Tensor more = values.to(first);
   gradients.replace(leaf, made_on(maker, values));
   const c10::StreamGuard guard(user);
-  fake_hold(0);
+  hold();
   gradients.add(leaf, more);
   gradients.replace(leaf, {});
   const at::Tensor unrelated = made_on(maker, -values);

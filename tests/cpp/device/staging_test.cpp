@@ -4,12 +4,12 @@
 
 #include "device/copier.h"
 #include "device/devices.h"
-#include "support/fake_accelerator.h"
+#include "support/accelerator.h"
 
 namespace gradwire::test {
 namespace {
 
-class Staging : public FakeAcceleratorTest {
+class Staging : public AcceleratorTest {
  protected:
   at::Tensor place(Blob blob, c10::Device device) const {
     return place_on_device(std::move(blob), device, at::kFloat, values.sizes(), values.strides());
@@ -29,6 +29,7 @@ TEST_F(Staging, FetchesTheNextPieceWhileOneIsBeingSent) {
 }
 
 TEST_F(Staging, ASnapshotIsFinishedAndStaysAsItWas) {
+  if (!is_simulated()) GTEST_SKIP() << "the host cannot read a real device's memory";
   const at::Tensor tensor = values.to(first);
   const Blob snapshot = DeviceSource(tensor, tensor.nbytes(), kHostMemory).snapshot();
   EXPECT_EQ(tensor.zero_().sum().item<float>(), 0);
@@ -37,6 +38,7 @@ TEST_F(Staging, ASnapshotIsFinishedAndStaysAsItWas) {
 }
 
 TEST_F(Staging, ALinkMayWriteStraightIntoFreshDeviceMemory) {
+  if (!is_simulated()) GTEST_SKIP() << "the host cannot write a real device's memory";
   const c10::Stream uploads = Copier::of(second).uploads;
   {
     const c10::StreamGuard a_users_stream_too(uploads);
@@ -52,6 +54,7 @@ TEST_F(Staging, ALinkMayWriteStraightIntoFreshDeviceMemory) {
 }
 
 TEST_F(Staging, RefusesBytesThatAreOnAnotherDevice) {
+  if (first == second) GTEST_SKIP() << "needs two devices";
   EXPECT_THROW(place(allocate_on_device(id_of(first), values.nbytes()), second), ProtocolError);
 }
 

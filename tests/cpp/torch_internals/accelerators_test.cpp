@@ -1,11 +1,11 @@
 #include "torch_internals/accelerators.h"
 
-#include "support/fake_accelerator.h"
+#include "support/accelerator.h"
 
 namespace gradwire::test {
 namespace {
 
-using TorchAccelerators = FakeAcceleratorTest;
+using TorchAccelerators = AcceleratorTest;
 
 TEST_F(TorchAccelerators, AnAcceleratorWithATensorIsInUse) {
   EXPECT_TRUE(late(values).cpu().equal(values));

@@ -136,7 +136,9 @@ def test_seeded_dropout_repeats_and_checkpoints_replay_it(run):
     def driver(workers):
         expected = train(workers)
         assert expected[0][0] != step(*make(workers))
-        assert_close(train(workers, run=functools.partial(checkpoint, use_reentrant=False)), expected)
+        assert_close(
+            train(workers, run=functools.partial(checkpoint, use_reentrant=False)), expected
+        )
 
     run_on(LAYOUTS["two"], driver)
 
@@ -169,7 +171,8 @@ def test_nobody_waits_for_a_device_until_a_value_is_wanted():
             optimizer.step()
             return loss
 
-        learn().item()
+        for _ in range(2):  # the first use of each shape waits for its owner
+            learn().item()
         rpc.rpc_sync("w1", devices.hold, (FIRST,))
         losses = [learn() for _ in range(2)]
         rpc.rpc_sync("w1", devices.release)

@@ -173,17 +173,38 @@ def test_pinned_memory_is_small_and_reused():
 
 @simulated_only
 @job()
-def test_a_failed_kernel_fails_its_call_and_no_other():
-    tensor = VALUES.to(FIRST)
+def test_a_fault_of_the_callers_kernel_fails_its_calls_with_device_tensors():
+    tensor = rpc.rpc_sync("w1", echo, (VALUES.to(FIRST),))
     devices.fake_library().fake_hold(0)
     devices.fake_library().fake_fail(0)
     future = rpc.rpc_async("w1", echo, ((tensor, rpc.RRef(1)),))
     devices.release()
     with pytest.raises(RuntimeError, match="could not be sent.*illegal instruction"):
         future.wait()
+    with pytest.raises(RuntimeError, match="illegal instruction"):
+        rpc.rpc_sync("w1", echo, (tensor,))
+    del tensor
+    assert_is(rpc.rpc_sync("w1", echo, (VALUES,)), VALUES)
+
+
+@simulated_only
+@job()
+def test_a_callee_outlives_a_fault_and_answers_with_the_devices_error():
+    tensor = VALUES.to(FIRST)
+    earlier = rpc.remote("w1", echo, (tensor,))
+    rpc.rpc_sync("w1", keep, (earlier.to_here(),))
     with pytest.raises(RuntimeError, match="On worker 'w1'.*illegal instruction"):
         rpc.rpc_sync("w1", fail_on_device, (tensor,))
-    assert_is(rpc.rpc_sync("w1", echo, (tensor,)), VALUES)
+    for use in (earlier.to_here, lambda: rpc.rpc_sync("w1", echo, (tensor,))):
+        with pytest.raises(RuntimeError, match="illegal instruction") as raised:
+            use()
+        assert not isinstance(raised.value, WorkerLost)
+    rpc.rpc_sync("w1", drop_kept)
+    assert_is(rpc.rpc_sync("w1", echo, (VALUES,)), VALUES)
+
+
+def drop_kept():
+    kept.clear()
 
 
 @simulated_only
@@ -223,6 +244,57 @@ def fetch(reference):
 def fail_on_device(tensor):
     devices.fake_library().fake_fail(tensor.device.index)
     return tensor
+
+
+def own_and_block_the_stream():
+    """As a worker that enters a collective, before the last kernel of the value has run."""
+    kept.append(make())
+    reference = rpc.RRef({"values": [kept[-1]]})
+    devices.hold(SECOND)
+    return reference
+
+
+def stream_is_blocked():
+    return not torch.accelerator.current_stream(SECOND).query()
+
+
+@devices.sees_writes
+@job()
+def test_a_value_waits_only_for_the_work_that_made_it():
+    reference = rpc.rpc_sync("w1", own_and_block_the_stream)
+    assert_is(reference.to_here()["values"][0], VALUES)
+    assert_is(rpc.rpc_sync("w1", last_kept), VALUES)
+    assert rpc.rpc_sync("w1", stream_is_blocked)
+    rpc.rpc_sync("w1", devices.release)
+
+
+def last_kept():
+    return kept[-1]
+
+
+def write_to_kept(how):
+    with torch.no_grad():
+        eval(how, {"x": kept[-1], "torch": torch})
+
+
+@pytest.mark.parametrize("how", ["x.mul_(2)", "x.data.mul_(2)", "torch._foreach_mul_([x[:]], 2)"])
+@job()
+def test_a_fetch_waits_for_a_later_write_through_any_alias(how):
+    reference = rpc.rpc_sync("w1", own_and_block_the_stream)
+    rpc.rpc_sync("w1", write_to_kept, (how,))
+    fetched = rpc.rpc_async("w0", fetch, (reference,))
+    rpc.rpc_sync("w1", devices.release)
+    assert_is(fetched.wait()["values"][0], VALUES * 2)
+
+
+def still_being_filled():
+    return late(VALUES).to("cpu", non_blocking=True)
+
+
+@job()
+def test_a_pinned_tensor_is_sent_once_its_stream_has_filled_it():
+    assert_is(rpc.rpc_sync("w1", echo, (still_being_filled(),)), VALUES)
+    assert_is(rpc.rpc_sync("w1", still_being_filled), VALUES)
 
 
 def read_on_another_stream(tensor):

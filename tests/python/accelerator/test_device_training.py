@@ -263,6 +263,30 @@ def test_a_failed_kernel_fails_the_pass(gradient):
             gradient(context, loss, x)
 
 
+class AskingSGD(torch.optim.SGD):
+    """As Adam does on CUDA, to learn whether a graph is being captured."""
+
+    def step(self):
+        torch.accelerator.current_stream().query()
+        super().step()
+
+
+def devices_in_use():
+    return [bool(devices.fake_library().fake_has_context(index) & 1) for index in range(2)]
+
+
+@simulated_only
+@job()
+def test_training_makes_no_context_on_another_device():
+    weight = rpc.remote("w1", torch.nn.Parameter, (VALUES.to(FIRST),))
+    optimizer = DistributedOptimizer(AskingSGD, [weight], lr=1.0)
+    with autograd.context() as context:
+        autograd.backward(context, [weight.to_here().sum()])
+        optimizer.step(context)
+    assert_is(weight.to_here(), VALUES - 1)
+    assert rpc.rpc_sync("w1", devices_in_use) == [False, True]
+
+
 def value_on_host(reference):
     return reference.local_value().detach().cpu()
 

@@ -8,6 +8,7 @@ import ctypes
 import functools
 import os
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,8 +27,15 @@ SECOND = f"{TYPE}:{min(COUNT - 1, 1)}"
 ABSENT = f"{TYPE}:{COUNT}"
 SWAP = {FIRST: SECOND, SECOND: FIRST}
 
+_STORAGE = "c10/core/StorageImpl.h"
+
 needs_two = pytest.mark.skipif(COUNT < 2, reason="needs two devices")
 simulated_only = pytest.mark.skipif(not SIMULATED, reason="a real device cannot be told to do this")
+sees_writes = pytest.mark.skipif(
+    "set_materializer"
+    not in Path(torch.__file__).with_name("include").joinpath(_STORAGE).read_text(),
+    reason="this torch cannot tell whether a storage has been written",
+)
 
 # Of a GPU's clock.
 _CYCLES_PER_SECOND = 2 * 10**9

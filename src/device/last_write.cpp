@@ -1,0 +1,74 @@
+#include "device/last_write.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "torch_internals/dense_tensors.h"
+#include "torch_internals/storages.h"
+
+namespace gradwire {
+namespace {
+
+struct Marks {
+  Mutex mutex;
+  /// Each storage that has had our hook since its mark was made.
+  std::unordered_map<c10::StorageImpl*, std::weak_ptr<const LastWrite>> by_storage
+      GUARDED_BY(mutex);
+};
+
+Marks& marks() {
+  static auto& all = *new Marks();  // storages outlive statics
+  return all;
+}
+
+void forget_mark(c10::StorageImpl* storage) {
+  Marks& all = marks();
+  const MutexLock lock(all.mutex);
+  all.by_storage.erase(storage);
+}
+
+}  // namespace
+
+LastWrite::LastWrite(const c10::Storage& storage)
+    : storage_(storage.getWeakStorageImpl()), address_(storage_impl_of(storage)) {
+  const c10::Stream own = current_stream(storage.device());
+  const c10::Stream standard = default_stream(storage.device());
+  events_.emplace_back(own);
+  if (own != standard) events_.emplace_back(standard);
+}
+
+LastWrite::~LastWrite() {
+  Marks& all = marks();
+  const MutexLock lock(all.mutex);
+  const auto found = all.by_storage.find(address_);
+  if (found != all.by_storage.end() && found->second.expired()) all.by_storage.erase(found);
+}
+
+std::shared_ptr<const LastWrite> LastWrite::mark(const at::Tensor& tensor) {
+  if (!is_on_accelerator(tensor) || !tensor.has_storage() || has_python_dispatch(tensor) ||
+      is_capturing(current_stream(tensor.device()))) {
+    return nullptr;
+  }
+  if (auto earlier = of(tensor.storage())) return earlier;
+  c10::StorageImpl& storage = *storage_impl_of(tensor.storage());
+  auto made = std::make_shared<const LastWrite>(tensor.storage());
+  Marks& all = marks();
+  const MutexLock lock(all.mutex);
+  if (!set_write_hook(storage, forget_mark)) return nullptr;
+  all.by_storage[&storage] = made;
+  return made;
+}
+
+std::shared_ptr<const LastWrite> LastWrite::of(const c10::Storage& storage) {
+  Marks& all = marks();
+  const MutexLock lock(all.mutex);
+  const auto found = all.by_storage.find(storage_impl_of(storage));
+  const bool holds = found != all.by_storage.end() && has_write_hook(*found->first);
+  return holds ? found->second.lock() : nullptr;
+}
+
+bool LastWrite::has_ended() const {
+  return std::ranges::all_of(events_, &StreamEvent::has_passed);
+}
+
+}  // namespace gradwire
