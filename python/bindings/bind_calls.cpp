@@ -62,6 +62,7 @@ std::shared_ptr<Completion> call_async(Runtime& runtime, py::handle to, py::hand
   Profiled profiled{ProfilerRange::Verb::kAsync};
   std::shared_ptr<Call> call = start(runtime, to, function, args, kwargs, timeout, profiled);
   silence_if_logging(*call);
+  runtime.env().scheduler.note_unawaited_call();
   return Completion::of(runtime.shared_from_this(), future, std::move(call));
 }
 

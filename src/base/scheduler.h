@@ -45,6 +45,10 @@ class Scheduler {
   /// Throws what Embedder::check_interrupt throws, and Error if jobs starve for want of threads.
   virtual bool wait(Event& event, TimePoint deadline) = 0;
 
+  /// The calling thread has made a call that it does not wait for. If it makes many in a row, it
+  /// reads the replies here, so that the I/O thread is not woken for each.
+  virtual void note_unawaited_call() {}
+
   /// Whether the calling thread is running a posted job.
   virtual bool is_pool_thread() = 0;
 };

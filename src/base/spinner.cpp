@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <thread>
+#include <utility>
 
 namespace gradwire {
 namespace {
@@ -61,10 +62,12 @@ Spinner::Spin::~Spin() {
 
 bool Spinner::Spin::step() {
   if (!admitted_) return false;
-  // A poll that finds something may take as long as thousands that do not.
-  if (spinner_.poller_.poll()) return Clock::now() - start_ <= limit_;
+  // A poll that finds something may take as long as thousands that do not. If the next does too,
+  // another thread may be reading a long transfer, and need this core.
+  const bool found_before = std::exchange(has_found_, spinner_.poller_.poll());
+  if (has_found_ && !found_before) return Clock::now() - start_ <= limit_;
   relax();
-  if (++steps_ % kStepsPerYield != 0) return true;
+  if (!has_found_ && ++steps_ % kStepsPerYield != 0) return true;
 
   const TimePoint before = Clock::now();
   if (before - start_ > limit_) return false;

@@ -70,6 +70,7 @@ class Spinner {
     Duration limit_;
     Duration yielded_{};
     bool admitted_ = false;
+    bool has_found_ = false;
     uint32_t steps_ = 0;
   };
 

@@ -3,6 +3,7 @@
 #include <optional>
 #include <vector>
 
+#include "base/burst_poller.h"
 #include "base/parameter_lock.h"
 #include "base/text.h"
 #include "base/thread_pool.h"
@@ -73,12 +74,14 @@ class RealPlatform final : public Platform, private Scheduler {
   void post_call(uint32_t depth, Job&& job, Refusal&& refuse) override {
     pool_.post(Lane::kHandler, std::move(job), depth, std::move(refuse));
   }
+  void note_unawaited_call() override { burst_.note_call(); }
   bool is_pool_thread() override { return pool_.is_pool_thread(); }
 
   SocketNetwork network_;
   std::optional<ucx::UcxNetwork> ucx_;
   Spinner spinner_;
   ThreadPool pool_;
+  BurstPoller burst_{network_, *this};
 };
 
 }  // namespace

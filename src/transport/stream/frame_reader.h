@@ -35,6 +35,7 @@ class FrameReader {
   /// reached `stop_at`. Throws ProtocolError, ClosedByPeer and what the stream throws.
   std::optional<Frame> next(Stream& stream, uint64_t stop_at);
 
+  bool awaits_chunks() const { return !gaps_.empty(); }
   uint64_t bytes_read() const { return bytes_read_; }
 
   /// A record that the link must send, about a shared block that one end could not map.

@@ -1,6 +1,7 @@
 #include "transport/stream/stream_link.h"
 
 #include <cstring>
+#include <thread>
 
 #include "base/limits.h"
 #include "transport/stream/linger.h"
@@ -16,6 +17,7 @@ constexpr size_t kSmallestChunked = 128 * limits::kKiB;
 // How much one thread does for one link before it turns to its own work or to other links.
 constexpr size_t kReadBudget = 2 * limits::kMiB;
 constexpr int kChunkBudget = 4;
+constexpr Duration kLongestPause = std::chrono::microseconds(150);
 
 }  // namespace
 
@@ -208,6 +210,7 @@ void StreamLink::read_some(uint64_t stop_at) {
         while (auto frame = reader_->next(*source, stop_at))
           owner_.deliver(*this, std::move(*frame));
       }
+      if (!ended && !source->rings_doorbell()) follow_transfer(*source, stop_at);
       for (const FrameReader::Resend& due : reader_->take_resends()) resend(*source, due);
       if (write_failed_ && reader_->bytes_read() >= stop_at) ended = false;
     } catch (const ClosedByPeer& error) {
@@ -225,6 +228,22 @@ void StreamLink::read_some(uint64_t stop_at) {
     self->detach();
     self->owner_.remove(*self, self->close_reason());
   });
+}
+
+/// A reader that slept between the writes of a large blob would cost their writer a wake-up each.
+void StreamLink::follow_transfer(Stream& source, uint64_t stop_at) {
+  for (TimePoint last = Clock::now();
+       reader_->awaits_chunks() && reader_->bytes_read() < stop_at;) {
+    const uint64_t before = reader_->bytes_read();
+    while (auto frame = reader_->next(source, stop_at)) owner_.deliver(*this, std::move(*frame));
+    if (reader_->bytes_read() != before) {
+      last = Clock::now();
+    } else if (Clock::now() - last > kLongestPause) {
+      return;
+    } else {
+      std::this_thread::yield();
+    }
+  }
 }
 
 /// Asks for the bytes of a shared block that this end could not map, or streams those of one that

@@ -72,6 +72,7 @@ class StreamLink final : public Link, public std::enable_shared_from_this<Stream
   FrameWriter::Progress write_some() REQUIRES(write_mutex_);
   void await_room();
   void read_some(uint64_t stop_at);
+  void follow_transfer(Stream& source, uint64_t stop_at);
   void resend(Stream& stream, const FrameReader::Resend& due);
   void watch_readable();
   bool note_close(std::string reason);

@@ -100,7 +100,15 @@ void ResumableStream::note_received(size_t count) {
   const size_t interval = window_ / kReportsPerWindow;
   if (received < std::max(next_report_, reported_ + interval)) return;
   next_report_ = received + interval;
-  callbacks_.writable();
+  if (!send_acknowledgement()) callbacks_.writable();
+}
+
+/// Spares the I/O thread a wake-up, where no writer is at work.
+bool ResumableStream::send_acknowledgement() {
+  const std::unique_lock lock(write_mutex_, std::try_to_lock);
+  if (!lock) return false;
+  write_mutex_.assume_held();
+  return sent_ == written_ && send();
 }
 
 size_t ResumableStream::write(std::string_view first, std::string_view second) {

@@ -64,6 +64,7 @@ class ResumableStream final : public Stream {
   void note_start(uint64_t position) REQUIRES(read_mutex_);
   void note_acknowledged(uint64_t position);
   void note_received(size_t count) REQUIRES(read_mutex_);
+  bool send_acknowledgement();
 
   bool has_room() REQUIRES(write_mutex_);
   void append_segment(std::string_view first, std::string_view second) REQUIRES(write_mutex_);
