@@ -24,6 +24,7 @@ InstructionQueue::Number InstructionQueue::add(ArrivedInstruction instruction, b
     for (Number other = first_; other < number; ++other) {
       if (!header.item || entries_[other - first_].instruction.header.item == header.item) {
         require(number, other);
+        if (header.item && find(other) != nullptr) promote(other, &Entry::is_due);
       }
     }
   }
@@ -88,7 +89,9 @@ InstructionQueue::Entry* InstructionQueue::find(Number number) {
 
 InstructionQueue::Rank InstructionQueue::rank_of(Number number) {
   const Entry& entry = entries_[number - first_];
-  return {!entry.is_awaited, entry.instruction.header.item, number};
+  const InstructionHeader& header = entry.instruction.header;
+  const bool is_send = header.opcode == Opcode::kSend || header.opcode == Opcode::kRead;
+  return {!is_send, !entry.is_awaited && !entry.is_due, header.item, !entry.is_awaited, number};
 }
 
 void InstructionQueue::require(Number dependent, Number prerequisite) {
@@ -123,15 +126,20 @@ InstructionQueue::Number InstructionQueue::creator_of_storage(StorageId storage)
   return creator != creators_.end() ? creator->second : 0;
 }
 
+void InstructionQueue::promote(Number number, bool Entry::*flag) {
+  Entry& entry = entries_[number - first_];
+  const bool is_ready = entry.unmet == 0 && ready_.erase(rank_of(number)) != 0;
+  entry.*flag = true;
+  if (is_ready) ready_.insert(rank_of(number));
+}
+
 void InstructionQueue::mark_awaited(Number goal) {
   for (std::vector<Number> open{goal}; !open.empty();) {
     const Number number = open.back();
     open.pop_back();
     Entry* entry = find(number);
     if (entry == nullptr || entry->is_awaited) continue;
-    const bool is_ready = entry->unmet == 0 && ready_.erase(rank_of(number)) != 0;
-    entry->is_awaited = true;
-    if (is_ready) ready_.insert(rank_of(number));
+    promote(number, &Entry::is_awaited);
     open.insert(open.end(), entry->prerequisites.begin(), entry->prerequisites.end());
   }
 }

@@ -28,8 +28,9 @@ struct ArrivedInstruction {
 ///
 /// Instructions outside a pipeline run in order of arrival, and so do those of one item, unless
 /// they may overtake. Otherwise an instruction waits only for earlier ones that use its storages.
-/// Among those that are ready, it first runs what another worker or the driver waits for, and then
-/// the oldest item's. That gives a 1F1B schedule whose bubbles are filled with weight gradients.
+/// Among those that are ready, it first runs sends, then what another worker or the driver waits
+/// for, and then the oldest item's. That gives a 1F1B schedule whose bubbles are filled with weight
+/// gradients.
 class InstructionQueue {
  public:
   /// Identifies an instruction in the queue. They count from 1.
@@ -51,6 +52,8 @@ class InstructionQueue {
   struct Entry {
     ArrivedInstruction instruction;
     bool is_awaited = false;
+    /// A new item waits for the end of this one's, so it runs once the awaited ones of that have.
+    bool is_due = false;
     bool is_finished = false;
     size_t unmet = 0;
     c10::SmallVector<Number, 4> prerequisites = {};
@@ -63,7 +66,7 @@ class InstructionQueue {
     c10::SmallVector<Number, 4> readers = {};
   };
   /// The lowest runs first.
-  using Rank = std::tuple<bool, ItemId, Number>;
+  using Rank = std::tuple<bool, bool, ItemId, bool, Number>;
 
   /// Null if it has finished.
   Entry* find(Number number);
@@ -71,6 +74,7 @@ class InstructionQueue {
   void require(Number dependent, Number prerequisite);
   void require_users(Number number, const StorageUse& use);
   Number creator_of_storage(StorageId storage) const;
+  void promote(Number number, bool Entry::*flag);
   void mark_awaited(Number goal);
 
   /// From the oldest that has not finished, whose number is `first_`.

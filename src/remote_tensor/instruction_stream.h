@@ -26,6 +26,8 @@ class InstructionStream {
 
   TensorClient& client;
   const PeerId owner;
+  /// Whether the owner has said that it draws on an accelerator, and so needs only a seed.
+  std::atomic<bool> takes_seeds = false;
 
   const std::string& owner_name() const;
   /// Keeps the stream, and so its worker, in memory.

@@ -66,14 +66,15 @@ void call_with_seed(const OperatorTraits& op, Stack& stack, uint64_t seed, c10::
   }
 }
 
-/// An accelerator has another kind of generator, which gets a seed from the driver's.
+/// An accelerator has another kind of generator, which gets a seed from the driver's. An empty
+/// state in the reply tells the driver to take that seed, and from now on to send only seeds.
 at::Tensor call_with_state(const OperatorTraits& op, Stack& stack, const at::Tensor& state,
                            c10::Device device) {
   if (device.is_cpu()) return call_with_generator(op, stack, state);
   at::Generator generator = at::make_generator<at::CPUGeneratorImpl>();
   generator.set_state(state);
   call_with_seed(op, stack, generator.get<at::CPUGeneratorImpl>()->random64(), device);
-  return generator.get_state();
+  return state.narrow(0, 0, 0);
 }
 
 struct WrittenOperand {

@@ -134,8 +134,26 @@ at::Generator generator_of(const OperatorTraits& op, const Stack& arguments) {
   return item != nullptr ? item->generator() : at::globalContext().defaultGenerator(at::kCPU);
 }
 
-/// An item has a generator of its own in any case, so its draws need not be waited for.
-std::optional<uint64_t> seed_of_draw(const OperatorTraits& op, const Stack& arguments) {
+/// Keeps other threads from the default generator while its state is with an owner.
+std::unique_lock<decltype(TensorClient::generator_mutex)> lock_for_draw(TensorClient& client) {
+  std::unique_lock lock(client.generator_mutex, std::defer_lock);
+  if (PipelineItem::current() == nullptr) lock.lock();
+  return lock;
+}
+
+uint64_t take_seed(at::Generator generator) {
+  const std::lock_guard lock(generator.mutex());
+  return at::check_generator<at::CPUGeneratorImpl>(generator)->random64();
+}
+
+/// An item or an accelerator draws other numbers than one process in any case, so its draws need
+/// not be waited for.
+std::optional<uint64_t> seed_of_draw(InstructionStream& owner, const OperatorTraits& op,
+                                     const Stack& arguments) {
+  if (owner.takes_seeds) {
+    const auto one_draw = lock_for_draw(owner.client);
+    return take_seed(generator_of(op, arguments));
+  }
   PipelineItem* item = PipelineItem::current();
   if (item == nullptr || generator_of(op, arguments) != item->generator()) return std::nullopt;
   return item->seed_for_draw();
@@ -158,14 +176,18 @@ Payload request_results(InstructionStream& owner, Instruction instruction) {
 /// The generator's state goes with the operator and comes back, so the draws are those of one
 /// process.
 Payload request_draw(InstructionStream& owner, Instruction instruction, at::Generator generator) {
-  std::unique_lock one_draw(owner.client.generator_mutex, std::defer_lock);
-  if (PipelineItem::current() == nullptr) one_draw.lock();
+  const auto one_draw = lock_for_draw(owner.client);
   {
     const std::lock_guard lock(generator.mutex());
     instruction.attached.push_back(generator.get_state());
   }
   Payload reply = request_results(owner, std::move(instruction));
   if (reply.tensors.empty()) throw ProtocolError("a draw without its generator's state");
+  if (reply.tensors.back().numel() == 0) {
+    owner.takes_seeds = true;
+    take_seed(generator);
+    return reply;
+  }
   const std::lock_guard lock(generator.mutex());
   generator.set_state(reply.tensors.back());
   return reply;
@@ -199,7 +221,7 @@ Stack run_on_owner(InstructionStream& owner, const OperatorTraits& op, const Sta
   const Operands operands = operands_of(op, arguments);
   const KernelSettings settings = KernelSettings::current();
   const std::optional<uint64_t> seed =
-      op.draws(arguments) ? seed_of_draw(op, arguments) : std::nullopt;
+      op.draws(arguments) ? seed_of_draw(owner, op, arguments) : std::nullopt;
   const bool draws = op.draws(arguments) && !seed;
   const bool is_predictable = !draws && has_predictable_results(op, arguments, operands);
   std::string signature = is_predictable ? signature_of(op, arguments, settings) : std::string();

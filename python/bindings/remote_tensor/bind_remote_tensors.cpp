@@ -6,12 +6,15 @@
 #include "../errors.h"
 #include "../torch_internals/torch_dispatch.h"
 #include "../values.h"
+#include "os/heap.h"
 #include "remote_tensor/copies.h"
 #include "remote_tensor/dispatch.h"
 #include "remote_tensor/ivalue_codec.h"
 #include "remote_tensor/mirror.h"
 #include "remote_tensor/tensor_spec.h"
+#include "torch_internals/dense_tensors.h"
 #include "torch_internals/dispatcher.h"
+#include "torch_internals/python_key.h"
 
 namespace gradwire::python {
 namespace {
@@ -22,15 +25,53 @@ void mark_if_remote(const at::Tensor& tensor) {
   if (RemoteStorage::of(tensor) != nullptr) make_instance_of(remote_tensor_class, tensor);
 }
 
+/// torch's errors keep their classes, such as IndexError. Needs the GIL.
+[[noreturn]] void rethrow_for_python() {
+  std::rethrow_exception(to_exception_ptr(to_exception(std::current_exception())));
+}
+
+/// A Shortcut.
+bool dispatch_natively(const void* traits, Stack& stack) {
+  bool has_other_subclass = false;
+  for (const c10::IValue& argument : stack) {
+    for_each_tensor_in(argument, [&](const at::Tensor& tensor) {
+      has_other_subclass |= has_python_dispatch(tensor) && RemoteStorage::of(tensor) == nullptr;
+    });
+  }
+  if (has_other_subclass) return false;
+  try {
+    std::optional<WithoutGil> released;
+    if (PyGILState_Check() != 0) released.emplace();
+    dispatch_remote(*static_cast<const OperatorTraits*>(traits), stack);
+  } catch (const std::exception&) {
+    const WithGil gil;
+    rethrow_for_python();
+  }
+  std::optional<WithGil> gil;
+  for (const c10::IValue& result : stack) {
+    for_each_tensor_in(result, [&](const at::Tensor& tensor) {
+      if (has_python_dispatch(tensor)) return;
+      if (!gil) gil.emplace();
+      mark_if_remote(tensor);
+    });
+  }
+  return true;
+}
+
 const OperatorTraits& traits_of(py::handle overload) {
   // Guarded by the GIL. It holds its keys, so that their addresses stay theirs.
   static auto& known = *new std::unordered_map<PyObject*, OperatorTraits>;
   if (const auto found = known.find(overload.ptr()); found != known.end()) return found->second;
-  OperatorTraits traits(operator_of(overload));
-  return known.emplace(overload.inc_ref().ptr(), std::move(traits)).first->second;
+  OperatorTraits fresh(operator_of(overload));
+  const OperatorTraits& op =
+      known.emplace(overload.inc_ref().ptr(), std::move(fresh)).first->second;
+  if (op.kind != OperatorTraits::Kind::kComposite && op.kind != OperatorTraits::Kind::kSet) {
+    add_shortcut(op.handle, dispatch_natively, &op);
+  }
+  return op;
 }
 
-/// RemoteTensor's `__torch_dispatch__`.
+/// RemoteTensor's `__torch_dispatch__`, for an operator's first call and beside other subclasses.
 py::object dispatch(py::handle /*cls*/, py::handle overload, const py::tuple& types,
                     py::handle args, py::handle kwargs) {
   // Another subclass goes first, and comes back here with the tensors inside it.
@@ -46,8 +87,8 @@ py::object dispatch(py::handle /*cls*/, py::handle overload, const py::tuple& ty
     }
     for (const c10::IValue& result : stack) for_each_tensor_in(result, mark_if_remote);
     return from_stack(std::move(stack));
-  } catch (const std::exception&) {  // torch's errors keep their classes, such as IndexError
-    std::rethrow_exception(to_exception_ptr(to_exception(std::current_exception())));
+  } catch (const std::exception&) {
+    rethrow_for_python();
   }
 }
 
@@ -172,6 +213,8 @@ void bind_remote_tensors(py::module_& module, WorkerClass& worker) {
       .def("keep_gradient_on_owner",
            [](py::handle leaf) { set_gradient_hook(to_tensor(leaf), move_to_owner_of); });
   const py::call_guard<WithoutGil> without_gil;
+  module.def("keep_freed_memory", keep_freed_memory)
+      .def("release_freed_memory", release_freed_memory, without_gil);
   worker.def("copy_storage_to", copy_storage_to)
       .def("set_tensor_device",
            [](Runtime& self, const std::string& name) { self.tensor_server.set_device(name); })

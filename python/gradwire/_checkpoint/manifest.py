@@ -1,4 +1,4 @@
-"""What gradwire adds to the index of a checkpoint. docs/reference/checkpoints.md has the format."""
+"""What gradwire adds to the index of a checkpoint. See docs/reference/checkpoint-format.md."""
 
 import dataclasses
 from pathlib import Path

@@ -33,7 +33,7 @@ def set_state(holder: Any, state: Any) -> None:
 
 
 def take_apart(state: object) -> tuple[Any, list[torch.Tensor]]:
-    """The outline of `state`, which is a copy with a placeholder for each tensor, and the tensors."""
+    """The outline of `state`, a copy with a placeholder for each tensor, and the tensors."""
     tensors: list[torch.Tensor] = []
     placeholder = torch.empty(0, device="meta")
 

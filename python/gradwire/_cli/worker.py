@@ -9,6 +9,7 @@ from gradwire.rpc._options import Options
 def work(address: str, device: str | None, options: dict[str, object]) -> int:
     """Returns the exit status."""
     try:
+        resources.dedicate_memory()
         resources.choose_device(device)
         if clusters.serve(address, Options(**options)):  # type: ignore[arg-type]
             return 0

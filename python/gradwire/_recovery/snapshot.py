@@ -148,7 +148,7 @@ class Snapshot:
         return _SavedView(self._storages[key], layout)
 
     def _check_room(self, free: dict[str, int], in_copies: int) -> None:
-        """The state is there three times with its snapshot, of which one worker alone takes none."""
+        """With its snapshot the state is there three times. One worker alone takes none."""
         size = sum(each.size for each in self._storages.values())
         room = sum(free.values()) + sum(
             it.size for it in self._storages.values() if it.home in free

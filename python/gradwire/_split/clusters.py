@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from types import TracebackType
+from typing import Any
 
 import torch
 import tqdm.auto
@@ -123,6 +124,7 @@ class cluster:
             for name in [each for each in os.environ if each.startswith(_RANK_VARIABLES)]:
                 del os.environ[name]
             return [name for name, rank in worker().members() if rank != 0]
+        resources.dedicate_memory()
         resources.choose_device(local_rank=_local_rank())
         join("worker{rank}", None, None, self._options)
         shutdown()
@@ -197,7 +199,8 @@ def options_for(address: str, options: Options) -> Options:
     host, _, port = str(address).rpartition(":")
     if not host or not port.isdecimal() or "/" in host or "?" in host:
         raise ValueError(f"the address must be HOST:PORT, as in 'node1:29500', not {address!r}")
-    return Options(**vars(options) | {"init_method": f"tcp://{address}?private=1"})
+    fields: dict[str, Any] = vars(options) | {"init_method": f"tcp://{address}?private=1"}
+    return Options(**fields)
 
 
 def _local_rank() -> int:

@@ -51,7 +51,7 @@ class Materializer:
 
     def run(self, owners: Mapping[Storage, str]) -> None:
         """The model changes only once every tensor has been read."""
-        loaded = {}
+        loaded: dict[Storage, torch.Tensor] = {}
         repeats = []
         files = collections.defaultdict[Path, dict[str, torch.Tensor]](dict)
         for storage, sources in self._sources.items():
@@ -144,7 +144,7 @@ def _attributes(model: Module) -> Iterator[tuple[str, torch.Tensor]]:
 def _without_parameters(model: Any) -> Module:
     """Builds a Hugging Face model again, with each parameter on the meta device from the start."""
 
-    def to_meta(_module: Module, _name: str, parameter: Parameter) -> Parameter:
+    def to_meta(_module: Module, _name: str, parameter: Parameter) -> Any:
         return parameter if parameter.is_meta else Parameter(parameter.to("meta"), False)
 
     with (

@@ -21,6 +21,9 @@ from gradwire._worker import WorkerInfo, worker
 M = TypeVar("M", bound=Module)
 Worker = str | int | WorkerInfo
 
+# The allocator keeps what is freed between other blocks, unless it is told to give that back.
+_RELEASE_BYTES = 64 << 20
+
 
 def split(
     model: M,
@@ -65,10 +68,15 @@ def split(
         chosen = partition.balance(model, storages, capacities, seconds)
 
     moves = {storage: to for storage, to in chosen.items() if storage.owner != to}
+    freed = 0
     with progress_bar("Splitting", sum(storage.size for storage in moves)) as progress:
         for storage, to in moves.items():
             _move(storage, to)
             progress.update(storage.size)
+            if (freed := freed + storage.size) > _RELEASE_BYTES:
+                native.release_freed_memory()
+                freed = 0
+    native.release_freed_memory()
     note_split(model)
     return model
 
@@ -133,6 +141,7 @@ def _move(storage: Storage, to: str) -> None:
         make_remote(tensor, remote, isinstance(tensor, Parameter))
     for tensor in tensors:
         gradient = tensor.grad if tensor.is_leaf else None
-        if gradient is not None and obstacle_to_moving(gradient) is None:
-            if native.describe_storage(gradient)[2] == 1:  # else it is a view of another's memory
-                make_remote(gradient, worker().copy_storage_to(gradient, to, None, True), False)
+        if gradient is None or obstacle_to_moving(gradient):
+            continue
+        if native.describe_storage(gradient)[2] == 1:  # else it is a view of another's memory
+            make_remote(gradient, worker().copy_storage_to(gradient, to, None, True), False)

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -108,7 +108,7 @@ class _Window(Generic[T, R]):
 
         def run() -> None:
             variables, settings, scope = modes
-            call = (self._native.run, index, self._call, item)
+            call: tuple[Any, ...] = (self._native.run, index, self._call, item)
             try:
                 outcome.set_result(variables.run(scope.run, settings.run, *call))
             except BaseException as error:

@@ -18,7 +18,7 @@ _PASSES = 3
 
 
 def measure(model: Module, storages: Iterable[Storage], sample: object) -> dict[Storage, float]:
-    """Seconds, by the parameter that was used last. Leaves the model and the generator unchanged."""
+    """Seconds, by the parameter that was used last. The model and the generator do not change."""
     by_tensor = {
         id(tensor): storage
         for storage in storages

@@ -5,13 +5,18 @@ import contextlib
 import dataclasses
 import importlib
 import socket
+import threading
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
 
 from gradwire import _worker
+from gradwire._extension import native
 from gradwire._worker import worker
+
+_IDLE_SECONDS = 10.0
 
 # Sockets whose names tell the other workers on this host which devices are taken.
 _claims: list[socket.socket] = []
@@ -50,7 +55,22 @@ def choose_device(name: str | None = None, local_rank: int | None = None) -> Non
     _worker.tensor_device = "cpu" if device.type == "cpu" else f"{device.type}:{device.index or 0}"
 
 
+def dedicate_memory() -> None:
+    """For a process that only serves a driver. It keeps freed memory until it has been idle."""
+
+    def release_when_idle() -> None:
+        while True:
+            before = time.process_time()
+            time.sleep(_IDLE_SECONDS)
+            if time.process_time() - before < _IDLE_SECONDS / 100:
+                native.release_freed_memory()
+
+    native.keep_freed_memory()
+    threading.Thread(target=release_when_idle, name="gradwire memory", daemon=True).start()
+
+
 def local_resources() -> Resources:
+    native.release_freed_memory()
     device = _worker.tensor_device
     if device == "cpu":
         free, pool = min([(_available_bytes(), ""), *_room_in_cgroups()])

@@ -7,6 +7,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import EllipsisType
 from typing import Any
 
 import safetensors
@@ -15,14 +16,13 @@ import torch
 import tqdm.auto
 
 from gradwire._extension import native
-from gradwire._torch.remote_tensor import local_copy
 from gradwire._worker import worker
 
 # Tensors by their names in a file.
 Tensors = Mapping[str, torch.Tensor]
 
 # No process maps or holds more of a file at once, unless one row of a tensor is larger.
-_PIECE_BYTES = 8 << 20
+_PIECE_BYTES = 4 << 20
 _SAMPLE_BYTES = 4096
 # The key in a file's metadata for the id of the checkpoint that it belongs to.
 CHECKPOINT_ID = "gradwire_checkpoint"
@@ -64,12 +64,16 @@ def write_files(files: Mapping[Path, Tensors], checkpoint: str, title: str) -> N
     """Each file's tensors have one owner. Its folder must be new, so that no other has its name."""
     one_at_a_time = concurrent.futures.ThreadPoolExecutor(1)  # the driver holds only one shard
 
+    def write_here(*arguments: Any) -> None:
+        _write(*arguments)
+        native.release_freed_memory()
+
     def write(owner: str | None, path: Path, tensors: Tensors) -> None:
         arguments = ([each.detach() for each in tensors.values()], list(tensors), str(path))
         if owner and worker().call(owner, _can_write_in, (str(path.parent),), None, 0):
             torch.ops.gradwire.write_shard(*arguments, checkpoint)
         else:
-            one_at_a_time.submit(_write, *arguments, checkpoint).result()
+            one_at_a_time.submit(write_here, *arguments, checkpoint).result()
 
     with one_at_a_time:
         _on_each_owner(files, write, title)
@@ -118,14 +122,16 @@ def _open(path: Path | str) -> Any:
     return safetensors.safe_open(os.fspath(path), "pt")
 
 
-def _row_ranges(tensor: torch.Tensor) -> Iterator[slice]:
+def _row_ranges(tensor: torch.Tensor) -> Iterator[slice | EllipsisType]:
+    if tensor.dim() == 0:
+        return iter([...])
     count = max(1, _PIECE_BYTES // max(1, math.prod(tensor.shape[1:]) * tensor.element_size()))
     return (slice(start, min(start + count, len(tensor))) for start in range(0, len(tensor), count))
 
 
 def _read(into: Sequence[torch.Tensor], names: Sequence[str], path: str) -> None:
     for name, tensor in zip(names, into, strict=True):
-        for rows in _row_ranges(tensor) if tensor.dim() > 0 else [...]:
+        for rows in _row_ranges(tensor):
             with _open(path) as file:  # closing it unmaps the pages that were read
                 values = file.get_slice(name)[rows] if tensor.dim() else file.get_tensor(name)
                 tensor[rows].copy_(values)
@@ -138,7 +144,10 @@ def _write(tensors: Sequence[torch.Tensor], names: Sequence[str], path: str, id_
         is_whole = not native.owner_of(tensor) and tensor.is_cpu and tensor.is_contiguous()
         if is_whole and native.describe_storage(tensor)[1] == tensor.nbytes:
             return tensor
-        return local_copy(tensor)
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        for rows in _row_ranges(tensor):
+            copy[rows].copy_(tensor[rows])
+        return copy
 
     contents = dict(zip(names, map(plain, tensors), strict=True))
     try:

@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 
-from gradwire._split.resources import choose_device
+from gradwire._split.resources import choose_device, dedicate_memory
 from gradwire.rpc._membership import join, shutdown
 from gradwire.rpc._options import Options
 
@@ -13,6 +13,7 @@ def serve(
     name: str, rank: int, size: int, url: str, key: str, ready: int, device: str | None
 ) -> None:
     """Serves until the driver leaves. `ready` is a pipe on which the driver waits for a byte."""
+    dedicate_memory()
     threading.Thread(target=_exit_with_driver, daemon=True).start()
     choose_device(device, local_rank=rank - 1)
     with open(ready, "wb") as pipe:

@@ -23,7 +23,8 @@ _JOIN_TIMEOUT = 60.0
 _EXIT_TIMEOUT = 10.0
 # Finds modules where the driver does. The settings come by the pipe, since they hold the key.
 _PROGRAM = (
-    "import json, sys; settings = json.loads(sys.stdin.readline()); sys.path[:] = settings.pop('path');"
+    "import json, sys; settings = json.loads(sys.stdin.readline());"
+    "sys.path[:] = settings.pop('path');"
     "from gradwire._split.spawned_worker import serve; serve(**settings)"
 )
 

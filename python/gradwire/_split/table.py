@@ -17,7 +17,7 @@ class Placement:
     __module__ = "gradwire"
 
     modules: dict[str, str | None]
-    """The largest modules that lie on one worker, and the tensors outside them. `split` takes it."""
+    """The largest modules that lie on one worker, and the other tensors. `split` takes it."""
     module_bytes: dict[str, int]
     """A tied tensor counts for the first module that has it."""
 

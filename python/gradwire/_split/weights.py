@@ -58,7 +58,7 @@ def file_in(folder: Path, name: str) -> Path:
 
 
 def weights_in(folder: Path) -> dict[str, Weight]:
-    """By name. Checks that all files are whole. As in `from_pretrained`, a single file comes first."""
+    """Checks that all files are whole. As in `from_pretrained`, a single file comes first."""
     if (single := folder / SINGLE_FILE).is_file():
         return {name: Weight(single, name, it) for name, it in describe_file(single)[0].items()}
     if not (folder / INDEX).is_file():

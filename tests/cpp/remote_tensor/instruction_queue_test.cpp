@@ -49,8 +49,27 @@ TEST_F(Scheduling, WeightGradientsWaitForWhatAnotherStageNeeds) {
   add(3, kOlder, {{11, false}}, Opcode::kSend, kMayOvertake);
   add(4, kNewer);
   add(5, kNewer, {}, Opcode::kSend);
+  EXPECT_EQ(run(), Names({2, 3, 4, 5, 1}));
+}
+
+TEST_F(Scheduling, WeightGradientsThatHoldANewItemBackWaitOnlyForTheirOwn) {
+  add(1, kOlder, {{10, true}}, Opcode::kRunOperator, kMayOvertake);
+  add(2, kOlder, {{11, true}}, Opcode::kRunOperator, kMayOvertake);
+  add(3, kOlder, {{11, false}}, Opcode::kSend, kMayOvertake);
+  add(4, kNewer);
+  add(5, kNewer, {}, Opcode::kSend);
   add(6, kOlder, {}, Opcode::kSynchronize);
-  EXPECT_EQ(run(), Names({2, 3, 4, 5, 1, 6}));
+  EXPECT_EQ(run(), Names({2, 3, 1, 6, 4, 5}));
+}
+
+TEST_F(Scheduling, AFinishedResultLeavesBeforeAnOlderItemGoesOn) {
+  const auto receive = add(1, kOlder, {}, Opcode::kReceive);
+  add(2, kOlder, {}, Opcode::kSend);
+  add(3, kNewer);
+  add(4, kNewer, {}, Opcode::kSend);
+  EXPECT_EQ(run(1), Names({3}));
+  queue.release(receive);
+  EXPECT_EQ(run(), Names({4, 1, 2}));
 }
 
 TEST_F(Scheduling, AStorageIsFreedAfterItsLastUser) {
@@ -73,7 +92,8 @@ TEST_F(Scheduling, UsesOfAStorageKeepTheirOrderUnlessBothOnlyRead) {
   const auto run_some = [&](size_t most) { std::ranges::copy(run(most), back_inserter(order)); };
   for (uint32_t name = 0; name < 2000; ++name) {
     const ItemId item = random() % 6 == 0 ? ItemId() : ItemId{1, (name / 50) + (random() % 4)};
-    const Opcode opcode = std::array{Opcode::kRunOperator, Opcode::kSend, Opcode::kReceive}[random() % 3];
+    const Opcode opcode =
+        std::array{Opcode::kRunOperator, Opcode::kSend, Opcode::kReceive}[random() % 3];
     uses.push_back({random() % 20, random() % 3 == 0});
     const auto number = add(name, item, {uses.back()}, opcode, item ? random() % 4 : 0);
     if (opcode == Opcode::kReceive) held.push_back(number);

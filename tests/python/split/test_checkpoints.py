@@ -57,7 +57,9 @@ def hide_files():
 
 
 @pytest.mark.parametrize("shared", [True, False])
-@pytest.mark.parametrize(("saved_on", "loaded_on"), [(OWNERS, ["w2"]), (OWNERS, None), (None, OWNERS)])
+@pytest.mark.parametrize(
+    ("saved_on", "loaded_on"), [(OWNERS, ["w2"]), (OWNERS, None), (None, OWNERS)]
+)
 @job(workers=3)
 def test_training_resumes_on_any_workers(tmp_path, saved_on, loaded_on, shared):
     if not shared:
@@ -221,7 +223,11 @@ def tensors_of(model):
 
 @pytest.mark.parametrize(
     ("kind", "dtype", "shared"),
-    [("llama", torch.float32, True), ("gemma2", torch.bfloat16, False), ("gpt2", torch.float32, True)],
+    [
+        ("llama", torch.float32, True),
+        ("gemma2", torch.bfloat16, False),
+        ("gpt2", torch.float32, True),
+    ],
 )
 @job(workers=3)
 def test_a_meta_model_comes_out_as_from_pretrained_gives_it(tmp_path, kind, dtype, shared):

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import os
 import signal
 import threading
@@ -363,6 +364,18 @@ def test_bad_arguments_raise_at_once_and_no_job_is_needed():
     ]:
         with pytest.raises(error):
             gradwire.pipeline(*arguments, **options)
+
+
+@job(workers=3)
+def test_a_trace_shows_each_items_two_phases_on_each_owner(tmp_path):
+    model = gradwire.split(blocks(), OWNERS)
+    with gradwire.trace(tmp_path / "trace.json"), gradwire.utilization():
+        list(gradwire.pipeline(functools.partial(learn, model), batches(3)))
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    slices = {(each["pid"], each["name"]) for each in events if each.get("cat") == "pipeline"}
+    names = [f"{phase} {item}" for phase in ("forward", "backward") for item in range(3)]
+    owners = {pid for pid, _ in slices}
+    assert len(owners) == 2 and slices == set(itertools.product(owners, names))
 
 
 class Repeating(Block):

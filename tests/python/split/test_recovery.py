@@ -85,7 +85,7 @@ def at_operators(numbers, action):
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("GRADWIRE_TEST_KILLS", 8))))
 def test_kills_at_random_operators_change_no_bit(seed):
-    """They fall into passes, steps and snapshots. The second follows within the first's recovery."""
+    """They fall into passes, steps and snapshots. The second comes in the first's recovery."""
     chance = random.Random(seed)
     victims = chance.choice([[1], [2], [4], [1, 3], [4, 2]])
 

@@ -93,3 +93,24 @@ def test_trainer_and_save_pretrained(tmp_path):
         return loss, torch.from_numpy(predictions), loaded.state_dict()
 
     assert_same(llama, scenario)
+
+
+@job(workers=3)
+def test_a_pipeline_generates_and_learns_as_the_loop_does():
+    outcomes = []
+    for run in (map, gradwire.pipeline):
+        torch.manual_seed(0)
+        model = llama() if run is map else gradwire.split(llama(), ["w1", "w2"])
+        prompts = [torch.randint(3, WORDS, (1, 2 + each)) for each in range(5)]
+
+        def generate(prompt, model=model):
+            return model.generate(prompt, max_new_tokens=4, pad_token_id=0).tolist()
+
+        def learn(tokens, model=model):
+            (loss := model(tokens, labels=tokens).loss).backward()
+            return loss.item()
+
+        model.eval()
+        results = [*run(generate, prompts), *run(learn, prompts)]
+        outcomes.append([results, [each.grad.tolist() for each in model.parameters()]])
+    assert outcomes[1] == outcomes[0]

@@ -40,7 +40,7 @@ def launch(count: int, command: Sequence[str]) -> int:
             signal.signal(number, relay if number in RELAYED else _interrupt)
     with tempfile.TemporaryDirectory(prefix="gradwire-") as events:
         shared = _variables(count, store.port) | {FOLDER_VARIABLE: events}
-        ending = signal.SIGTERM
+        ending: int = signal.SIGTERM
         try:
             for rank in range(count):
                 own = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))
@@ -54,7 +54,7 @@ def launch(count: int, command: Sequence[str]) -> int:
 
 
 def _variables(count: int, port: int) -> dict[str, str]:
-    defaults = {"GLOO_SOCKET_IFNAME": "lo"} | ({"OMP_NUM_THREADS": "1"} if count > 1 else {})
+    variables = {"GLOO_SOCKET_IFNAME": "lo"} | ({"OMP_NUM_THREADS": "1"} if count > 1 else {})
     sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(count))
     torchrun = {
         "MASTER_ADDR": _LOOPBACK,
@@ -67,7 +67,7 @@ def _variables(count: int, port: int) -> dict[str, str]:
         "TORCHELASTIC_RUN_ID": str(uuid.uuid4()),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
     }
-    return defaults | dict(os.environ) | sizes | torchrun
+    return variables | dict(os.environ) | sizes | torchrun
 
 
 def _await(ranks: Sequence["subprocess.Popen[bytes]"], events: Path) -> int:
