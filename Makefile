@@ -9,12 +9,12 @@ define pass_as_text
 override $(1) := $$(value $(1))
 export $(1)
 endef
-$(foreach name,PYTHON VENV BUILD DIST JOBS TEXT WHAT ARGS FUZZ_SECONDS SINCE,$(eval $(call pass_as_text,$(name))))
+$(foreach name,PYTHON VENV BUILD DIST JOBS TEXT WHAT ARGS FUZZ_SECONDS SINCE KIT_PYTHON KIT_TORCH,$(eval $(call pass_as_text,$(name))))
 
 VENV_PYTHON := "$$VENV/bin/python"
 
 .NOTPARALLEL:
-.PHONY: help setup build package dist demo sanitize fuzz bench lint format
+.PHONY: help setup build package dist gpu-kit demo sanitize fuzz bench lint format
 .PHONY: test test-packages test-models test-gpu test-installs test-torches
 
 help:
@@ -31,10 +31,12 @@ help:
 	@echo '              run all tests on the oldest and newest torch; WHAT=conda-2.10 picks one'
 	@echo 'make sanitize run the C++ tests under TSan, then under ASan and UBSan'
 	@echo 'make fuzz     fuzz each group of decoders for FUZZ_SECONDS=600; WHAT=name picks one'
-	@echo 'make bench    compare with torch.distributed.rpc; ARGS=--help lists the options'
-	@echo '              and WHAT=name runs another of benchmarks/'
+	@echo 'make bench    time calls, a split model and a pipeline; WHAT=name runs one of'
+	@echo '              benchmarks/, and ARGS=--help lists its options'
 	@echo 'make build    build everything; `make package` builds only the Python package'
 	@echo 'make dist     build a wheel and an sdist'
+	@echo 'make gpu-kit  build a folder that runs what test-gpu runs, offline, with only'
+	@echo '              KIT_PYTHON=3.12 and KIT_TORCH=2.11 installed'
 	@echo 'make lint     check the layers, and run clang-format, clang-tidy, ruff and mypy; SINCE=commit'
 	@echo '              limits clang-tidy to what has changed since then'
 	@echo 'make format   rewrite the sources in the project style'
@@ -57,6 +59,9 @@ package: setup
 dist: setup
 	@scripts/dist.sh
 
+gpu-kit: setup
+	@scripts/gpu_kit.sh "$$KIT_PYTHON" "$$KIT_TORCH"
+
 demo: package
 	@$(VENV_PYTHON) -m gradwire demo $${TEXT:+"--text=$$TEXT"}
 
@@ -71,8 +76,11 @@ test-models: package
 	GRADWIRE_TEST_MODELS=all $(VENV_PYTHON) -m pytest tests/python/split/test_split_model_types.py -n 2
 
 test-gpu: package
+	@scripts/build.sh --target accelerator_tests
+	GRADWIRE_TEST_DEVICE=cuda "$$BUILD/tests/cpp/accelerator_tests"
 	GRADWIRE_TEST_DEVICE=cuda $(VENV_PYTHON) -m pytest tests/python/accelerator
 	@WHAT=accelerator scripts/bench.sh
+	@WHAT=device_split scripts/bench.sh
 
 test-installs: dist
 	@scripts/test_installs.sh $${WHAT:+"$$WHAT"}

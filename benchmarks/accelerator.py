@@ -81,21 +81,31 @@ def find_devices() -> list[str]:
     return [f"{accelerator.type}:{index}" for index in (0, min(1, count - 1))]
 
 
+def add_devices(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--devices", nargs=2, metavar="DEVICE", help="default: the first two, or one"
+    )
+
+
+def chosen_devices(args: argparse.Namespace) -> list[str]:
+    devices: list[str] = args.devices or run_alone(Setting("gradwire"), find_devices)
+    if not devices:
+        sys.exit("error: this machine has no accelerator")
+    return devices
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--devices", nargs=2, metavar=("CALLER", "CALLEE"), help="default: the first two, or one"
-    )
+    add_devices(parser)
     add_rounds(parser, default=3)
     add_transport(parser)
     add_no_encrypt(parser)
     args = parser.parse_args()
-    devices = args.devices or run_alone(Setting("gradwire"), find_devices)
-    if not devices:
-        sys.exit("error: this machine has no accelerator")
-    here, there = devices
+    here, there = chosen_devices(args)
 
-    names = backends()
+    names = (
+        backends() if here.startswith(("cpu", "cuda")) else ["gradwire"]
+    )  # torch's has no others
     rounds: dict[str, dict[str, list[list[float]]]] = defaultdict(lambda: defaultdict(list))
     for order in alternating(names, args.rounds):
         for backend in order:

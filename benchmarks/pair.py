@@ -18,6 +18,7 @@ from typing import Any, Literal, TypeVar, cast
 import torch
 
 from gradwire._cli.local_job import launch
+from gradwire._split.resources import choose_device
 from gradwire.rpc._membership import free_loopback_url
 
 T = TypeVar("T")
@@ -32,6 +33,7 @@ class Setting:
     transport: Transport = "auto"
     encrypt: bool = True
     devices: tuple[str, str] | None = None  # CALLER's, and where it is mapped to on CALLEE.
+    tensor_devices: tuple[str, ...] = ()  # Where each rank keeps its part of a split model.
 
 
 def torch_has_rpc() -> bool:
@@ -55,6 +57,8 @@ def run_group(setting: Setting, size: int, job: Callable[[int], T]) -> list[T]:
         options = _options(setting, url, folder)
         if setting.devices and rank == 0:
             options.set_device_map(CALLEE, dict([setting.devices]))
+        if setting.tensor_devices:
+            choose_device(setting.tensor_devices[rank])
         from gradwire import rpc
 
         rpc.init_rpc(name_of(rank), rank=rank, world_size=size, rpc_backend_options=options)

@@ -54,7 +54,7 @@ _WITH_TORCH = {
 # The first pattern that matches a header says who may include it.
 LIBRARIES = {
     r"torch/csrc/distributed/(rpc|autograd)/": set(),  # gradwire must outlive them
-    r"torch/csrc/distributed/c10d/\w*Store": {"src/cluster/rendezvous"},
+    r"torch/csrc/distributed/c10d/\w*Store|torch/version\.h": {"src/cluster/rendezvous"},
     r"Python\.h|pybind11/|torch/(python|extension)\.h|torch/.*(python|pybind)": {"python/bindings"},
     r"(torch|ATen|c10)/": _WITH_TORCH,
     r"asio": {"src/os"},

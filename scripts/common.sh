@@ -22,6 +22,8 @@ die() {
 
 have() { command -v -- "$1" >/dev/null; }
 
+find_conda() { command -v micromamba || command -v mamba || command -v conda; }
+
 oldest_torch() { sed -E 's/.*>=([0-9.]+),.*/\1/' <<<"$TORCH"; }
 
 # Runs CMake unless the build folder is already set up for this environment. Ninja reruns it when a

@@ -13,8 +13,8 @@ install_pypi() {
 
 install_conda() {
   local conda wanted=("pytorch-cpu$(constraint "$2")")
-  conda=$(command -v micromamba mamba conda | head -n 1) || true
-  [[ -n $conda ]] || die "conda-forge's torch takes micromamba, mamba or conda, and none is here"
+  conda=$(find_conda) ||
+    die "conda-forge's torch takes micromamba, mamba or conda, and none is here"
   # So that one run has the oldest Python too. The others name none, since the solver would take an
   # older torch for the sake of a newer Python.
   [[ $2 != "$(oldest_torch)" ]] ||

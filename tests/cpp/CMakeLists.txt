@@ -22,6 +22,15 @@ precompile_torch(gradwire_tests <gtest/gtest.h>)
 file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/*_target.cpp)
 unity_build(gradwire_tests EXCEPT ${fuzz_sources})
 
+# Those that also run on a real accelerator, for `make test-gpu` and `make gpu-kit`.
+add_executable(accelerator_tests EXCLUDE_FROM_ALL main.cpp support/team.cpp api/devices_test.cpp
+  autograd/gradients_test.cpp device/staging_test.cpp)
+target_include_directories(accelerator_tests PRIVATE .)
+target_link_libraries(accelerator_tests PRIVATE gradwire_core fake_accelerator GTest::gtest)
+target_compile_options(accelerator_tests PRIVATE -O0)
+set_target_properties(accelerator_tests PROPERTIES
+  UNITY_BUILD ${GRADWIRE_UNITY} EXPORT_COMPILE_COMMANDS OFF)
+
 # A few shards, since each process takes a second to load libtorch.
 set(shards 4)
 foreach(shard RANGE 1 ${shards})

@@ -29,10 +29,13 @@ bool has_quota(const std::string& groups, const Files& files) {
 }
 
 TEST(MemoryLimit, IsTheLowestOnTheGroupAndItsAncestors) {
-  EXPECT_EQ(read_from(memory_limit, "0::/a/b", {{"a/memory.max", "700"}, {"a/b/memory.max", "900"}}), 700);
+  EXPECT_EQ(
+      read_from(memory_limit, "0::/a/b", {{"a/memory.max", "700"}, {"a/b/memory.max", "900"}}),
+      700);
   EXPECT_EQ(read_from(memory_limit, "4:memory:/", {{"memory/memory.limit_in_bytes", "500"}}), 500);
   EXPECT_FALSE(read_from(memory_limit, "0::/", {{"memory.max", "max"}}));
-  EXPECT_FALSE(read_from(memory_limit, "4:memory:/", {{"memory/memory.limit_in_bytes", "9223372036854771712"}}));
+  EXPECT_FALSE(read_from(memory_limit, "4:memory:/",
+                         {{"memory/memory.limit_in_bytes", "9223372036854771712"}}));
 }
 
 TEST(CpuQuota, IsFoundOnTheGroupOrAnAncestor) {

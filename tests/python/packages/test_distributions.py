@@ -20,6 +20,8 @@ def dist(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
     settings = {"VENV": sys.prefix, "BUILD": str(BUILD), "DIST": str(folder)}
     settings["CXX"] = configured("CMAKE_CXX_COMPILER")
+    # The build's own, so that nothing is fetched, and ccache has every file.
+    settings["OPENSSL_ROOT_DIR"] = str(folder)
     run(CHECKOUT / "scripts" / "dist.sh", env={**os.environ, **settings})
     return folder
 
