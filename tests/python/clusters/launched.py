@@ -48,7 +48,7 @@ def _end(process):
 
 
 def mpirun_on(host):
-    """Starts two ranks. mpirun listens on every interface, so this leaves the host only loopback."""
+    """Starts two ranks. mpirun listens on every interface, so the host keeps only loopback."""
     host.ip("link delete side0", "link delete eth0")
     options = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"]
     options += ["--mca", "plm", "isolated", "--host", "localhost:2"]

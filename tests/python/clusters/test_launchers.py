@@ -10,7 +10,7 @@ import pytest
 from launched import TORCHRUN, mpirun_on, run_together
 
 import procfs
-from folders import SUPPORT
+from folders import EXAMPLES, SUPPORT
 from fresh_python import python_path
 from gradwire import rpc
 from worker_process import finish_all, shut_down
@@ -79,3 +79,17 @@ def test_two_steps_of_a_slurm_job_share_nodes_and_need_no_setting(make_network, 
     assert {each.host for each in procfs.listeners(narrow[0].pid)} == {"127.0.0.1"}
     shut_down(*wide)
     shut_down(*narrow)
+
+
+def test_the_kubernetes_manifest_fits_its_schema_and_names_its_own_master():
+    import kubernetes_validate
+    import yaml
+
+    service, job = yaml.safe_load_all((EXAMPLES / "launchers/kubernetes.yaml").read_text())
+    for resource in (service, job):
+        kubernetes_validate.validate(resource, "1.33", strict=True)
+    pod = job["spec"]["template"]["spec"]
+    variables = {each["name"]: each.get("value") for each in pod["containers"][0]["env"]}
+    assert pod["subdomain"] == service["metadata"]["name"]
+    assert variables["MASTER_ADDR"] == f"{job['metadata']['name']}-0.{pod['subdomain']}"
+    assert int(variables["WORLD_SIZE"]) == job["spec"]["completions"] == job["spec"]["parallelism"]

@@ -14,14 +14,14 @@ import sys
 import threading
 import time
 
-import procfs
 import pytest
 import torch
 from namespaces import MASTER, PATH
-from worker_process import await_nothing_held, finish_all, join_all, shut_down
 
 import gradwire
+import procfs
 from gradwire import autograd, rpc
+from worker_process import await_nothing_held, finish_all, join_all, shut_down
 
 SECONDS = float(os.environ.get("GRADWIRE_TEST_RESET_SECONDS", 3))
 SIZES = [0, 1, 300, 5000, 40_000, 300_000, 5_000_000]

@@ -7,15 +7,15 @@ import sys
 
 import pytest
 import torch
-from fresh_python import python, write
 from launched import mpirun_on, run_together
 from torch import nn
-from worker_process import WorkerState, finish_all
 
 import gradwire
+from fresh_python import python, write
 from gradwire import _cli, rpc
 from gradwire._split import clusters
 from jobs import eventually
+from worker_process import WorkerState, finish_all
 
 pytestmark = pytest.mark.usefixtures("optimizers_imported")
 
@@ -127,7 +127,8 @@ SCRIPT = """
     with gradwire.cluster() as workers:
         import accelerate
         assert accelerate.PartialState(cpu=True).num_processes == 1
-        model = gradwire.split(torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in workers)), workers)
+        model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in workers))
+        gradwire.split(model, workers)
         with gradwire.recovery(model) as run:
             if sys.argv[1:]:
                 os.kill(rpc.rpc_sync(workers[0], os.getpid), signal.SIGKILL)
@@ -137,7 +138,9 @@ SCRIPT = """
 
 
 def test_gradwire_run_lets_the_survivors_handle_a_loss(tmp_path):
-    output, errors = python("-m", "gradwire", "run", "--nproc", "3", write(tmp_path, SCRIPT), "kill")
+    output, errors = python(
+        "-m", "gradwire", "run", "--nproc", "3", write(tmp_path, SCRIPT), "kill"
+    )
     assert output == "['worker1', 'worker2'] False\n"
     assert "rank 1 ended with status 137" in errors
 

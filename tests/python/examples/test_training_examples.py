@@ -1,7 +1,6 @@
 """Each example in examples/training trains as the same model does in one process."""
 
 import contextlib
-import copy
 import os
 import sys
 
@@ -79,29 +78,41 @@ def test_fine_tuning_gives_the_weights_and_the_text_of_one_process(tmp_path, cap
 
     torch.manual_seed(0)
     sizes = {"n_layer": 4, "n_embd": 16, "n_head": 2, "n_positions": 64, "vocab_size": 384}
-    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    config = transformers.GPT2Config(**sizes, **no_dropout, bos_token_id=0, eos_token_id=0)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
     transformers.ByT5Tokenizer().save_pretrained(tmp_path / "model")
     (tmp_path / "text").write_text("the numbers of one process, or a clear error. " * 5)
 
-    def fine_tune(folder):
-        torch.manual_seed(0)
+    def fine_tune(folder, *more):
+        torch.manual_seed(len(more))
         paths = {"model": "model", "text": "text", "save": folder}
         words = [f"--{option}={tmp_path / name}" for option, name in paths.items()]
-        finetune.main([*words, "--steps=3", "--length=16"])
+        finetune.main([*words, "--length=16", *more])
 
     def in_one_process(_):
-        gradwire.spawn = contextlib.nullcontext
-        gradwire.split = lambda model, workers: model
-        fine_tune("whole")
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+        transformers.AutoModelForCausalLM.from_config = lambda *_, **__: loaded
+        gradwire.split = lambda model, workers, checkpoint: model
+        gradwire.spawn, gradwire.pipeline = contextlib.nullcontext, map
+        fine_tune("whole", "--steps=4")
+
+    def in_two_runs(_):
+        fine_tune("half", "--steps=2")
+        capfd.readouterr()
+        fine_tune("split", "--steps=2", f"--resume={tmp_path / 'half'}", "--snapshots=1")
 
     run_processes(1, in_one_process)
     expected = capfd.readouterr().out.partition("the numb")[2]
-    run_processes(1, lambda _: fine_tune("split"))
+    run_processes(1, in_two_runs)
     table, _, text = capfd.readouterr().out.partition("the numb")
     assert "worker1" in table and text == expected != ""
-    saved = [(tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "split")]
-    assert saved[0] == saved[1] != (tmp_path / "model/model.safetensors").read_bytes()
+    whole, split, start = (
+        transformers.GPT2LMHeadModel.from_pretrained(tmp_path / name).state_dict()
+        for name in ("whole", "split", "model")
+    )
+    exactly(split, whole)
+    assert not torch.equal(split["lm_head.weight"], start["lm_head.weight"])
 
 
 @job(workers=5)
