@@ -41,7 +41,7 @@ def on_gradwire(case: Case, workers: list[str], in_flight: int | None) -> Run:
 
     def learn(batch: Tensor) -> float:
         loss = nn.functional.mse_loss(model(batch), batch)
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         return loss.item()
 
     def run(steps: int) -> None:
@@ -121,7 +121,7 @@ def main() -> None:
     add_rounds(parser, default=5)
     args = parser.parse_args()
     torch.set_num_threads(1)
-    rows = []
+    rows: list[list[str]] = []
     cases = [case for case in CASES if args.only in case.name]
     for count in sorted({case.stages for case in cases}):
         spawned = gradwire.spawn(count, threads=1, devices=["cpu"] * count)

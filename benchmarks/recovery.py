@@ -37,7 +37,9 @@ def main() -> None:
             for _ in range(STEPS):
                 run(step)
             inside = [end - start for start, end in zip(moments[::2], moments[1::2], strict=True)]
-            between = [start - end for end, start in zip(moments[1::2], moments[2::2], strict=False)]
+            between = [
+                start - end for end, start in zip(moments[1::2], moments[2::2], strict=False)
+            ]
             os.kill(rpc.rpc_sync(workers[1], os.getpid), signal.SIGKILL)
             moments[:] = [time.perf_counter()]
             run(step)

@@ -22,17 +22,25 @@ from split import MODEL
 from table import duration, print_table
 
 ADDRESS, MICRO_BATCHES, TOKENS, GENERATED = "127.0.0.1:29500", 4, 32, 16
+# From the driver through both workers, back to the first for the tied head, and to the driver. A
+# step's gradient goes round the workers once more.
+TOKEN_TRIPS, STEP_TRIPS = 4, 6
 
 
 def busiest_link_bytes(since: dict[tuple[str, str], int]) -> int:
     """Of one direction. Updates `since`."""
-    now = {(it.name, link.peer): link.bytes_sent for it in gradwire.status().workers for link in it.links}
+    now = {
+        (it.name, link.peer): link.bytes_sent
+        for it in gradwire.status().workers
+        for link in it.links
+    }
     most = max(count - since.get(link, 0) for link, count in now.items())
     since.update(now)
     return most
 
 
-def workloads(model: Any) -> dict[str, tuple[Callable[[], object], int]]:
+def workloads(model: Any) -> dict[str, tuple[Callable[[], object], int, float]]:
+    """Each with its number of units, and the one-way trips that no schedule can spare a unit."""
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
     batches = torch.randint(1000, (MICRO_BATCHES, 1, TOKENS))
 
@@ -56,9 +64,9 @@ def workloads(model: Any) -> dict[str, tuple[Callable[[], object], int]]:
         list(gradwire.pipeline(generate, batches[:count, :, :4]))
 
     return {
-        f"Step of {MICRO_BATCHES} × {TOKENS} tokens": (step, 1),
-        "Token of one prompt": (lambda: generate_all(1), GENERATED),
-        "Token of three prompts": (lambda: generate_all(3), 3 * GENERATED),
+        f"Step of {MICRO_BATCHES} × {TOKENS} tokens": (step, 1, STEP_TRIPS),
+        "Token of one prompt": (lambda: generate_all(1), GENERATED, TOKEN_TRIPS),
+        "Token of three prompts": (lambda: generate_all(3), 3 * GENERATED, TOKEN_TRIPS / 3),
     }
 
 
@@ -82,7 +90,7 @@ def main() -> None:
         with gradwire.cluster(ADDRESS, 2, options=rpc.Options(transport="tcp")) as workers:
             sent: dict[tuple[str, str], int] = {}
             gradwire.split(model, workers, checkpoint=args.model)
-            for name, (action, units) in workloads(model).items():
+            for name, (action, units, trips) in workloads(model).items():
                 times = []
                 for _ in range(5):
                     with gradwire.utilization():
@@ -93,11 +101,14 @@ def main() -> None:
                     times.append((time.perf_counter() - start) / units)
                 size = busiest_link_bytes(sent) / units
                 median = duration(statistics.median(times[2:]))
-                rows.append([name, median, f"{size / 1e3:,.0f} kB", duration(size / rate)])
+                limits = (size / rate, trips * args.milliseconds / 2000)
+                rows.append([name, median, f"{size / 1e3:,.0f} kB", *map(duration, limits)])
         for process in processes:
             process.wait()
     print(f"{args.megabits:g} Mbit/s, {args.milliseconds:g} ms")
-    print_table(["Work", "Takes", "On the busiest link", "Those bytes take"], rows)
+    print_table(
+        ["Work", "Takes", "On the busiest link", "Those bytes take", "The trips take"], rows
+    )
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ def act_as_another_host() -> None:
     def missing(path: object) -> None:
         raise FileNotFoundError(path)
 
-    os.access = lambda *_: False  # type: ignore[assignment]
+    os.access = lambda *_: False
     shard_files._open = missing
 
 
@@ -60,7 +60,9 @@ def measure(folder: Path, shared: bool) -> list[list[str]]:
             action()
             seconds, driver = time.perf_counter() - start, megabytes("VmHWM") - baseline
             shares = gradwire.placement(model).worker_bytes
-            peaks = {name: rpc.rpc_sync(name, megabytes, ("VmHWM",)) - empty[name] for name in workers}
+            peaks = {
+                name: rpc.rpc_sync(name, megabytes, ("VmHWM",)) - empty[name] for name in workers
+            }
             worst = max(peaks[name] * 1e6 / shares[name] for name in workers)
             files = "Shared" if shared else "Driver's only"
             rows.append([title, files, duration(seconds), f"{driver:.0f} MB", f"{worst:.2f}×"])

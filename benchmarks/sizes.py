@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from flags import add_rounds
+from gradwire._extension import native
 from pair import Setting, backends, run_alone, run_pair
 from raw_socket import raw_echo
 from table import duration, print_table
@@ -64,9 +65,9 @@ def run_rounds(count: int) -> Results:
 
 def print_results(results: Results) -> None:
     ratios = {
+        "TLS: speed-up over torch": (TORCH_TCP, TLS, "{:.1f}×"),
         "TCP: speed-up over torch": (TORCH_TCP, TCP, "{:.1f}×"),
         "TCP: share of a raw socket's speed": (RAW, TCP, "{:.0%}"),
-        "Time with encryption": (TLS, TCP, "{:.2f}×"),
     }
     print("Median (p99) of an echo.")
     print_table(
@@ -81,6 +82,11 @@ def print_results(results: Results) -> None:
         if above in results:
             pairs = zip(results[above], results[below], strict=True)
             rows.append([title, *(form.format(a.median / b.median) for a, b in pairs)])
+    speed = native.measure_cipher_speed()
+    sizes = zip(SIZES.values(), results[TCP], results[TLS], strict=True)
+    shares = [tls.median / (tcp.median + 2 * size / speed) for size, tcp, tls in sizes]
+    rows.append(["TLS: time over TCP's plus the cipher's", *(f"{it:.2f}×" for it in shares)])
+    print(f"\nOpenSSL {native.openssl_version()}, {speed / 1e9:.1f} GB/s")
     print_table(["Ratio", *SIZES], rows)
 
 

@@ -14,25 +14,30 @@ MICRO_BATCHES, ROWS, TOKENS, WIDTH = 8, 2, 64, 256
 FORWARD_SECONDS, BACKWARD_SECONDS = 0.0025, 0.005
 
 
-def _occupy(tensor: Tensor, seconds: float) -> Tensor:
+def _occupy(tensor: Tensor, weight: Tensor, seconds: float) -> Tensor:
     time.sleep(seconds)
-    return tensor.clone()
+    return tensor * weight
 
 
-# As an operator, it sleeps on the worker that has the layer, which runs one operator at a time.
+# As an operator, it sleeps on the worker that has the weight, which runs one operator at a time.
 _operators = torch.library.Library("benchmark", "DEF")
-_operators.define("occupy(Tensor tensor, float seconds) -> Tensor", tags=(torch.Tag.pointwise,))
+_operators.define(
+    "occupy(Tensor tensor, Tensor weight, float seconds) -> Tensor", tags=(torch.Tag.pointwise,)
+)
 _operators.impl("occupy", _occupy, "CPU")
 
 
 class Occupy(torch.autograd.Function):
     @staticmethod
-    def forward(_context: Any, tensor: Tensor) -> Any:
-        return torch.ops.benchmark.occupy(tensor, FORWARD_SECONDS)
+    def forward(context: Any, tensor: Tensor, weight: Tensor) -> Any:
+        context.save_for_backward(tensor, weight)
+        return torch.ops.benchmark.occupy(tensor, weight, FORWARD_SECONDS)
 
     @staticmethod
-    def backward(_context: Any, gradient: Tensor) -> Any:
-        return torch.ops.benchmark.occupy(gradient, BACKWARD_SECONDS)
+    def backward(context: Any, gradient: Tensor) -> Any:
+        tensor, weight = context.saved_tensors
+        of_tensor = torch.ops.benchmark.occupy(gradient, weight, BACKWARD_SECONDS)
+        return of_tensor, (gradient * tensor).sum((0, 1))
 
 
 class SimulatedLayer(nn.Module):
@@ -41,7 +46,7 @@ class SimulatedLayer(nn.Module):
         self.weight = nn.Parameter(torch.ones(WIDTH))
 
     def forward(self, x: Tensor) -> Any:
-        return Occupy.apply(x * self.weight)
+        return Occupy.apply(x, self.weight)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +96,7 @@ def prepare_1f1b(case: Case, rank: int, store: str) -> None:
     def step() -> None:
         optimizer.zero_grad()
         losses: list[Tensor] = []
-        targets = {"target": batch, "losses": losses} if stage.is_last else {}
+        targets: dict[str, Any] = {"target": batch, "losses": losses} if stage.is_last else {}
         schedule.step(*([batch] if stage.is_first else []), **targets)
         optimizer.step()
         for each in losses:

@@ -1,5 +1,6 @@
 """A page's commands run in its order, beside the files that it gives, and print what it shows."""
 
+import concurrent.futures
 import contextlib
 import os
 import re
@@ -13,15 +14,17 @@ from pages import SAMPLES, samples
 from torch.distributed.run import parse_args
 
 from folders import BUILD, CHECKOUT
-from jobs import LIMIT
+from jobs import LIMIT, free_port
 
 # Only these run. They stay on loopback.
-RUNS = r"gradwire (run|doctor)\b|(\.venv/bin/)?python (?!\S+/finetune)\S+\.py\b"
+RUNS = r"gradwire (run|doctor)\b|(\.venv/bin/)?python (?!\S+/finetune|train\.py)\S+\.py\b"
 DOES_NOT_RUN = {
     r"(apt|pip) install ": "changes the machine",
     r"gradwire demo$": "takes a minute; test_split_rnn.py runs it for a second",
     r"python \S+/finetune.py ": "downloads a model; test_training_examples.py uses a tiny one",
     r"make ": "builds",
+    r"scp ": "needs another machine",
+    r"python train.py$|gradwire worker ": "these run together, in a test below",
     r"(sbatch|srun|mpirun|torchrun --nnodes) ": "needs several hosts; clusters/ makes some",
 }
 # The user's own program, where a page speaks of one.
@@ -103,10 +106,22 @@ def test_the_page_works_from_top_to_bottom(page, folder):
         elif sample.kind == "sh":
             runnable = [command for command in commands_of(sample) if re.match(RUNS, command)]
             output = "".join(run(command, folder) for command in runnable)
-            used.update(word for command in runnable for word in command.split())
+            used.update(word for command in commands_of(sample) for word in command.split())
         else:
             assert_shown(output, sample.text)
     assert files <= used, "no command runs them"
+
+
+def test_the_tutorials_workers_serve_its_driver(folder):
+    address = f"localhost:{free_port()}"
+    for sample in samples("file"):
+        if sample.page == "tutorial.md":
+            (folder / sample.file_name).write_text(sample.text.replace("node1:29500", address))
+    (driver,), (worker,) = commands("python train.py"), commands("gradwire worker ")
+    words = [driver, *[worker.replace("node1:29500", address)] * 2]
+    with concurrent.futures.ThreadPoolExecutor(len(words)) as threads:
+        output, *_ = threads.map(run, words, [folder] * len(words))
+    assert_shown(output, SAMPLES["tutorial.md#1-train-in-one-process text 1"].text)
 
 
 def test_each_command_runs_or_has_a_reason_not_to():

@@ -112,7 +112,7 @@ def variables_in_the_sources():
     found = set()
     for path in [*CHECKOUT.glob("src/**/*.cpp"), *CHECKOUT.glob("python/**/*.py")]:
         for line in path.read_text().splitlines():
-            if re.search(r"environ|getenv|variable", line):
+            if re.search(r"environ|getenv|variable|VARIABLE = ", line):
                 found.update(re.findall(r"""["']([A-Z][A-Z_]+[A-Z])["']""", line))
             if "ucx" in path.parts:
                 found.update(f"UCX_{name}" for name in re.findall(r'unset\("(\w+)"\)', line))

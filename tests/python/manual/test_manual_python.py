@@ -1,5 +1,6 @@
 """Each fragment of Python runs in a setting, and does what its page says."""
 
+import contextlib
 import dataclasses
 import json
 import logging
@@ -10,7 +11,7 @@ import signal
 import pytest
 import torch
 from fragments import Program, launch
-from pages import samples
+from pages import SAMPLES, samples
 from torch import nn
 
 import devices
@@ -108,6 +109,85 @@ def split_by_a_mapping(sample):
     launch(worker("driver", work), worker("worker0"), worker("worker1"))
 
 
+@setting_of("clusters.md#workers-for-a-split-model python 1")
+def cluster_under_a_launcher(sample):
+    def body():
+        seen = []
+        with contextlib.suppress(SystemExit):
+            Program().run(
+                sample, model=small_model(2), train=lambda it: seen.append(trained_weights(it))
+            )
+            assert seen == [trained_weights(small_model(2))]
+        assert ("RANK" in os.environ) == (not seen)
+
+    launch(body, body, body)
+
+
+OWNERS = ["worker0", "worker1"]
+
+
+def with_owners(work):
+    launch(worker("driver", work), *map(worker, OWNERS))
+
+
+def training(model):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    return {"model": model, "optimizer": optimizer, "schedule": schedule}
+
+
+@setting_of("pipelining.md#pipelining python 1")
+@setting_of("pipelining.md#balance python 1")
+def micro_batches(sample):
+    def work():
+        first, items = SAMPLES["pipelining.md#pipelining python 1"], torch.rand(5, 2, 4)
+        whole, model = small_model(2), gradwire.split(small_model(2), OWNERS)
+        program = Program().run(first, **training(model), micro_batches=items)
+        assert program.losses == [whole(each).square().mean().item() for each in items]
+        if sample != first:
+            assert list(program.run(sample, workers=OWNERS).busy) == OWNERS
+
+    with_owners(work)
+
+
+@setting_of("checkpoints.md#load-a-model-that-no-machine-can-hold python 1")
+def from_a_checkpoint(sample):
+    def work():
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        sizes = {"n_layer": 2, "n_embd": 8, "n_head": 2, "vocab_size": 16}
+        whole = AutoModelForCausalLM.from_config(AutoConfig.for_model("gpt2", **sizes))
+        whole.save_pretrained("tiny")
+        classes = {each.__name__: each for each in (AutoConfig, AutoModelForCausalLM)}
+        program = Program().run(sample, name="tiny", workers=OWNERS, **classes)
+        assert torch.equal(program.model.lm_head.weight, whole.lm_head.weight)
+
+    with_owners(work)
+
+
+@setting_of("checkpoints.md#save-and-resume python 1")
+def save_and_load(sample):
+    def work():
+        model = gradwire.split(small_model(2), OWNERS)
+        trained = trained_weights(model)
+        Program().run(sample, **training(model))
+        gradwire.load("checkpoint", whole := small_model(2))
+        assert [each.tolist() for each in whole.parameters()] == trained
+
+    with_owners(work)
+
+
+@setting_of("checkpoints.md#outlive-a-lost-worker python 1")
+def recovering_loop(sample):
+    def work():
+        whole, model = small_model(2), gradwire.split(small_model(2), OWNERS)
+        setting = {"batches": range(2), "step": lambda _: trained_weights(model)}
+        program = Program().run(sample, **training(model), **setting)
+        assert program.loss == [trained_weights(whole) for _ in range(2)][-1]
+
+    with_owners(work)
+
+
 @setting_of("python.md#calls python 1")
 def three_calls(sample):
     def work():
@@ -190,7 +270,7 @@ def ucx(sample):
     launch(body, body)
 
 
-@setting_of("clusters.md#clusters python 1")
+@setting_of("clusters.md#workers-with-code-of-their-own python 1")
 def one_program_for_all_ranks(sample):
     def body():
         trained = []
