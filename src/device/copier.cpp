@@ -44,6 +44,8 @@ Copier::Buffer::~Buffer() {
     const MutexLock lock(copier_.mutex_);
     if (copier_.idle_.size() < kMostIdleBuffers) copier_.idle_.push_back(std::move(memory_));
   } catch (const std::exception&) {  // ignored: the device has failed, and the copy's user is told
+    // Before torch 2.16, freeing pinned memory would now throw in a destructor.
+    [[maybe_unused]] const at::Tensor* leaked = new at::Tensor(std::move(memory_));
   }
 }
 

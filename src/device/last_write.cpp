@@ -30,7 +30,9 @@ void forget_mark(c10::StorageImpl* storage) {
 }  // namespace
 
 LastWrite::LastWrite(const c10::Storage& storage)
-    : storage_(storage.getWeakStorageImpl()), address_(storage_impl_of(storage)) {
+    : storage_(storage.getWeakStorageImpl()),
+      address_(storage_impl_of(storage)),
+      allocation_(storage.data_ptr().get_context()) {
   const c10::Stream own = current_stream(storage.device());
   const c10::Stream standard = default_stream(storage.device());
   events_.emplace_back(own);
@@ -38,10 +40,18 @@ LastWrite::LastWrite(const c10::Storage& storage)
 }
 
 LastWrite::~LastWrite() {
+  const auto alive = storage_.lock();  // dropped after the lock
   Marks& all = marks();
   const MutexLock lock(all.mutex);
   const auto found = all.by_storage.find(address_);
-  if (found != all.by_storage.end() && found->second.expired()) all.by_storage.erase(found);
+  if (found == all.by_storage.end() || !found->second.expired()) return;
+  all.by_storage.erase(found);
+  if (alive && has_own_hook()) clear_write_hook(*alive);
+}
+
+/// For a storage that lives, and whose hook has not been called.
+bool LastWrite::has_own_hook() const {
+  return has_write_hook(*address_) && address_->data_ptr().get_context() == allocation_;
 }
 
 std::shared_ptr<const LastWrite> LastWrite::mark(const at::Tensor& tensor) {
@@ -61,10 +71,11 @@ std::shared_ptr<const LastWrite> LastWrite::mark(const at::Tensor& tensor) {
 
 std::shared_ptr<const LastWrite> LastWrite::of(const c10::Storage& storage) {
   Marks& all = marks();
-  const MutexLock lock(all.mutex);
+  MutexLock lock(all.mutex);
   const auto found = all.by_storage.find(storage_impl_of(storage));
-  const bool holds = found != all.by_storage.end() && has_write_hook(*found->first);
-  return holds ? found->second.lock() : nullptr;
+  auto mark = found != all.by_storage.end() ? found->second.lock() : nullptr;
+  lock.unlock();
+  return mark && mark->has_own_hook() ? mark : nullptr;
 }
 
 bool LastWrite::has_ended() const {

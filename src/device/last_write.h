@@ -28,9 +28,12 @@ class LastWrite {
   bool has_ended() const;
 
  private:
+  bool has_own_hook() const;
+
   /// Keeps the address from being used again.
   const c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
   c10::StorageImpl* const address_;
+  const void* const allocation_;
   std::vector<StreamEvent> events_;
 };
 

@@ -128,6 +128,14 @@ std::string host_of(const sockaddr* address) {
   return host.data();
 }
 
+std::string peer_host_of(int socket) {
+  constexpr std::string_view kMappedIpv4 = "::ffff:";
+  SocketAddress address;
+  if (getpeername(socket, address.get(), &address.size) != 0) return "";
+  const std::string host = host_of(address.get());
+  return host.starts_with(kMappedIpv4) ? host.substr(kMappedIpv4.size()) : host;
+}
+
 bool is_numeric(const std::string& host) {
   return is_ipv6(host) || host.find_first_not_of("0123456789.") == std::string::npos;
 }

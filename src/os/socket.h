@@ -29,6 +29,8 @@ Descriptor listen_tcp(const std::string& numeric_host, uint16_t port);
 /// Narrows a listener on every interface, and loses no connection. Before Linux 5.7 only root can.
 void accept_only_loopback(int listener);
 uint16_t port_of(const Descriptor& socket);
+/// The numeric address of the other end. Empty if the connection has broken.
+std::string peer_host_of(int socket);
 
 /// Listens under a name in the abstract namespace, which leaves no file behind and is visible to
 /// exactly the processes in this network namespace.

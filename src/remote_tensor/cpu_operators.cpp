@@ -74,6 +74,21 @@ Stack attention_backward(std::span<const c10::IValue> arguments) {
           shaped_like(arguments[3], weights.mT().matmul(gradient))};
 }
 
+/// Only a CPU's kernels of these take activations of another dtype than the weight's, as autocast
+/// leaves them, or with the channels last.
+void call_normalization(const OperatorTraits& op, Stack& stack) {
+  const c10::FunctionSchema& schema = op.handle.schema();
+  const c10::IValue& weight = stack[schema.argumentIndexWithName("weight").value_or(0)];
+  const at::ScalarType given = stack[0].toTensor().scalar_type();
+  const bool has_weight = weight.isTensor() && weight.toTensor().defined();
+  const at::ScalarType dtype = has_weight ? weight.toTensor().scalar_type() : given;
+  for (int i = 0; i <= schema.argumentIndexWithName("input").value_or(0); ++i) {
+    stack[i] = stack[i].toTensor().to(dtype).contiguous();
+  }
+  op.handle.callBoxed(stack);
+  if (stack[0].toTensor().defined()) stack[0] = stack[0].toTensor().to(given);
+}
+
 void call_on_host(const OperatorTraits& op, Stack& stack, c10::Device device) {
   std::vector<std::pair<at::Tensor, at::Tensor>> written;
   for (size_t i = 0; i < stack.size(); ++i) {
@@ -99,6 +114,9 @@ void call_on_accelerator(const OperatorTraits& op, Stack& stack, c10::Device dev
     stack = attention_forward(stack);
   } else if (name == "aten::_scaled_dot_product_flash_attention_for_cpu_backward") {
     stack = attention_backward(stack);
+  } else if (name.starts_with("aten::native_layer_norm") ||
+             name.starts_with("aten::native_group_norm")) {
+    call_normalization(op, stack);
   } else if (name.starts_with("aten::mkldnn_") || !op.handle.hasComputedKernelForDispatchKey(key)) {
     call_on_host(op, stack, device);
   } else {

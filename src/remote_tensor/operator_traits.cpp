@@ -115,7 +115,9 @@ OperatorTraits::OperatorTraits(c10::OperatorHandle operator_handle)
       is_opaque || handle.hasTag(at::Tag::dynamic_output_shape) ||
       (schema.returns().empty() && !schema.is_mutable()) || name.ends_with("_scatter") ||
       (name.find("linalg_") != name.npos && name != "linalg_vector_norm") ||
-      is_one_of(name, {"binary_cross_entropy", "cholesky", "cholesky_inverse", "histc"});
+      is_one_of(name, {"binary_cross_entropy", "cholesky", "cholesky_inverse", "histc", "bernoulli",
+                       "binomial", "multinomial", "normal", "poisson"}) ||
+      (name == "bernoulli_" && schema.overload_name() == "Tensor");
 }
 
 bool OperatorTraits::draws(const Stack& values) const {

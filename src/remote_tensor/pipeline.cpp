@@ -64,6 +64,25 @@ void Pipeline::note_change(ItemId reader, const char* what) {
   if (reader.index > turn_) cancel_later_items(what);
 }
 
+void Pipeline::note_change_for_all(const char* what) {
+  PipelineRegistry& registry = pipeline_registry();
+  MutexLock listing(registry.mutex);
+  const auto all = registry.by_serial;
+  listing.unlock();
+  for (const auto& [serial, weak] : all) {
+    const std::shared_ptr<Pipeline> pipeline = weak.lock();
+    if (!pipeline) continue;
+    const MutexLock lock(pipeline->mutex_);
+    if (pipeline->begun_ > pipeline->turn_ + 1) pipeline->cancel_later_items(what);
+  }
+}
+
+uint64_t Pipeline::progress() {
+  const MutexLock lock(mutex_);
+  const auto item = items_.find(turn_);
+  return item != items_.end() && item->second->is_waiting() ? ++operators_ : operators_.load();
+}
+
 void Pipeline::cancel_later_items(const char* what) {
   if (conflict_) return;
   conflict_ = concat("a pipeline cannot go on after its item ", turn_.load(), ", because ", what,

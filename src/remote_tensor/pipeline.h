@@ -45,6 +45,11 @@ class Pipeline {
   /// `what` has been changed, and `reader` had used it without its turn. If that item is still to
   /// come, this cancels all that are, and `give_turn` fails.
   void note_change(ItemId reader, const char* what);
+  /// The same for a change by the caller that any later item of any pipeline may have missed.
+  static void note_change_for_all(const char* what);
+
+  /// Stays the same while no item gives an operator, and the one with the turn waits for no owner.
+  uint64_t progress();
 
  private:
   friend class PipelineItem;

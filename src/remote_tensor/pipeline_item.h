@@ -14,7 +14,7 @@
 namespace gradwire {
 
 /// A guard that makes this thread's work one item of a Pipeline. The methods that wait throw Error
-/// once the item is cancelled. All but `wake` and `interrupt` are for the item's own thread.
+/// once the item is cancelled. All but the last three are for the item's own thread.
 class PipelineItem final : private OperatorHook {
  public:
   PipelineItem(std::shared_ptr<Pipeline> pipeline, uint64_t index);
@@ -54,7 +54,8 @@ class PipelineItem final : private OperatorHook {
   std::optional<uint64_t> seed_for_draw();
   bool has_drawn() const;
 
-  /// These two are for the Pipeline, under its mutex.
+  /// These three are for the Pipeline, under its mutex.
+  bool is_waiting() const { return awaited_ != nullptr; }
   void wake() { changed_.notify_one(); }
   void interrupt();
 

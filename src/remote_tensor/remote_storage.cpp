@@ -77,6 +77,7 @@ void RemoteStorage::drop_replicas() {
 }
 
 void RemoteStorage::order_use(bool is_written) {
+  if (is_written) ++writes_;
   PipelineItem* item = PipelineItem::current();
   if (item != nullptr ? item->id() == creator_ : !is_written) return;
   if (is_written) {

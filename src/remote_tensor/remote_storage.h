@@ -53,6 +53,9 @@ class RemoteStorage final : public c10::StorageImpl {
   /// waits for its turn before it changes a storage that is not its own, or reads one that changes.
   void order_use(bool is_written);
 
+  /// Counts those through `.data` too, which no version counter does.
+  uint64_t writes() const { return writes_; }
+
   std::shared_ptr<Mirror> mirror();
   void set_mirror(std::shared_ptr<Mirror> mirror);
 
@@ -70,6 +73,7 @@ class RemoteStorage final : public c10::StorageImpl {
   const ItemId creator_;
   /// The serial number of the newest pipeline when it was made.
   const uint64_t made_during_;
+  std::atomic<uint64_t> writes_ = 0;
 
   Mutex mutex_;
   /// The same when it was last written by others than its creator.

@@ -36,6 +36,11 @@ bool has_write_hook(const Storage& storage) {
   }
 }
 
+template <class Storage>
+void clear_write_hook(Storage& storage) {
+  if constexpr (requires { storage.clear_materializer(); }) storage.clear_materializer();
+}
+
 /// A storage that leaks its memory if the allocator fails to take it back. After a kernel's fault,
 /// CUDA's throws for a block that was recorded on a stream, and so would abort the process.
 class FaultTolerantStorage final : public c10::StorageImpl {

@@ -99,6 +99,18 @@ void take_seed(const c10::FunctionSchema& schema, Values& arguments) {
       at::detail::createCPUGenerator(standard.get<at::CPUGeneratorImpl>()->random64());
 }
 
+/// A CPU's kernels take more than CUDA's.
+void check_normalization(const c10::FunctionSchema& schema, const Values& arguments) {
+  const bool has_groups = schema.name().starts_with("aten::native_group_norm");
+  if (!has_groups && !schema.name().starts_with("aten::native_layer_norm")) return;
+  const at::Tensor& input = arguments[0].toTensor();
+  const IValue& weight = arguments[schema.argumentIndexWithName("weight").value_or(0)];
+  TORCH_CHECK(!weight.isTensor() || !weight.toTensor().defined() ||
+                  weight.toTensor().dtype() == input.dtype(),
+              "expected scalar type ", input.dtype());
+  TORCH_CHECK(!has_groups || input.is_contiguous(), "expected a contiguous input");
+}
+
 void run_later(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::InferenceMode ordinary_tensors(false);
   const at::AutoDispatchBelowADInplaceOrView unrecorded;
@@ -109,6 +121,7 @@ void run_later(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   Values arguments = torch::jit::pop(*stack, schema.arguments().size());
   const c10::Device device = device_among(arguments);
   use_context(device.index());
+  check_normalization(schema, arguments);
   take_seed(schema, arguments);
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (!schema.is_mutable({c10::SchemaArgType::input, i})) continue;

@@ -17,6 +17,7 @@ from gradwire._checkpoint.manifest import Manifest
 from gradwire._checkpoint.states import (
     check_objects,
     get_state,
+    parameter_names,
     parameters_of,
     put_together,
     set_state,
@@ -55,6 +56,13 @@ def load(folder: str | os.PathLike[str], model: Module, *others: object) -> None
             states.append(_plan_module(holder, outline, sources, fresh, in_place, folder))
         else:
             states.append(_plan_other(holder, outline, sources, fresh, folder))
+    for holder, saved in zip(holders, manifest.parameters, strict=False):
+        for ours, theirs in zip(parameter_names(holder, model), saved, strict=True):
+            if ours != theirs:
+                raise ValueError(
+                    f"the optimizer has the parameter '{ours}' where the checkpoint in {folder} "
+                    f"has '{theirs}'. Give it the same parameters, in the same order"
+                )
     fresh.run()
     with contextlib.ExitStack() as undo:
         for holder, state in zip(holders, states, strict=True):

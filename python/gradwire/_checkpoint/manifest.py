@@ -21,6 +21,8 @@ class Manifest:
     outlines_hash: str
     # For each object, the names of the tensors in its outline. Tied tensors have one name.
     tensors: list[list[str]]
+    # For each object, the parameters that it steps. See `parameter_names`.
+    parameters: list[list[str]]
     # The file of each tensor that is not the model's.
     state_map: dict[str, str]
     weight_map: dict[str, str]

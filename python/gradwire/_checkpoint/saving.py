@@ -19,7 +19,7 @@ from torch.nn import Module
 
 from gradwire import _worker
 from gradwire._checkpoint.manifest import Manifest
-from gradwire._checkpoint.states import check_objects, get_state, take_apart
+from gradwire._checkpoint.states import check_objects, get_state, parameter_names, take_apart
 from gradwire._extension import native
 from gradwire._split.shard_files import Tensors, make_durable, write_files
 from gradwire._split.weights import INDEX, SINGLE_FILE
@@ -57,6 +57,7 @@ def save(folder: str | os.PathLike[str], model: Module, *others: object) -> None
         outlines=f"state-{checkpoint}.pt",
         outlines_hash=hashlib.sha256(outlines).hexdigest(),
         tensors=names,
+        parameters=[parameter_names(each, model) for each in (model, *others)],
         state_map={name: path.name for path, shard in files["state"].items() for name in shard},
         weight_map={name: path.name for path, shard in files["model"].items() for name in shard},
     )

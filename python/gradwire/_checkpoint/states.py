@@ -60,3 +60,12 @@ def parameters_of(holder: object, outline: Any, count: int) -> list[torch.Tensor
             for place in take_apart(numbered["state"].get(number))[1]:
                 found[int(place)] = parameter
     return found
+
+
+def parameter_names(holder: object, model: torch.nn.Module) -> list[str]:
+    """An optimizer's parameters, by their names in the model, or else by their shapes."""
+    if not isinstance(holder, torch.optim.Optimizer):
+        return []
+    names = {id(each): name for name, each in model.named_parameters()}
+    stepped = (each for group in holder.param_groups for each in group["params"])
+    return [names.get(id(each), str(tuple(each.shape))) for each in stepped]

@@ -1,14 +1,11 @@
 """Runs steps, and after a worker's loss repeats them from the last snapshot."""
 
 import contextlib
-import copy
 import logging
-import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
-import numpy
 import torch
 from torch.nn import Module
 
@@ -16,9 +13,12 @@ from gradwire._checkpoint.states import check_objects, get_state, take_apart
 from gradwire._exceptions import WorkerLost
 from gradwire._extension import native
 from gradwire._recovery.snapshot import Snapshot, owners_in
+from gradwire._recovery.steps import Step, keeping_random_state
 from gradwire._split import clusters
 from gradwire._split.arguments import positive
-from gradwire._torch.tensors import version_of
+from gradwire._torch.optimizers import abandon_scaler_step
+from gradwire._torch.remote_tensor import local_copy
+from gradwire._torch.trees import map_tensors, tensors_in
 from gradwire._worker import worker
 
 P = ParamSpec("P")
@@ -46,7 +46,7 @@ class recovery:
         self._lost: list[str] = []
         self._snapshot: Snapshot | None = None
         self._why_none = ""
-        self._steps: list[_Step] = []
+        self._steps: list[Step] = []
         self._fingerprint: list[object] = []
         self._has_warned = False
 
@@ -72,7 +72,7 @@ class recovery:
     def __call__(self, step: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         if not self._is_open:
             raise RuntimeError("call run() inside the block `with gradwire.recovery(...) as run:`")
-        record = _Step(step, args, kwargs)
+        record = Step(step, args, kwargs, self._holders)
         self._note_changes_between_steps()
         attempts = iter([lambda: step(*args, **kwargs)])
 
@@ -80,7 +80,7 @@ class recovery:
             if len(self._steps) >= self._every or self._snapshot is None:
                 self._take_snapshot()
             result: R = next(attempts, record.repeat)()
-            return result
+            return _with_local_scalars(result)
 
         result = self._persist(attempt)
         if self._snapshot is not None:
@@ -154,61 +154,27 @@ class recovery:
             len(self._steps),
         )
         self._workers = list(dict.fromkeys([*self._workers, *survivors]))
-        with _keeping_random_state():
+        with keeping_random_state():
             self._snapshot.restore(survivors)
+            for holder in self._holders:
+                abandon_scaler_step(holder)
             self._workers, self._lost = survivors, []
             self._take_snapshot(keeps_steps=True)
             for step in self._steps:
-                step.repeat()
+                step.replay()
         if self._snapshot is None:
             self._steps.clear()
 
 
-class _Step:
-    """All that is needed to call a step again: its arguments, modes and generators' states."""
+def _with_local_scalars(result: R) -> R:
+    """The loop reads a loss outside `run`, where its owner may have been lost."""
 
-    def __init__(self, function: Callable[..., Any], args: object, kwargs: object) -> None:
-        self._function = function
-        self._arguments: Any = _copy_data((args, kwargs))
-        self._settings = native.TaskSettings()
-        self._random_state = _get_random_state()
+    def is_remote_scalar(tensor: torch.Tensor) -> bool:
+        return tensor.dim() == 0 and native.owner_of(tensor) is not None
 
-    def repeat(self) -> Any:
-        args, kwargs = _copy_data(self._arguments)
-        _set_random_state(self._random_state)
-        return self._settings.run(lambda: self._function(*args, **kwargs))
-
-
-def _copy_data(arguments: Any) -> Any:
-    """A step may change its batch, and a loader may use its buffers again."""
-    args, kwargs = arguments
-    kept = {id(it): it for it in (*args, *kwargs.values()) if hasattr(it, "load_state_dict")}
-    try:
-        return copy.deepcopy(arguments, kept)
-    except (TypeError, RuntimeError) as error:
-        raise TypeError(
-            f"run() must copy a step's arguments in order to repeat it, and cannot: {error}. Give "
-            "it lists and plain tensors in place of iterators and results that require grad"
-        ) from error
-
-
-def _get_random_state() -> Any:
-    return torch.get_rng_state(), random.getstate(), numpy.random.get_state()
-
-
-def _set_random_state(state: Any) -> None:
-    torch.set_rng_state(state[0])
-    random.setstate(state[1])
-    numpy.random.set_state(state[2])
-
-
-@contextlib.contextmanager
-def _keeping_random_state() -> Iterator[None]:
-    state = _get_random_state()
-    try:
-        yield
-    finally:
-        _set_random_state(state)
+    if not any(map(is_remote_scalar, tensors_in(result))):
+        return result
+    return map_tensors(lambda each: local_copy(each) if is_remote_scalar(each) else each, result)
 
 
 def _fingerprint(holders: Sequence[object]) -> list[object]:
@@ -216,7 +182,8 @@ def _fingerprint(holders: Sequence[object]) -> list[object]:
     parts: list[Any] = []
     for holder in holders:
         if isinstance(holder, Module):
-            parts += (each.training for each in holder.modules())
+            for module in holder.modules():
+                parts += (it for name, it in vars(module).items() if not name.startswith("_"))
             parts += holder.buffers()
             parts += (
                 it for each in holder.parameters() for it in (each, each.requires_grad, each.grad)
@@ -234,5 +201,8 @@ def _fingerprint(holders: Sequence[object]) -> list[object]:
 def _summary(value: object) -> object:
     if isinstance(value, torch.Tensor):
         storage = native.describe_storage(value)[0] if value.layout == torch.strided else None
-        return storage, version_of(value)
-    return value if isinstance(value, (bool, int, float, str, tuple)) else id(value)
+        is_remote = native.owner_of(value) is not None
+        return storage, native.count_writes(value) if is_remote else native.stamp_of(value)
+    if isinstance(value, tuple):
+        return tuple(map(_summary, value))
+    return value if isinstance(value, (bool, int, float, str)) else id(value)

@@ -3,11 +3,12 @@
 import collections
 import contextvars
 import itertools
+import logging
 import os
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -19,6 +20,8 @@ from gradwire._torch.pipelines import patched_for_pipeline, trains_local_buffers
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_STALL_SECONDS = 60.0
 
 
 def pipeline(
@@ -44,8 +47,8 @@ def _results(
         yield from map(function, items)
         return
     owners = _worker.current.add_tensor_barrier() if _worker.current else 0
-    with patched_for_pipeline():
-        window = _Window(function, items, in_flight or owners + 1)
+    with patched_for_pipeline() as depth:
+        window = _Window(function, items, in_flight or owners + 1, depth)
         try:
             while window.fill():
                 yield window.take()
@@ -56,14 +59,17 @@ def _results(
 class _Window(Generic[T, R]):
     """The items that have begun, and whose results the caller has not taken."""
 
-    def __init__(self, function: Callable[[T], R], items: Iterator[T], size: int) -> None:
+    def __init__(
+        self, function: Callable[[T], R], items: Iterator[T], size: int, depth: int
+    ) -> None:
         self._function = function
         self._items: Iterator[T] = items
         self._size = size
-        self._native = native.Pipeline(size)
+        self._native = native.Pipeline(size, depth)
         self._is_sequential = trains_local_buffers()
         self._pid = os.getpid()
         self._taken = 0
+        self._has_warned = False
         # Each outcome has the result, and whether the item has drawn random numbers.
         self._begun = collections.deque[tuple[Future[tuple[R, bool]], threading.Thread | None]]()
 
@@ -82,6 +88,7 @@ class _Window(Generic[T, R]):
 
     def take(self) -> R:
         outcome = self._begun[0][0]
+        self._warn_if_stalled(outcome)
         if isinstance(outcome.exception(), Exception):
             self._native.refuse_turns()
             self._wait()
@@ -100,6 +107,20 @@ class _Window(Generic[T, R]):
         self._native.cancel()
         if not sys.is_finalizing():
             self._wait()
+
+    def _warn_if_stalled(self, outcome: Future[Any]) -> None:
+        while len(self._begun) > 1 and not self._has_warned:
+            progress = self._native.progress()
+            if wait([outcome], _STALL_SECONDS).done:
+                return
+            if self._native.progress() == progress:
+                self._has_warned = True
+                logging.getLogger("gradwire").warning(
+                    "item %d of a pipeline has run no remote operator for %g s. If it waits for a "
+                    "lock, a later item may hold that while it waits for this one to end",
+                    self._taken,
+                    _STALL_SECONDS,
+                )
 
     def _begin(self, item: T) -> None:
         outcome = Future[tuple[R, bool]]()

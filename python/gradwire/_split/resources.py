@@ -51,7 +51,10 @@ def choose_device(name: str | None = None, local_rank: int | None = None) -> Non
     elif local_rank is not None:
         device = torch.device(accelerator.type, local_rank % count)
     else:
-        device = torch.device(accelerator.type, next(filter(_claim, range(count)), 0))
+        device = torch.device(
+            accelerator.type,
+            next((each for each in range(count) if _claim(f"{accelerator.type}:{each}")), 0),
+        )
     _worker.tensor_device = "cpu" if device.type == "cpu" else f"{device.type}:{device.index or 0}"
 
 
@@ -78,7 +81,7 @@ def local_resources() -> Resources:
         cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(
             device
         )
-        free, pool = torch.accelerator.get_memory_info(device)[0] + cached, device
+        free, pool = torch.accelerator.get_memory_info(device)[0] + cached, _identity_of(device)
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     version = importlib.import_module("gradwire").__version__
     return Resources(
@@ -110,10 +113,16 @@ def free_bytes_of(names: Iterable[str]) -> dict[str, int]:
     return {name: each.free_bytes // sharing[each.memory_id] for name, each in offers.items()}
 
 
-def _claim(index: int) -> bool:
+def _identity_of(name: str) -> str:
+    """An index is not enough, since each process may see other GPUs."""
+    describe = getattr(torch.get_device_module(name), "get_device_properties", lambda _: None)
+    return str(getattr(describe(name), "uuid", name))
+
+
+def _claim(device: str) -> bool:
     claim = socket.socket(socket.AF_UNIX)
     try:
-        claim.bind(f"\0gradwire-device-{index}")
+        claim.bind(f"\0gradwire-device-{_identity_of(device)}")
     except OSError:
         claim.close()
         return False

@@ -16,6 +16,12 @@ def hook_all_steps(hook: Callable[[torch.optim.Optimizer, Any, Any], None]) -> N
     register_optimizer_step_post_hook(hook)
 
 
+def abandon_scaler_step(holder: object) -> None:
+    """A GradScaler remembers `unscale_` until `update`, and its state dict does not have that."""
+    if isinstance(holder, torch.amp.GradScaler) and holder.is_enabled():
+        holder._per_optimizer_states.clear()
+
+
 class OptimizerBase(torch.optim.Optimizer):
     """An optimizer whose subclass makes its own state dicts, and may refuse a GradScaler."""
 

@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.nn import Module
+from torch.nn import Module, Parameter
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradwire._extension import native
+from gradwire._torch.remote_tensor import RemoteTensor
 
 # For each module of a split model, that model.
 _models = weakref.WeakKeyDictionary[Module, "weakref.ref[Module]"]()
@@ -20,6 +22,8 @@ _MISSING = object()
 _lock = threading.RLock()  # a pipeline may be finalized wherever garbage is collected
 _patches = contextlib.ExitStack()
 _pipelines = 0
+# Whether an item has run a backward pass since the first open pipeline began.
+_items_learn = False
 
 
 def note_split(model: Module) -> None:
@@ -36,16 +40,23 @@ def trains_local_buffers() -> bool:
 
 
 @contextlib.contextmanager
-def patched_for_pipeline() -> Iterator[None]:
-    global _pipelines
+def patched_for_pipeline() -> Iterator[int]:
+    """Gives the number of pipelines that were open before."""
+    global _pipelines, _items_learn
     with _lock:
         if _pipelines == 0:
+            _items_learn = False
             _patch(torch.autograd, "_engine_run_backward", _taking_turn)
             _patch(torch.random, "default_generator", _ThreadGenerator)
-            _patch(Module, "__setattr__", _announcing_changes)
+            for name in ("__setattr__", "register_buffer", "register_parameter"):
+                _patch(Module, name, _announcing_changes)
+            for kind in (Parameter, RemoteTensor):
+                _patch(kind, "grad", _in_turn)
+            _patches.enter_context(register_optimizer_step_pre_hook(_announce_local_step))
+        depth = _pipelines
         _pipelines += 1
     try:
-        yield
+        yield depth
     finally:
         with _lock:
             _pipelines -= 1
@@ -55,18 +66,46 @@ def patched_for_pipeline() -> Iterator[None]:
 
 def _patch(holder: object, name: str, wrap: Callable[[Any], object]) -> None:
     original = getattr(holder, name)
+    if name in vars(holder):
+        _patches.callback(setattr, holder, name, original)
+    else:
+        _patches.callback(delattr, holder, name)
     setattr(holder, name, wrap(original))
-    _patches.callback(setattr, holder, name, original)
 
 
 def _taking_turn(run_backward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(run_backward)
     def run(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("accumulate_grad"):
+        global _items_learn
+        if kwargs.get("accumulate_grad") and native.is_in_item():
+            _items_learn = True
             native.before_backward()
         return run_backward(*args, **kwargs)
 
     return run
+
+
+def _in_turn(attribute: Any) -> property:
+    def using(method: Callable[..., Any]) -> Callable[..., Any]:
+        def use(*arguments: object) -> Any:
+            if native.is_in_item():
+                native.take_turn()
+            return method(*arguments)
+
+        return use
+
+    return property(using(attribute.__get__), using(attribute.__set__), using(attribute.__delete__))
+
+
+def _announce_local_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """No read of a tensor on the driver is seen. But the loop may train a model of its own."""
+    stepped = (each for group in optimizer.param_groups for each in group["params"])
+    tensors = (each for each in stepped if isinstance(each, torch.Tensor))
+    if not (local := {id(each) for each in tensors if native.owner_of(each) is None}):
+        return
+    models = {model for each in list(_models.values()) if (model := each()) is not None}
+    if _items_learn or any(id(each) in local for model in models for each in model.parameters()):
+        native.before_change("a parameter on the driver")
 
 
 class _ThreadGenerator:
@@ -81,8 +120,8 @@ class _ThreadGenerator:
 
 def _announcing_changes(set_attribute: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(set_attribute)
-    def run(module: Module, name: str, value: object) -> None:
-        if module in _models and not _holds(module, name, value):
+    def run(module: Module, name: str, *args: object, **kwargs: object) -> None:
+        if module in _models and not (args and _holds(module, name, args[0])):
             if native.is_in_item():
                 native.before_change(f"the attribute '{name}' of a {type(module).__name__}")
             elif (model := _models[module]()) is not None:
@@ -90,7 +129,7 @@ def _announcing_changes(set_attribute: Callable[..., None]) -> Callable[..., Non
                     if native.owner_of(parameter):
                         native.before_write(parameter)  # which stands for the whole model
                         break
-        set_attribute(module, name, value)
+        set_attribute(module, name, *args, **kwargs)
 
     return run
 

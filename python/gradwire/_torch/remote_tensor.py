@@ -44,6 +44,7 @@ class RemoteTensor(torch.Tensor):
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         """A local value goes to this tensor's owner, unless other tensors share its memory."""
+        native.before_write(self)
         is_movable = type(value) is torch.Tensor and is_dense_on_cpu(value)
         if is_movable and native.owner_of(self) and native.describe_storage(value)[2] == 1:
             native.set_storage(value, native.copy_storage_beside(value, self))

@@ -198,6 +198,12 @@ void SocketNetwork::attach(Entry& entry, std::shared_ptr<Stream> stream) {
   const std::shared_ptr<StreamLink> link = entry.link;
   entry.dialer = nullptr;
   entry.break_reason.clear();
+  // A proxy in front of the first host may drop what the peer itself would refuse once it has
+  // ended.
+  if (!stream->rings_doorbell() && !entry.address.second_host.empty() &&
+      peer_host_of(stream->socket()) == entry.address.second_host) {
+    entry.address.host = std::exchange(entry.address.second_host, {});
+  }
   try {
     if (stream->rings_doorbell()) {
       doorbell_poller_->add(link);

@@ -17,7 +17,7 @@ constexpr size_t kSmallestChunked = 128 * limits::kKiB;
 // How much one thread does for one link before it turns to its own work or to other links.
 constexpr size_t kReadBudget = 2 * limits::kMiB;
 constexpr int kChunkBudget = 4;
-constexpr Duration kLongestPause = std::chrono::microseconds(150);
+constexpr Duration kWaitBudget = std::chrono::microseconds(250);
 
 }  // namespace
 
@@ -232,17 +232,14 @@ void StreamLink::read_some(uint64_t stop_at) {
 
 /// A reader that slept between the writes of a large blob would cost their writer a wake-up each.
 void StreamLink::follow_transfer(Stream& source, uint64_t stop_at) {
-  for (TimePoint last = Clock::now();
-       reader_->awaits_chunks() && reader_->bytes_read() < stop_at;) {
+  Duration waited{};
+  while (reader_->awaits_chunks() && reader_->bytes_read() < stop_at && waited < kWaitBudget) {
+    const TimePoint start = Clock::now();
     const uint64_t before = reader_->bytes_read();
     while (auto frame = reader_->next(source, stop_at)) owner_.deliver(*this, std::move(*frame));
-    if (reader_->bytes_read() != before) {
-      last = Clock::now();
-    } else if (Clock::now() - last > kLongestPause) {
-      return;
-    } else {
-      std::this_thread::yield();
-    }
+    if (reader_->bytes_read() != before) continue;
+    std::this_thread::yield();
+    waited += Clock::now() - start;
   }
 }
 

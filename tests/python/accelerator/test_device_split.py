@@ -127,6 +127,24 @@ def test_autocast_and_a_scaler_work():
     run_on(LAYOUTS["two"], driver)
 
 
+def test_norms_take_what_autocast_and_channels_last_give_them():
+    def gradients(workers):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 4), nn.GroupNorm(2, 4), nn.Linear(4, 4), nn.LayerNorm(4))
+        model[0].register_forward_hook(lambda *given: given[-1].permute(0, 3, 1, 2))
+        if workers:
+            gradwire.split(model, workers)
+        with torch.autocast("cpu", torch.float16):
+            output = model(torch.randn(2, 4, 4, 4))
+        output.float().sin().sum().backward()
+        return [torch.empty(each.shape).copy_(each.grad) for each in model.parameters()]
+
+    def driver(workers):
+        torch.testing.assert_close(gradients(workers), gradients(None), rtol=0.02, atol=0.1)
+
+    run_on(LAYOUTS["two"], driver)
+
+
 @pytest.mark.parametrize("run", [map, gradwire.pipeline])
 def test_seeded_dropout_repeats_and_checkpoints_replay_it(run):
     def train(workers, **options):

@@ -13,7 +13,7 @@ import devices
 from callees import echo
 from devices import FIRST, SECOND, assert_is, delay, job, late, on_hold, side_stream, simulated_only
 from gradwire import CallTimeout, WorkerLost, autograd, rpc
-from jobs import LIMIT, MIB
+from jobs import LIMIT, MIB, eventually, held
 from latches import Latch
 
 VALUES = torch.arange(1.0, 9.0)
@@ -249,6 +249,8 @@ def fail_on_device(tensor):
 def own_and_block_the_stream():
     """As a worker that enters a collective, before the last kernel of the value has run."""
     kept.append(make())
+    rpc.RRef(kept[-1])  # whose mark goes with it
+    eventually(lambda: held().get("values", 0) == 0)
     reference = rpc.RRef({"values": [kept[-1]]})
     devices.hold(SECOND)
     return reference

@@ -9,6 +9,7 @@ import threading
 import pytest
 from namespaces import MASTER
 
+import gradwire
 import procfs
 from callees import echo, link_kind
 from gradwire import WorkerLost
@@ -174,3 +175,6 @@ def test_the_masters_name_may_be_a_service_that_forwards_only_the_store(
     finish_all([w1.begin_join("w1", 1, 2, init_method=MASTER), w0])
     network.cut(2)  # other ports of a Service do not even refuse
     assert kinds_of_links([w0, w1]) == {(0, 1): "tls"}
+    w0.kill()
+    with pytest.raises(gradwire.WorkerLost, match="ended without shutdown"):
+        w1.call("w0", int)

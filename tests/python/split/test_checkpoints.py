@@ -278,3 +278,12 @@ def test_a_checkpoint_that_cannot_fill_the_model_is_refused(tmp_path):
     assert_equal(model.state_dict(), weights)
     with pytest.raises(MemoryError, match="worker 'w1' would get"):
         gradwire.split(nn.Linear(1 << 22, 1 << 22, device="meta"), ["w1"], checkpoint=tmp_path)
+
+
+def test_an_optimizer_with_other_parameters_is_refused():
+    model = training()[0]
+    before = local(model.state_dict())
+    optimizer = torch.optim.AdamW(list(model.parameters())[::-1])
+    with pytest.raises(ValueError, match="has the parameter '2.bias' where.*has '0.norm.weight'"):
+        gradwire.load(SAMPLE, model, optimizer)
+    assert_equal(model.state_dict(), before)

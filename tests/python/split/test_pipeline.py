@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import logging
 import os
 import signal
 import threading
@@ -15,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradwire
 from gradwire import _worker, rpc
+from gradwire._split import pipelining
 from jobs import job, joiner, run_processes
 
 pytestmark = pytest.mark.usefixtures("optimizers_imported")
@@ -288,6 +290,85 @@ def test_a_step_that_later_items_have_missed_raises_unless_one_is_in_flight():
         return loss
 
     assert_as_loop(blocks, stepping, in_flight=1)
+
+
+@job(workers=3)
+def test_items_may_clear_and_read_gradients():
+    def norm_of_gradient(model, batch):
+        model.zero_grad()
+        learn(model, batch)
+        return model[0].linear.weight.grad.norm().item()
+
+    assert_as_loop(blocks, norm_of_gradient)
+    assert "grad" not in vars(nn.Parameter)
+
+
+def step_bias(model):
+    torch.optim.SGD([model[0].linear.bias], lr=0.1).step()
+
+
+def halve(model):
+    model[1].linear.weight.data = model[1].linear.weight.data * 0.5
+
+
+@pytest.mark.parametrize(
+    "change", [step_bias, halve, lambda model: model.register_buffer("scale", torch.ones(1))]
+)
+@job(workers=3)
+def test_other_changes_that_later_items_have_missed_raise(change):
+    model = gradwire.split(blocks(), {"0.norm": "w1", "1": "w1", "2": "w2"})
+    has_read = threading.Event()
+
+    def function(number):
+        loss = model(torch.ones(2, 8)).sum()
+        if number == 1:
+            has_read.set()
+        loss.backward()
+
+    with pytest.raises(RuntimeError, match="a pipeline cannot go on after its item 0"):
+        for _ in gradwire.pipeline(function, range(4)):
+            assert has_read.wait(60)
+            change(model)
+
+
+@job(workers=3)
+def test_the_loop_may_train_a_model_of_its_own_on_the_results():
+    model, head = gradwire.split(blocks(), OWNERS).requires_grad_(False), nn.Linear(8, 1)
+    optimizer, before = torch.optim.SGD(head.parameters(), lr=0.1), head.bias.item()
+    for features in gradwire.pipeline(model, batches(5)):
+        head(features).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert head.bias.item() == pytest.approx(before - 0.5, abs=1e-5)
+
+
+@job(workers=3)
+def test_a_draw_from_bad_values_fails_its_own_item():
+    model, results = gradwire.split(blocks(), OWNERS).requires_grad_(False), []
+
+    def function(number):
+        chances = model(torch.ones(2, 8)).softmax(-1) * (-1 if number == 3 else 1)
+        return chances.bernoulli().sum().item()
+
+    with pytest.raises(RuntimeError, match="p_in >= 0") as raised:
+        for result in gradwire.pipeline(function, range(6)):
+            results.append(result)
+    assert len(results) == 3 and "had not waited" not in str(raised.value)
+
+
+def test_chained_pipelines_draw_different_numbers():
+    def draw(earlier):
+        return (*earlier, torch.rand(()).item())
+
+    pairs = gradwire.pipeline(draw, gradwire.pipeline(draw, [()] * 4))
+    assert len(set(itertools.chain(*pairs))) == 8
+
+
+def test_a_stalled_item_is_reported(monkeypatch):
+    monkeypatch.setattr(pipelining, "_STALL_SECONDS", 0.01)
+    warned = threading.Event()
+    monkeypatch.setattr(logging.getLogger("gradwire"), "warning", lambda *_: warned.set())
+    assert all(gradwire.pipeline(warned.wait, [60, 60], in_flight=2))
 
 
 @job(workers=3)

@@ -1,20 +1,23 @@
 """`recovery` against a run that nothing disturbs."""
 
+import contextlib
+import functools
 import itertools
 import os
 import random
 import signal
+from types import SimpleNamespace
 
 import pytest
 import torch
 from split_models import blocks, local
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradwire
-from gradwire import rpc
+from gradwire import _worker, rpc
 from gradwire._split import resources
-from gradwire._torch.remote_tensor import RemoteTensor
-from jobs import joiner, run_processes
+from jobs import eventually, joiner, run_processes
 
 pytestmark = pytest.mark.usefixtures("optimizers_imported")
 
@@ -34,7 +37,7 @@ def run_with_victims(count, victims, driver):
     run_processes(count + 1, body, killed=victims)
 
 
-def train(workers, before_step=lambda number: None, outside=False):
+def train(workers, before_step=lambda number: None, outside=False, in_items=contextlib.nullcontext):
     torch.manual_seed(0)
     random.seed(0)
     model = gradwire.split(nn.Sequential(*blocks(dropout=0.3), nn.BatchNorm1d(8)), workers)
@@ -42,9 +45,10 @@ def train(workers, before_step=lambda number: None, outside=False):
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 
     def learn(part):
-        loss = (model(part) - part).square().mean()
-        loss.backward()
-        return loss.item()
+        with in_items():
+            loss = (model(part) - part).square().mean()
+            loss.backward()
+            return loss.item()
 
     def step(batch, updates):
         losses = list(gradwire.pipeline(learn, batch.mul_(random.random()).chunk(3)))
@@ -70,17 +74,17 @@ def assert_equal(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-def at_operators(numbers, action):
-    """Calls `action` before the operators with these numbers. Returns their counter."""
-    dispatch, counter = RemoteTensor.__torch_dispatch__, itertools.count()
+class AtOperators(TorchDispatchMode):
+    """Calls `action` before the operators with these numbers."""
 
-    def counting(_cls, *args):
-        if next(counter) in numbers:
-            action()
-        return dispatch(*args)
+    def __init__(self, numbers, action, counter):
+        super().__init__()
+        self.numbers, self.action, self.counter = numbers, action, counter
 
-    RemoteTensor.__torch_dispatch__ = classmethod(counting)
-    return counter
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if next(self.counter) in self.numbers:
+            self.action()
+        return function(*args, **(kwargs or {}))
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("GRADWIRE_TEST_KILLS", 8))))
@@ -90,13 +94,16 @@ def test_kills_at_random_operators_change_no_bit(seed):
     victims = chance.choice([[1], [2], [4], [1, 3], [4, 2]])
 
     def driver(workers, kill):
-        moments, marks = set(), []
-        counter = at_operators(moments, kill)
-        expected = train(workers, lambda _: marks.append(next(counter)))
+        moments, marks, counter = set(), [], itertools.count()
+        counting = functools.partial(AtOperators, moments, kill, counter)
+        with counting():
+            expected = train(workers, lambda _: marks.append(next(counter)), in_items=counting)
         total = next(counter)
         first = total + chance.randrange(marks[0] + 10, total - 300)
         moments.update([first, first + chance.randrange(1, 150)][: len(victims)])
-        assert_equal(train(workers), expected)
+        with counting():
+            actual = train(workers, in_items=counting)
+        assert_equal(actual, expected)
 
     run_with_victims(4, victims, driver)
 
@@ -113,6 +120,42 @@ def test_a_change_between_steps_is_not_lost():
     def driver(workers, kill):
         expected = train(workers, outside=True)
         assert_equal(train(workers, lambda it: it == 3 and kill(), outside=True), expected)
+
+    run_with_victims(3, [2], driver)
+
+
+@pytest.mark.parametrize("change", ["", "model[1].negative_slope = 0.9", "bias.data.clamp_(max=0)"])
+def test_a_replay_has_the_inputs_and_the_settings_of_the_first_time(change):
+    def train_with_scaler(workers, kills):
+        torch.manual_seed(0)
+        model = gradwire.split(nn.Sequential(nn.Linear(8, 8), nn.LeakyReLU(), *blocks()), workers)
+        optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler("cpu")
+        noise, losses = torch.Generator().manual_seed(1), []
+
+        def step(state, generator):
+            state.optimizer.zero_grad()
+            loss = state.model(batch + torch.rand(8, generator=generator)).square().mean()
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            if number == 4 and kills:
+                kills.pop()()
+                eventually(lambda: not _worker.current.is_alive("w2"))
+                [each.sum().item() for each in model.parameters()]
+            scaler.step(optimizer)
+            scaler.update()
+            return {"loss": loss}
+
+        with gradwire.recovery(model, optimizer, scaler) as run:
+            for number in range(6):
+                batch = torch.randn(4, 8)
+                losses.append(run(step, SimpleNamespace(model=model, optimizer=optimizer), noise))
+                if number == 1:
+                    exec(change, {"model": model, "bias": model[0].bias})
+        return [each["loss"].item() for each in losses], local(model.state_dict())
+
+    def driver(workers, kill):
+        expected = train_with_scaler(workers, [])
+        assert_equal(train_with_scaler(workers, [kill]), expected)
 
     run_with_victims(3, [2], driver)
 
