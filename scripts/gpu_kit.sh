@@ -36,8 +36,8 @@ cmake -S . -B "$folder/build" -G Ninja "-DPython_EXECUTABLE=$python" -DTORCH_ROO
 cmake --build "$folder/build" -j "$JOBS" --target gradwire_python accelerator_tests
 
 rm -rf "$kit"
-mkdir -p "$kit"/tests/{cpp,fake_accelerator}
-cp -rL "$folder/build/python" "$kit"
+mkdir -p "$kit"/{python,tests/{cpp,fake_accelerator}}
+cp -rL "$folder/build/python/gradwire" "$kit/python"
 cp "$folder/build/tests/cpp/accelerator_tests" "$kit/tests/cpp"
 cp "$folder/build/tests/fake_accelerator/libfake_accelerator.so" "$kit/tests/fake_accelerator"
 cp -r --parents pyproject.toml benchmarks/*.py tests/python/{conftest.py,support,accelerator} "$kit"

@@ -147,8 +147,11 @@ void run_later(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   Queue::of(current_stream(device))
       .push([op, values = converted(arguments, on_host),
              targets = tensors_in(converted(results, on_host))]() mutable {
+        const Values kept =
+            values;  // torch 2.11 drops several out arguments before it returns them
         op.callBoxed(values);
         const std::vector<at::Tensor> computed = tensors_in(values);
+        TORCH_CHECK(computed.size() == targets.size(), op.schema().name(), " has other results");
         for (size_t i = 0; i < targets.size(); ++i) {
           if (targets[i].const_data_ptr() != computed[i].const_data_ptr()) {
             targets[i].copy_(computed[i]);

@@ -9,7 +9,6 @@ import threading
 import pytest
 from namespaces import MASTER
 
-import gradwire
 import procfs
 from callees import echo, link_kind
 from gradwire import WorkerLost
@@ -176,5 +175,5 @@ def test_the_masters_name_may_be_a_service_that_forwards_only_the_store(
     network.cut(2)  # other ports of a Service do not even refuse
     assert kinds_of_links([w0, w1]) == {(0, 1): "tls"}
     w0.kill()
-    with pytest.raises(gradwire.WorkerLost, match="ended without shutdown"):
+    with pytest.raises(WorkerLost, match="ended without shutdown"):
         w1.call("w0", int)
