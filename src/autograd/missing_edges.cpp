@@ -30,6 +30,7 @@ void refuse_missing_edges(Node& root, bool /*inner*/) {
   if (recvs.empty()) return;
   for (Node* input : running_task_last_inputs()) {
     const std::unordered_set<const Recv*> upstream = incomplete_recvs_from(*input);
+    // NOLINTNEXTLINE(*-pointer-iteration-order): any of them is an example
     for (const Recv* recv : recvs) {
       if (upstream.contains(recv)) continue;
       throw Error(concat("Could not find autograd context with id: ", recv->missing_context,

@@ -219,7 +219,7 @@ WeightUpdate::WeightUpdate(Contexts& contexts, PeerId self, PeerId trainer,
       edges.emplace(node.get(), &weight.edges);
     }
   }
-  for (const Node* node : seen) {
+  for (const Node* node : seen) {  // NOLINT(*-pointer-iteration-order): it only counts
     for (const Edge& edge : node->next_edges()) {
       if (const auto found = edges.find(edge.function.get()); found != edges.end()) {
         ++*found->second;
@@ -324,6 +324,7 @@ std::shared_ptr<StashedWeight> WeightUpdate::stash(Graph& graph, size_t index) {
       }
     }
   }
+  // NOLINTNEXTLINE(modernize-make-shared): clang before 16 cannot do that for an aggregate
   stashed.reset(new StashedWeight{weight.storage, weight.bytes.first, weight.bytes.second,
                                   weight.version, weight.copy});
   graph.stash().all.emplace(storage_key_of(weight.storage), stashed);

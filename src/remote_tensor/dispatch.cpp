@@ -26,7 +26,7 @@ void reserve_for(const at::Tensor& tensor, at::IntArrayRef sizes) {
 /// torch's kernel reads the address of a tensor's old storage if that is not the new one.
 void run_set(const OperatorTraits& op, Stack& stack) {
   const at::Tensor tensor = stack[0].toTensor();
-  const c10::Storage old = tensor.storage();
+  const c10::Storage old = tensor.storage();  // NOLINT(*-unnecessary-copy-*): it is replaced
   if (stack.size() == 1) {
     replace_storage(tensor, at::empty({0}, at::kByte).storage());
   } else {
@@ -145,7 +145,7 @@ Stack run_listwise(const OperatorTraits& op, const Stack& arguments) {
     }
   }
   if (op.returned_arguments.empty()) return {};
-  return {c10::IValue(std::move(results))};
+  return {c10::IValue(results)};
 }
 
 }  // namespace

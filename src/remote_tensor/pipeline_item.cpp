@@ -182,7 +182,7 @@ void PipelineItem::stop_dispatching() {
 }
 
 /// It sleeps at once, since the owners on this host need the cores that spinning would take.
-void PipelineItem::wait(std::shared_ptr<Event> event) {
+void PipelineItem::wait(const std::shared_ptr<Event>& event) {
   const bool was_dispatcher = pipeline_->dispatcher_ == index_;
   stop_dispatching();
   MutexLock lock(pipeline_->mutex_);

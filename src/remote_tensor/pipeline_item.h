@@ -45,7 +45,7 @@ class PipelineItem final : private OperatorHook {
   uint8_t instruction_flags();
 
   /// Lets other items dispatch until `event` is set.
-  void wait(std::shared_ptr<Event> event);
+  void wait(const std::shared_ptr<Event>& event);
 
   /// What takes the place of the default CPU generator.
   at::Generator generator() const { return generator_; }

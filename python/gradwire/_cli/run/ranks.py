@@ -47,7 +47,7 @@ def launch(count: int, command: Sequence[str]) -> int:
                 ranks.append(subprocess.Popen(command, env=shared | own, start_new_session=True))
             return _await(ranks, Path(events))
         except _Interrupted as interruption:
-            ending = interruption.args[0]
+            ending = int(interruption.args[0])
             return 128 + ending
         finally:
             _end(ranks, ending)
