@@ -5,6 +5,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <fstream>
 
 #include "transport/endpoint.h"
@@ -136,7 +137,11 @@ TEST_F(SharedBlocks, AForkWithNoAddressSpaceLeavesTheChildWithoutTheBlobInsteadO
   const Blob blob = transfer(bytes);
   {
     const LoweredLimit limit(RLIMIT_AS, address_space_in_use());
-    EXPECT_NE(in_child([] {}, [&] { return ++blob.data()[1] != 0; }), 0);
+    const auto crash = [&] {
+      std::signal(SIGSEGV, SIG_DFL);  // a sanitizer's handler would hang for want of memory
+      return ++blob.data()[1] != 0;
+    };
+    EXPECT_NE(in_child([] {}, crash), 0);
   }
   EXPECT_TRUE(blob.view() == bytes);
   EXPECT_EQ(in_child([] {}, [&] { return blob.view() == bytes; }), 0);
@@ -170,9 +175,13 @@ TEST_F(SharedBlocks, IdleBlocksAndPagesGiveWayToAnAllocation) {
   const Blob held = transfer(bytes);
   transfer(pattern(kLarge));
   pages->allocate(kLarge);
-  // Takes what the sender, the receiver and the pool keep, together.
+#ifdef __SANITIZE_THREAD__
+  constexpr size_t kIdle = 2 * kLarge;  // both ends share one mapping
+#else
+  constexpr size_t kIdle = 3 * kLarge;  // of the sender, the receiver and the pool
+#endif
   const LoweredLimit limit(RLIMIT_AS, address_space_in_use() + kLarge / 4);
-  EXPECT_EQ(pages->allocate(3 * kLarge).size(), 3 * kLarge);
+  EXPECT_EQ(pages->allocate(kIdle).size(), kIdle);
   EXPECT_TRUE(held.view() == bytes);
 }
 
