@@ -77,12 +77,23 @@ class StaleCheckpoint final : public torch::autograd::FunctionPreHook {
   }
 };
 
-/// Whether one of `accumulators` is an input of `node`, or of a chain of views that is one.
-bool takes_any(const Node& node, const std::unordered_set<Node*>& accumulators) {
+/// The hook that keeps an observer for as long as its node lives, which a lease may not.
+class ObserverHolder final : public torch::autograd::FunctionPreHook {
+ public:
+  explicit ObserverHolder(std::shared_ptr<NodeObserver> observer)
+      : observer_(std::move(observer)) {}
+  variable_list operator()(const variable_list& gradients) override { return gradients; }
+
+ private:
+  const std::shared_ptr<NodeObserver> observer_;
+};
+
+/// Whether one of `leaves` is an input of `node`, or of a chain of views that is one.
+bool takes_any(const Node& node, const std::unordered_set<const void*>& leaves) {
   return std::ranges::any_of(node.next_edges(), [&](const Edge& edge) {
     Node* input = edge.function.get();
     for (int views = 0; input != nullptr && views <= kMostViews; ++views) {
-      if (accumulators.contains(input)) return true;
+      if (const at::Tensor* leaf = leaf_of(*input)) return leaves.contains(identity_of(*leaf));
       bool saves = false;
       visit_saved(*input, [&](SavedVariable&) { saves = true; });
       input = !saves && input->num_outputs() == 1 ? input->next_edge(0).function.get() : nullptr;
@@ -123,11 +134,23 @@ struct WeightStash::State {
     return nullptr;
   }
 
+  /// For a node that no update has found.
+  void refuse_stale_hooks(Node& node) {
+    bool has_hooks = false;
+    visit_saved(node, [&](SavedVariable& saved) { has_hooks |= is_held_by_hooks(saved); });
+    if (!has_hooks) return;
+    MutexLock lock(mutex);
+    const std::unordered_set<const void*> leaves = updated;
+    lock.unlock();
+    if (takes_any(node, leaves)) throw Error(std::string(kStaleCheckpoint));
+  }
+
   /// In an implicit context, which has graphs of all ages, only this state's `functions` count.
   void before_node(Node& node, bool inner, bool is_implicit) {
     thread_local const Node* outermost = nullptr;
     if (!inner) outermost = &node;
     restore(node);
+    if (!is_implicit) refuse_stale_hooks(node);
     const at::Tensor* leaf = inner ? leaf_of(node) : nullptr;
     if (leaf == nullptr) return;
     const MutexLock lock(mutex);
@@ -140,7 +163,8 @@ struct WeightStash::State {
 
   Mutex mutex;
   std::unordered_multimap<const void*, Held> held GUARDED_BY(mutex);
-  /// The parameters that were updated while the context had a custom Function, whose backward may
+  /// The parameters that were updated while the context lived, which a checkpoint must not use
+  /// again. An implicit context notes them only if it has a custom Function, whose backward may
   /// repeat a forward pass, as a reentrant checkpoint does.
   std::unordered_set<const void*> updated GUARDED_BY(mutex);
   /// The nodes of those custom Functions.
@@ -170,7 +194,7 @@ struct WeightUpdate::Graph {
   std::unordered_map<size_t, std::shared_ptr<StashedWeight>> stashed = {};
   std::vector<std::shared_ptr<StashedWeight>> to_hold = {};
   std::vector<const void*> updated = {};
-  std::vector<const Node*> functions = {};
+  std::vector<Node*> functions = {};
 
   WeightStash::State& stash() const {
     auto& stash = state->weights.state_;
@@ -209,7 +233,10 @@ WeightUpdate::WeightUpdate(Contexts& contexts, PeerId self, PeerId trainer,
     for (const NodePtr& send : sends.emplace_back(graph.state->sends())) {
       append_reachable(*send, seen, nodes);
     }
-    if (creator_of(graph.context) != trainer && !nodes.empty()) stash_reachable(graph, nodes);
+    if (creator_of(graph.context) == trainer) continue;
+    if (!nodes.empty()) stash_reachable(graph, nodes);
+    if (is_implicit(graph.context) && graph.functions.empty()) continue;
+    for (const Weight& weight : weights_) graph.updated.push_back(identity_of(*weight.parameter));
   }
 
   std::unordered_map<const Node*, size_t*> edges;
@@ -278,14 +305,11 @@ void WeightUpdate::stash_reachable(Graph& graph, const std::vector<Node*>& nodes
     if (is_custom_function(*node)) graph.functions.push_back(node);
   }
 
-  std::unordered_set<Node*> accumulators;
-  for (const Weight& weight : weights_) {
-    if (!graph.functions.empty()) graph.updated.push_back(identity_of(*weight.parameter));
-    if (!with_user_hooks.empty())
-      accumulators.insert(existing_accumulator(*weight.parameter).get());
-  }
+  if (with_user_hooks.empty()) return;
+  std::unordered_set<const void*> leaves;
+  for (const Weight& weight : weights_) leaves.insert(identity_of(*weight.parameter));
   for (Node* node : with_user_hooks) {
-    if (takes_any(*node, accumulators)) node->add_pre_hook(std::make_unique<StaleCheckpoint>());
+    if (takes_any(*node, leaves)) node->add_pre_hook(std::make_unique<StaleCheckpoint>());
   }
 }
 
@@ -363,17 +387,25 @@ void WeightUpdate::finish(const std::function<bool(GlobalId)>& overlapped) {
                            WeightStash::State::Held{weight, weights.messages_});
       }
       stash.updated.insert(graph.updated.begin(), graph.updated.end());
-      stash.functions.insert(graph.functions.begin(), graph.functions.end());
+      std::erase_if(graph.functions, [&](const Node* node) {
+        stash.mutex.assume_held();
+        return !stash.functions.insert(node).second;
+      });
     }
-    if (weights.observer_) continue;
-    weights.observer_.emplace(
-        NodeObserver::Reach::kProcess, [state = weights.state_, context = graph.context,
-                                        is_own = creator == self_](Node& node, bool inner) {
-          const GlobalId current = CallScope::current_context();
-          if (current == context || (current == 0 && is_own) || is_implicit(context)) {
-            state->before_node(node, inner, is_implicit(context));
-          }
-        });
+    if (!weights.observer_) {
+      weights.observer_ = std::make_shared<NodeObserver>(
+          NodeObserver::Reach::kProcess, [state = weights.state_, context = graph.context,
+                                          is_own = creator == self_](Node& node, bool inner) {
+            const GlobalId current = CallScope::current_context();
+            if (current == context || (current == 0 && is_own) || is_implicit(context)) {
+              state->before_node(node, inner, is_implicit(context));
+            }
+          });
+    }
+    if (!is_implicit(graph.context)) continue;
+    for (Node* node : graph.functions) {
+      node->add_pre_hook(std::make_unique<ObserverHolder>(weights.observer_));
+    }
   }
 }
 

@@ -2,7 +2,6 @@
 
 #include <atomic>
 #include <memory>
-#include <optional>
 #include <unordered_set>
 #include <vector>
 
@@ -49,7 +48,7 @@ class WeightStash {
   std::atomic<uint64_t> messages_ = 0;
   /// Made by the first update that concerns this context. Guarded by the lock that orders updates.
   std::shared_ptr<State> state_;
-  std::optional<NodeObserver> observer_;
+  std::shared_ptr<NodeObserver> observer_;
 };
 
 /// A scope around one trainer's update of some parameters, so that the backward passes of other

@@ -13,7 +13,7 @@ from gradwire import autograd, rpc
 from gradwire._extension import native
 from gradwire.nn import RemoteModule, parameter_rrefs
 from gradwire.optim import DistributedOptimizer
-from jobs import eventually, job
+from jobs import eventually, held, job
 from latches import Latch
 from reference_model import backward, both_kinds, numbers
 
@@ -219,6 +219,43 @@ def test_a_checkpoint_does_not_recompute_with_another_trainers_weights(reentrant
         train_on("w2", model, kind="plain")
         with pytest.raises(RuntimeError, match="another trainer updated a shared parameter"):
             loss.backward()
+
+
+def await_value(reference):
+    reference.local_value()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@job(workers=3)
+def test_nor_does_one_in_a_value_that_has_not_been_fetched(reentrant):
+    model = RemoteModule("w1", Checkpointed, (reentrant,))
+    with autograd.context():
+        output = model.get_module_rref().remote().forward(X)
+        rpc.rpc_sync("w1", await_value, (output,))
+        train_on("w2", model, kind="plain")
+        with pytest.raises(RuntimeError, match="another trainer updated a shared parameter"):
+            output.to_here().sum().backward()
+
+
+class Remembering(Checkpointed):
+    def forward(self, x, mode=None):
+        if mode is None:
+            return super().forward(x)
+        if mode == "keep":
+            self.kept = super().forward(x)
+        return self.kept * 1
+
+
+@job(workers=3)
+def test_nor_does_one_that_outlives_the_first_result_that_led_to_it():
+    model = RemoteModule("w1", Remembering, (True,))
+    first, second = model(X, "keep"), model(X, "again")
+    train_on("w2", model, kind="plain")
+    before = rpc.rpc_sync("w1", held)
+    del first
+    eventually(lambda: rpc.rpc_sync("w1", held) != before)
+    with pytest.raises(RuntimeError, match="another trainer updated a shared parameter"):
+        second.sum().backward()
 
 
 @job(workers=3)
