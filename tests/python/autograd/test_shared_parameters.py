@@ -251,9 +251,9 @@ def test_nor_does_one_that_outlives_the_first_result_that_led_to_it():
     model = RemoteModule("w1", Remembering, (True,))
     first, second = model(X, "keep"), model(X, "again")
     train_on("w2", model, kind="plain")
-    before = rpc.rpc_sync("w1", held)
+    eventually(lambda: rpc.rpc_sync("w1", held)["contexts"] == 2)
     del first
-    eventually(lambda: rpc.rpc_sync("w1", held) != before)
+    eventually(lambda: rpc.rpc_sync("w1", held)["contexts"] == 1)
     with pytest.raises(RuntimeError, match="another trainer updated a shared parameter"):
         second.sum().backward()
 

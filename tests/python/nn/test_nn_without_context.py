@@ -43,16 +43,14 @@ def test_a_plain_loop_trains_as_one_process_does():
 def test_the_graph_lasts_as_long_as_a_tensor_leads_to_it():
     whole = nn.Linear(3, 3)
     layer = remote_copy(whole)
-    layer.state_dict()
-    at_rest = rpc.rpc_sync("w1", held)
     x = torch.randn(3, requires_grad=True)
     output = layer(layer(x).sin())
-    assert rpc.rpc_sync("w1", held) != at_rest
+    assert rpc.rpc_sync("w1", held)["contexts"] == 2
     expected = torch.autograd.grad(whole(whole(x).sin()).sum(), x)
     for _ in range(2):
         exactly(torch.autograd.grad(output.sum(), x, retain_graph=True), expected)
     del output
-    eventually(lambda: rpc.rpc_sync("w1", held) == at_rest)
+    eventually(lambda: "contexts" not in rpc.rpc_sync("w1", held))
 
 
 @dataclasses.dataclass
