@@ -137,7 +137,7 @@ Stack run_listwise(const OperatorTraits& op, const Stack& arguments) {
       if (!has_length(argument, length)) continue;
       AnyList elements(argument.toList().elementType());
       for (const size_t place : places) elements.push_back(argument.toListRef()[place]);
-      argument = std::move(elements);
+      argument = elements;
     }
     part = run_at_best_site(op, part);
     for (size_t i = 0; !part.empty() && i < places.size(); ++i) {

@@ -221,10 +221,6 @@ def test_a_checkpoint_does_not_recompute_with_another_trainers_weights(reentrant
             loss.backward()
 
 
-def await_value(reference):
-    reference.local_value()
-
-
 @pytest.mark.parametrize("reentrant", [False, True])
 @job(workers=3)
 def test_nor_does_one_in_a_value_that_has_not_been_fetched(reentrant):

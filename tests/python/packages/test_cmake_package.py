@@ -101,7 +101,7 @@ def test_as_a_subdirectory_it_leaves_the_projects_own_flags_alone(tmp_path):
     run("cmake", "-G", "Ninja", "-B", "build", *options, cwd=tmp_path)
     entries = json.loads((tmp_path / "build" / "compile_commands.json").read_text())
     commands = {Path(entry["file"]).name: entry["command"] for entry in entries}
-    assert "-O2" in commands["peers.cpp"]
+    assert "-O2" in commands["unity_in_src_cluster_cxx.cxx"]
     assert re.findall(r"-O\d|-DNDEBUG|-Wall", commands["main.cpp"]) == []
     run(*shlex.split(commands["main.cpp"]), "-fsyntax-only", cwd=tmp_path / "build")
 
@@ -114,8 +114,9 @@ def symbols(library, *options, kinds=r"\w"):
 def is_declared(symbol, headers):
     """Whether the public headers define its class, if it has one, and declare its function."""
     name = re.sub(r"^(typeinfo|typeinfo name|vtable) for |\[abi:\w+\]", "", symbol).split("(")[0]
-    if instance := re.fullmatch(r"\S+ ([\w:]+)<([\w:]+)>", name):  # of a function template
-        return is_declared(f"{instance[1]}()", headers) and is_declared(instance[2], headers)
+    if instance := re.fullmatch(r".+? (gradwire::[\w:]+)<(.+)>", name):  # of a function template
+        arguments = re.findall(r"gradwire::[\w:]+", instance[2])
+        return all(is_declared(each, headers) for each in (f"{instance[1]}()", *arguments))
     if not (found := re.fullmatch(r"gradwire::(?:detail::)?([^:]+)(?:::([^:]+))?", name)):
         return False
     outer, member = found.groups()
