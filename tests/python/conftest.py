@@ -4,9 +4,11 @@ fixtures that several folders use."""
 import contextlib
 import os
 import secrets
+import threading
 
 import pytest
 import torch
+import tqdm
 
 from ucx_jobs import TRANSPORTS, use_ucx
 from worker_process import Cluster
@@ -21,6 +23,9 @@ for name in list(os.environ):
     if name in ("RANK", "WORLD_SIZE") or name.startswith(("MASTER_", "OMPI_COMM_", "SLURM_")):
         del os.environ[name]
 torch.set_num_threads(1)
+# tqdm's own lock is shared with forks, and so stays taken for all tests if one is killed with it.
+tqdm.tqdm.set_lock(threading.RLock())
+os.register_at_fork(after_in_child=lambda: tqdm.tqdm.set_lock(threading.RLock()))
 
 
 @pytest.fixture(scope="session")
