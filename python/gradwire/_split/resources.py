@@ -106,9 +106,10 @@ def check_versions(name: str, theirs: Mapping[str, object], ours: Mapping[str, o
 def free_bytes_of(names: Iterable[str]) -> dict[str, int]:
     """Workers on one memory get equal parts of it. Also checks their versions."""
     offers: dict[str, Resources] = {}
+    ours = vars(local_resources())
     for name in names:
         offers[name] = worker().call(name, local_resources, (), None, 0)
-        check_versions(name, vars(offers[name]), vars(local_resources()))
+        check_versions(name, vars(offers[name]), ours)
     sharing = collections.Counter(each.memory_id for each in offers.values())
     return {name: each.free_bytes // sharing[each.memory_id] for name, each in offers.items()}
 
