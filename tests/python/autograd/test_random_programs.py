@@ -8,12 +8,12 @@ import math
 import os
 import random
 import signal
-import threading
 
 import pytest
 import torch
 from random_passes import Trial, describe
 
+from background import in_background
 from gradwire import rpc
 from jobs import LIMIT, run_job
 
@@ -21,12 +21,11 @@ SEEDS = range(*map(int, os.environ.get("GRADWIRE_SEEDS", "0:400").split(":")))
 JOBS = [(2, "auto"), (3, "auto"), (3, "tcp"), (4, "auto"), (5, "auto")]
 
 
-@contextlib.contextmanager
 def stalling(seed, pids):
     """Freezes one peer after another, so that its messages come late and in another order."""
-    choices, done = random.Random(seed), threading.Event()
+    choices = random.Random(seed)
 
-    def stall():
+    def stall(done):
         while not done.is_set():
             pid = choices.choice(pids)
             os.kill(pid, signal.SIGSTOP)
@@ -34,13 +33,7 @@ def stalling(seed, pids):
             os.kill(pid, signal.SIGCONT)
             done.wait(choices.uniform(0, 0.001))
 
-    thread = threading.Thread(target=stall)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+    return in_background(stall)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """Links whose connections are reset, as load balancers and NAT tables do."""
 
 import collections
-import contextlib
 import ctypes
 import itertools
 import os
@@ -11,7 +10,6 @@ import socket
 import struct
 import subprocess
 import sys
-import threading
 import time
 
 import pytest
@@ -20,6 +18,7 @@ from namespaces import MASTER, PATH
 
 import gradwire
 import procfs
+from background import in_background
 from gradwire import autograd, rpc
 from worker_process import await_nothing_held, finish_all, join_all, shut_down
 
@@ -75,21 +74,12 @@ def traffic(peers, seconds):
     return made
 
 
-@contextlib.contextmanager
 def resetting(reset):
-    done = threading.Event()
-
-    def repeat():
+    def repeat(done):
         while not done.wait(0.25):
             reset()
 
-    thread = threading.Thread(target=repeat)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+    return in_background(repeat)
 
 
 def traffic_with_resets(peers, seconds, with_ss):

@@ -20,6 +20,7 @@ from gradwire import rpc
 from gradwire._checkpoint import saving
 from gradwire._split import shard_files
 from jobs import job, run_processes
+from placements import exactly
 
 pytestmark = pytest.mark.usefixtures("optimizers_imported")
 
@@ -29,7 +30,7 @@ SAMPLE = Path(__file__).parent / "checkpoint_version_1"
 
 
 def assert_equal(actual, expected):
-    torch.testing.assert_close(local(actual), local(expected), rtol=0, atol=0)
+    exactly(local(actual), local(expected))
 
 
 def training(workers=None, seed=0, width=8):

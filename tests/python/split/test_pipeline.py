@@ -18,10 +18,9 @@ import gradwire
 from gradwire import _worker, rpc
 from gradwire._split import pipelining
 from jobs import job, joiner, run_processes
+from placements import exactly
 
 pytestmark = pytest.mark.usefixtures("optimizers_imported")
-
-assert_equal = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
 
 
 def batches(count=7):
@@ -47,7 +46,7 @@ def assert_as_loop(make, function=learn, items=batches, workers=OWNERS, **option
             results += local(list(run(functools.partial(function, model), items())))
             optimizer.step()
         outcomes.append([results, local(model.state_dict()), gradients(model), torch.rand(1)])
-    assert_equal(outcomes[1], outcomes[0])
+    exactly(outcomes[1], outcomes[0])
 
 
 class Tangled(nn.Module):
@@ -158,7 +157,7 @@ def test_a_seeded_run_repeats_whatever_the_timing_and_checkpoints_replay_their_d
 
     expected = run(1, checkpoints=False)
     for in_flight in (2, 3, 6):
-        assert_equal(run(in_flight, checkpoints=True), expected)
+        exactly(run(in_flight, checkpoints=True), expected)
 
 
 @job(workers=3)
@@ -233,7 +232,7 @@ def test_an_error_comes_at_its_place_and_later_items_leave_no_gradient():
             results.append(result)
     assert not running
     assert results == [learn(whole, each) for each in items[:3]]
-    assert_equal(gradients(model), gradients(whole))
+    exactly(gradients(model), gradients(whole))
 
 
 @job(workers=3)
@@ -264,13 +263,10 @@ def test_leaving_early_leaves_the_gradients_of_the_results_taken(closes):
             assert "__wrapped__" not in vars(nn.Module.__setattr__)
         torch.optim.SGD(model.parameters(), lr=1).step()
         outcomes.append([learn(model, torch.ones(2, 8)), gradients(model)])
-    assert_equal(outcomes[1], outcomes[0])
+    exactly(outcomes[1], outcomes[0])
 
 
-@job(workers=3)
-def test_a_step_that_later_items_have_missed_raises_unless_one_is_in_flight():
-    model = gradwire.split(blocks(), OWNERS)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+def change_after_a_later_item_has_read(model, change):
     has_read = threading.Event()
 
     def function(number):
@@ -279,10 +275,17 @@ def test_a_step_that_later_items_have_missed_raises_unless_one_is_in_flight():
             has_read.set()
         loss.backward()
 
+    for _ in gradwire.pipeline(function, range(4)):
+        assert has_read.wait(60)
+        change()
+
+
+@job(workers=3)
+def test_a_step_that_later_items_have_missed_raises_unless_one_is_in_flight():
+    model = gradwire.split(blocks(), OWNERS)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with pytest.raises(RuntimeError, match=r"after its item 0, because a tensor.*in_flight=1"):
-        for _ in gradwire.pipeline(function, range(4)):
-            assert has_read.wait(60)
-            optimizer.step()
+        change_after_a_later_item_has_read(model, optimizer.step)
 
     def stepping(model, batch):
         loss = learn(model, batch)
@@ -317,18 +320,8 @@ def halve(model):
 @job(workers=3)
 def test_other_changes_that_later_items_have_missed_raise(change):
     model = gradwire.split(blocks(), {"0.norm": "w1", "1": "w1", "2": "w2"})
-    has_read = threading.Event()
-
-    def function(number):
-        loss = model(torch.ones(2, 8)).sum()
-        if number == 1:
-            has_read.set()
-        loss.backward()
-
     with pytest.raises(RuntimeError, match="a pipeline cannot go on after its item 0"):
-        for _ in gradwire.pipeline(function, range(4)):
-            assert has_read.wait(60)
-            change(model)
+        change_after_a_later_item_has_read(model, lambda: change(model))
 
 
 @job(workers=3)
@@ -477,7 +470,7 @@ def test_a_sample_balances_work_and_utilization_shows_it():
     gradwire.split(model, OWNERS, sample=torch.ones(64, 8))
     assert [gradwire.owner(each.linear.weight) for each in model[:4]] == ["w1", "w2", "w2", "w2"]
     assert model.training
-    assert_equal((local(model.state_dict()), torch.get_rng_state()), before)
+    exactly((local(model.state_dict()), torch.get_rng_state()), before)
     with gradwire.utilization() as shares:
         list(gradwire.pipeline(functools.partial(learn, model), batches()))
     assert list(shares) == OWNERS

@@ -18,6 +18,7 @@ import gradwire
 from gradwire import _worker, rpc
 from gradwire._split import resources
 from jobs import eventually, joiner, run_processes
+from placements import exactly
 
 pytestmark = pytest.mark.usefixtures("optimizers_imported")
 
@@ -70,10 +71,6 @@ def train(workers, before_step=lambda number: None, outside=False, in_items=cont
     return losses, local(model.state_dict()), schedule.get_last_lr(), torch.rand(1)
 
 
-def assert_equal(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-
-
 class AtOperators(TorchDispatchMode):
     """Calls `action` before the operators with these numbers."""
 
@@ -103,7 +100,7 @@ def test_kills_at_random_operators_change_no_bit(seed):
         moments.update([first, first + chance.randrange(1, 150)][: len(victims)])
         with counting():
             actual = train(workers, in_items=counting)
-        assert_equal(actual, expected)
+        exactly(actual, expected)
 
     run_with_victims(4, victims, driver)
 
@@ -111,7 +108,7 @@ def test_kills_at_random_operators_change_no_bit(seed):
 def test_workers_may_be_lost_one_after_another_down_to_one():
     def driver(workers, kill):
         expected = train(workers)
-        assert_equal(train(workers, lambda number: number in (2, 5) and kill()), expected)
+        exactly(train(workers, lambda number: number in (2, 5) and kill()), expected)
 
     run_with_victims(3, [1, 2], driver)
 
@@ -119,7 +116,7 @@ def test_workers_may_be_lost_one_after_another_down_to_one():
 def test_a_change_between_steps_is_not_lost():
     def driver(workers, kill):
         expected = train(workers, outside=True)
-        assert_equal(train(workers, lambda it: it == 3 and kill(), outside=True), expected)
+        exactly(train(workers, lambda it: it == 3 and kill(), outside=True), expected)
 
     run_with_victims(3, [2], driver)
 
@@ -155,7 +152,7 @@ def test_a_replay_has_the_inputs_and_the_settings_of_the_first_time(change):
 
     def driver(workers, kill):
         expected = train_with_scaler(workers, [])
-        assert_equal(train_with_scaler(workers, [kill]), expected)
+        exactly(train_with_scaler(workers, [kill]), expected)
 
     run_with_victims(3, [2], driver)
 
