@@ -15,7 +15,7 @@ DynamicJoin::DynamicJoin(Peers& peers) : peers_(peers) {
   peers.on_lost([this](PeerId lost) { answered(lost, false); });
 }
 
-Promise<bool>& DynamicJoin::enter() {
+void DynamicJoin::enter() {
   std::vector<PeerId> conflicting;
   std::vector<PeerId> others;
   for (PeerId id = 0; id < peers_.self().id; ++id)
@@ -25,7 +25,6 @@ Promise<bool>& DynamicJoin::enter() {
     unasked_ = std::move(others);
   }
   ask(conflicting);
-  return entered_;
 }
 
 bool DynamicJoin::conflicts_with(PeerId member) {

@@ -15,8 +15,10 @@ class DynamicJoin {
  public:
   explicit DynamicJoin(Peers& peers);
 
-  /// Ends when every earlier member has answered or is lost. Call it once, in a dynamic group.
-  Promise<bool>& enter();
+  /// Call it once, in a dynamic group.
+  void enter();
+  /// Ends when every earlier member has answered or is lost.
+  Promise<bool>& entered() { return entered_; }
 
  private:
   void ask(const std::vector<PeerId>& members);

@@ -69,7 +69,14 @@ void RpcServer::on_request(PeerId from, Reader& in, Frame& frame) {
       invocation->fail_here(std::current_exception());
     }
   };
-  env_.scheduler.post_call(depth, std::move(handler), std::move(refuse));
+  if (joined_ == nullptr || (joined_->done().is_set() && !joined_->failure())) {
+    return env_.scheduler.post_call(depth, std::move(handler), std::move(refuse));
+  }
+  joined_->when_done(
+      [this, depth, handler = std::move(handler), refuse = std::move(refuse)]() mutable {
+        if (joined_->failure()) return refuse(joined_->failure()->message);
+        env_.scheduler.post_call(depth, std::move(handler), std::move(refuse));
+      });
 }
 
 void RpcServer::post(CallScope scope, Job job) {

@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "base/promise.h"
 #include "rpc/flow_control.h"
 #include "rpc/invocation.h"
 #include "rpc/thread_reset.h"
@@ -20,11 +21,13 @@ class RpcServer {
   RpcServer(const Environment& env, Peers& peers, const MessageCodec& codec, FlowControl& flow,
             DeviceSendQueue& send_queue, WorkTracker& work_tracker);
 
-  /// These two are for the time before the worker starts. A service runs on a pool thread, under
+  /// These three are for the time before the worker starts. A service runs on a pool thread, under
   /// the contract of Runner::run.
   void serve(Request::Service service, Service routine);
   /// The runner is held only while it runs: its functions may hold references, and so this worker.
   void set_runner(Request::Language language, std::weak_ptr<Runner> runner);
+  /// Requests wait until `joined` has ended, and are refused if it has failed.
+  void serve_after(Promise<bool>& joined) { joined_ = &joined; }
 
   /// Hands `invocation` to the runner for its language.
   void run_function(const std::shared_ptr<Invocation>& invocation);
@@ -50,6 +53,7 @@ class RpcServer {
   InboundCallTable inbound_;
   std::array<Service, Request::kServices> services_;
   std::array<std::weak_ptr<Runner>, 2> runners_;
+  Promise<bool>* joined_ = nullptr;
 };
 
 }  // namespace gradwire

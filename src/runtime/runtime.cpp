@@ -121,10 +121,13 @@ std::shared_ptr<Runtime> Runtime::of(const Reference& reference) {
 }
 
 void Runtime::start() {
+  Promise<bool>& entered = dynamic_join_.entered();
+  // A member can call a newcomer that has yet to learn who is in the group, the caller included.
+  if (peers.is_dynamic()) server.serve_after(entered);
   peers.start();
   try {
     if (!peers.is_dynamic()) return check_callees(client.device_maps(), peers);
-    Promise<bool>& entered = dynamic_join_.enter();
+    dynamic_join_.enter();
     env_.scheduler.wait(entered.done(), kNever);
     if (entered.failure()) entered.failure()->raise();
   } catch (...) {

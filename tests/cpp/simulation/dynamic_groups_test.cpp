@@ -39,6 +39,28 @@ TEST(DynamicGroups, AWorkerCanUseANewcomerThatItHasOnlyHeardOfFromAThird) {
   EXPECT_EQ(from_value<int>(from_payload(oldest.codec.open(std::move(fetch->value())))), 7);
 }
 
+TEST(DynamicGroups, ANewcomerKnowsEveryMemberInTheFirstFunctionThatItRuns) {
+  for (uint64_t seed = 1; seed <= 20; ++seed) {
+    size_t known = 0;
+    const auto count_members = [&](Runtime& callee, const SimFixture::InvocationPtr& invocation) {
+      known = callee.peers.members().size();
+      invocation->reply({});
+    };
+    SimFixture fixture(3, true, count_members, seed);
+    Runtime& oldest = fixture.create(0);
+    std::shared_ptr<Call> first;
+    oldest.peers.on_admitted([&](PeerId id) {
+      if (id == 2) first = call(oldest, id);
+    });
+    oldest.start();
+    fixture.start(1);
+    fixture.start(2);
+    fixture.settle();
+    ASSERT_TRUE(succeeded(*first));
+    EXPECT_EQ(known, 3) << "seed " << seed;
+  }
+}
+
 TEST(DynamicGroups, AWorkerIsToldOfEachNewcomerOnceAndOnlyWhenThereIsWork) {
   SimFixture fixture(4, true, [](Runtime&, const SimFixture::InvocationPtr& invocation) {
     invocation->reply({});
