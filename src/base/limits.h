@@ -27,6 +27,8 @@ inline constexpr size_t kDeviceSendQueueBytes = 256 * kMiB;
 inline constexpr size_t kPoolThreads = 1024;
 inline constexpr size_t kThreadsPerSlot = 16;
 inline constexpr size_t kPendingHandshakes = 128;
+/// A worker's extra connections for large tensors, in both directions.
+inline constexpr size_t kStripes = 128;
 inline constexpr size_t kNameLength = 127;
 
 }  // namespace gradwire::limits

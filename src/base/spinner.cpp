@@ -22,6 +22,8 @@ constexpr Duration kMostYielded = 200us;
 constexpr Duration kLongYield = 1ms;
 constexpr int kBackoffPerLongYield = 8;
 
+constexpr Duration kLongestTransferWait = 200us;
+
 void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -41,6 +43,14 @@ void SpinPolicy::note_wait(Duration length) {
 
 Duration SpinPolicy::spin_time() const {
   return long_spins_left_.load(std::memory_order_relaxed) > 0 ? kLongSpin : kShortSpin;
+}
+
+bool TransferWait::yield() {
+  if (waited_ >= kLongestTransferWait) return false;
+  const TimePoint start = Clock::now();
+  std::this_thread::yield();
+  waited_ += Clock::now() - start;
+  return true;
 }
 
 Spinner::Spinner(Poller& poller, bool under_quota)

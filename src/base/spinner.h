@@ -36,6 +36,17 @@ class SpinPolicy {
   std::atomic<int> long_spins_left_ = 0;
 };
 
+/// The wait of a reader in the middle of a large transfer, for one turn. If it slept between the
+/// sender's writes, it would cost the sender a wake-up for each.
+class TransferWait {
+ public:
+  /// Yields the core. False when it is time to sleep instead.
+  bool yield();
+
+ private:
+  Duration waited_{};
+};
+
 /// A busy-wait loop that polls before a thread goes to sleep, unless the cores are needed
 /// elsewhere.
 class Spinner {

@@ -19,6 +19,8 @@ inline constexpr uint32_t kProtocolVersion = 2;
 /// The reasons why a link closes when its worker stops: at that end, and at the other.
 inline constexpr const char* kSelfShutDown = "this worker has shut down";
 inline constexpr const char* kPeerShutDown = "it has shut down";
+/// How the reason begins when a link closes because sending has failed at this end.
+inline constexpr const char* kCannotQueue = "a message to it could not be queued: ";
 
 /// An outgoing frame, which borrows its bytes.
 struct FrameView {

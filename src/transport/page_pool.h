@@ -2,10 +2,12 @@
 
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "base/limits.h"
 #include "base/mutex.h"
+#include "gradwire/error.h"
 #include "os/mapping.h"
 #include "os/memory_cache.h"
 #include "transport/blob.h"
@@ -48,5 +50,15 @@ class PagePool : public std::enable_shared_from_this<PagePool> {
 
   const CacheRegistration registration_{[this] { release_idle(); }};
 };
+
+/// As `allocate_or_reclaim`, with an error that can be the reason for closing the link.
+template <class Allocate>
+decltype(auto) allocate_for_message(const Allocate& allocate) {
+  try {
+    return allocate_or_reclaim(allocate);
+  } catch (const std::exception& error) {
+    throw Error(std::string("there was no memory for a message from it: ") + error.what());
+  }
+}
 
 }  // namespace gradwire

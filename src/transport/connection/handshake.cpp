@@ -31,7 +31,7 @@ Hello Hello::decode(std::string_view bytes) {
   hello.medium = in.get<bool>() ? Medium::kLocal : Medium::kTcp;
   hello.encrypt = in.get<bool>();
   hello.greeting = in.get_text();
-  hello.purpose = in.get_enum(Purpose::kProbe);
+  hello.purpose = in.get_enum(Purpose::kStripe);
   hello.link = in.get_text();
   hello.connection = in.get<uint64_t>();
   hello.address = in.get_text();

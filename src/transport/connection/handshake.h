@@ -28,11 +28,14 @@ struct Hello {
     kResume,
     /// From the link's acceptor, to learn whether the dialer lives, and to tell it of a break.
     kProbe,
+    /// From either end of a link, for an extra connection that carries its large blobs.
+    kStripe,
   };
   Purpose purpose = Purpose::kOpen;
   /// Random. The link's dialer chooses it.
   std::string link = {};
-  /// Counts the connections that the link's dialer has begun. A probe names the broken one.
+  /// Counts the connections that the link's dialer has begun. A probe names the broken one, and
+  /// a stripe itself.
   uint64_t connection = 0;
   /// The sender's own.
   std::string address = {};

@@ -11,6 +11,7 @@ namespace {
 
 constexpr Duration kCleanUpInterval = std::chrono::seconds(1);
 constexpr Duration kProbeInterval = std::chrono::milliseconds(250);
+constexpr Duration kStripeDialTimeout = std::chrono::seconds(2);
 
 }  // namespace
 
@@ -67,8 +68,14 @@ void SocketNetwork::stop() {
     for (auto& [link, entry] : links_) link->detach();
     links_.clear();
   });
+  stripe_pool_.stop();
   while (delivering_ != 0) std::this_thread::yield();
   pages_->close();
+}
+
+std::shared_ptr<StreamLink> SocketNetwork::make_link(PeerId peer) {
+  return std::make_shared<StreamLink>(peer, static_cast<Owner&>(*this), loop_, sockets_, *pages_,
+                                      stripe_pool_);
 }
 
 void SocketNetwork::listen(Descriptor socket, Medium medium) {
@@ -82,14 +89,21 @@ void SocketNetwork::listen(Descriptor socket, Medium medium) {
 }
 
 std::string SocketNetwork::refusal_of(const Hello& hello) {
-  if (hello.purpose == Hello::Purpose::kOpen || find(hello) != nullptr) return "";
-  return listener_->why_refused(hello.sender);
+  if (hello.purpose == Hello::Purpose::kOpen) return "";
+  Entry* known = find(hello);
+  if (known == nullptr) return listener_->why_refused(hello.sender);
+  if (hello.purpose != Hello::Purpose::kStripe) return "";
+  const bool has_room = has_room_for_stripe(known->link->stripe_receiver().size() == 0);
+  return known->stream && has_room ? "" : "it takes no more stripes";
 }
 
 SocketNetwork::Entry* SocketNetwork::find(const Hello& hello) {
   const Side side = hello.purpose == Hello::Purpose::kProbe ? Side::kDialer : Side::kAcceptor;
   for (auto& [link, entry] : links_) {
-    if (link->peer() == hello.sender && entry.side == side && entry.id == hello.link) return &entry;
+    if (link->peer() == hello.sender && entry.id == hello.link &&
+        (entry.side == side || hello.purpose == Hello::Purpose::kStripe)) {
+      return &entry;
+    }
   }
   return nullptr;
 }
@@ -98,7 +112,9 @@ SocketNetwork::Entry* SocketNetwork::find(const Hello& hello) {
 void SocketNetwork::accept(const Hello& hello, std::shared_ptr<Stream> stream) {
   if (Entry* known = find(hello)) {
     if (!known->stream) return;
-    if (hello.purpose == Hello::Purpose::kProbe) {
+    if (hello.purpose == Hello::Purpose::kStripe) {
+      known->link->stripe_receiver().add(hello.connection, std::move(stream));
+    } else if (hello.purpose == Hello::Purpose::kProbe) {
       if (hello.connection == known->connection) heal(*known, "its connection broke");
     } else if (hello.connection > known->connection) {
       known->connection = hello.connection;
@@ -107,8 +123,7 @@ void SocketNetwork::accept(const Hello& hello, std::shared_ptr<Stream> stream) {
     return;
   }
   if (hello.purpose != Hello::Purpose::kOpen) return;
-  const auto link = std::make_shared<StreamLink>(hello.sender, static_cast<Owner&>(*this), loop_,
-                                                 sockets_, *pages_);
+  const auto link = make_link(hello.sender);
   Entry entry{link, Side::kAcceptor, hello.link, hello.connection};
   try {
     entry.address = Address::decode(hello.address);
@@ -127,8 +142,7 @@ void SocketNetwork::accept(const Hello& hello, std::shared_ptr<Stream> stream) {
 }
 
 std::shared_ptr<Link> SocketNetwork::connect(PeerId peer, const std::string& address) {
-  auto link =
-      std::make_shared<StreamLink>(peer, static_cast<Owner&>(*this), loop_, sockets_, *pages_);
+  auto link = make_link(peer);
   loop_.post([this, link, address] {
     Entry& entry = links_[link.get()] = {link, Side::kDialer, random_bytes(16)};
     try {
@@ -144,10 +158,10 @@ std::shared_ptr<Link> SocketNetwork::connect(PeerId peer, const std::string& add
 /// The callbacks can hold `entry`, since that owns the dialer.
 void SocketNetwork::dial(Entry& entry, Hello::Purpose purpose, Duration delay) {
   const bool is_new = purpose == Hello::Purpose::kOpen;
-  const bool may_be_local = is_new && doorbell_poller_ && entry.address.shared_memory;
-  Dialer::Settings settings{entry.address, may_be_local ? Medium::kLocal : Medium::kTcp,
-                            settings_.longest_outage, !is_new, delay};
-  if (settings.address.host.empty()) settings.address.host = settings_.master;
+  Dialer::Settings settings = dialer_settings(entry);
+  if (is_new && doorbell_poller_ && entry.address.shared_memory) settings.medium = Medium::kLocal;
+  settings.is_known = !is_new;
+  settings.delay = delay;
   const auto begin = [this, &entry, purpose](Descriptor socket, Medium medium,
                                              Handshake::Callbacks callbacks) {
     Hello hello = make_hello(medium, entry.address.token);
@@ -179,6 +193,53 @@ void SocketNetwork::finish_dialing(Entry& entry, Hello::Purpose purpose, const H
   } else {
     attach(entry, std::move(stream));
   }
+}
+
+Dialer::Settings SocketNetwork::dialer_settings(const Entry& entry) const {
+  Dialer::Settings settings{entry.address, Medium::kTcp, settings_.longest_outage, false};
+  if (settings.address.host.empty()) settings.address.host = settings_.master;
+  return settings;
+}
+
+void SocketNetwork::dial_stripes(StreamLink& link, size_t count) {
+  const auto found = links_.find(&link);
+  if (found == links_.end()) return;
+  Entry& entry = found->second;
+  entry.stripe_deadline = Clock::now() + kStripeDialTimeout;
+  const size_t working = link.stripe_sender().size();
+  for (size_t i = 0; i < count && has_room_for_stripe(working + i == 0); ++i) dial_stripe(entry);
+  if (entry.stripe_dialers.empty()) link.stripe_sender().note_dialed();
+}
+
+void SocketNetwork::dial_stripe(Entry& entry) {
+  const uint64_t id = ++entry.stripes_dialed;
+  const auto begin = [this, &entry, id](Descriptor socket, Medium medium,
+                                        Handshake::Callbacks callbacks) {
+    Hello hello = make_hello(medium, entry.address.token);
+    hello.purpose = Hello::Purpose::kStripe;
+    hello.link = entry.id;
+    hello.connection = id;
+    return begin_handshake(std::move(socket), Side::kDialer, std::move(hello),
+                           std::move(callbacks));
+  };
+  const auto ended = [&entry, id] {
+    entry.stripe_dialers.erase(id);
+    if (entry.stripe_dialers.empty()) entry.link->stripe_sender().note_dialed();
+  };
+  const auto succeeded = [&entry, id, ended](const Hello& theirs, std::shared_ptr<Stream> stream) {
+    if (theirs.refusal.empty()) entry.link->stripe_sender().add(id, std::move(stream));
+    ended();
+  };
+  entry.stripe_dialers[id] = std::make_unique<Dialer>(
+      loop_, dialer_settings(entry), begin,
+      Handshake::Callbacks{succeeded, [ended](const std::string&) { ended(); }});
+}
+
+/// Half of the stripes are kept for links that have none.
+bool SocketNetwork::has_room_for_stripe(bool is_first) {
+  size_t count = stripe_pool_.size();
+  for (const auto& [link, entry] : links_) count += entry.stripe_dialers.size();
+  return count < (is_first ? limits::kStripes : limits::kStripes / 2);
 }
 
 Hello SocketNetwork::make_hello(Medium medium, std::string token) const {
@@ -282,7 +343,12 @@ void SocketNetwork::clean_up() {
   // A peer may have stopped between setting its bit in the doorbell and signalling.
   if (doorbell_poller_) doorbell_poller_->poll();
   pages_->trim();
-  for (auto& [link, entry] : links_) link->trim();
+  for (auto& [link, entry] : links_) {
+    link->tick();
+    if (entry.stripe_dialers.empty() || now < entry.stripe_deadline) continue;
+    entry.stripe_dialers.clear();
+    link->stripe_sender().note_dialed();
+  }
   for (Acceptor& acceptor : acceptors_) acceptor.expire(now - settings_.handshake_timeout);
   loop_.at(now + kCleanUpInterval, [this] { clean_up(); });
 }

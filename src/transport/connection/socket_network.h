@@ -1,9 +1,11 @@
 #pragma once
 
 #include <list>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
+#include <thread>
 #include <unordered_map>
 #include <vector>
 
@@ -33,6 +35,8 @@ class SocketNetwork final : public Network, public Poller, private StreamLink::O
     Duration longest_outage = {};
     /// See Address.
     std::string second_host = {};
+    StripePool::Settings stripes =
+        StripePool::Settings::for_cores(std::thread::hardware_concurrency());
   };
   using Address = SocketNetworkAddress;
 
@@ -67,11 +71,17 @@ class SocketNetwork final : public Network, public Poller, private StreamLink::O
     std::shared_ptr<ResumableStream> stream = nullptr;
     /// Why the last connection broke. Empty while it works.
     std::string break_reason = {};
+    /// For outgoing stripes, by their ids. They are given up at `stripe_deadline`.
+    std::map<uint64_t, std::unique_ptr<Dialer>> stripe_dialers = {};
+    TimePoint stripe_deadline = {};
+    uint64_t stripes_dialed = 0;
   };
 
   void deliver(StreamLink& link, Frame frame) override;
   void remove(StreamLink& link, const std::string& reason) override;
+  void dial_stripes(StreamLink& link, size_t count) override;
 
+  std::shared_ptr<StreamLink> make_link(PeerId peer);
   void listen(Descriptor socket, Medium medium);
   void accept(const Hello& hello, std::shared_ptr<Stream> stream);
   std::string refusal_of(const Hello& hello);
@@ -79,6 +89,9 @@ class SocketNetwork final : public Network, public Poller, private StreamLink::O
   void dial(Entry& entry, Hello::Purpose purpose, Duration delay = {});
   void finish_dialing(Entry& entry, Hello::Purpose purpose, const Hello& theirs,
                       std::shared_ptr<Stream> stream);
+  Dialer::Settings dialer_settings(const Entry& entry) const;
+  void dial_stripe(Entry& entry);
+  bool has_room_for_stripe(bool is_first);
   Hello make_hello(Medium medium, std::string token) const;
   std::unique_ptr<Handshake> begin_handshake(Descriptor socket, Side side, Hello hello,
                                              Handshake::Callbacks callbacks);
@@ -102,6 +115,7 @@ class SocketNetwork final : public Network, public Poller, private StreamLink::O
   std::atomic<int> delivering_ = 0;
 
   SocketSet sockets_;
+  StripePool stripe_pool_{settings_.stripes};
 
   // The I/O thread's.
   Descriptor tcp_listener_;

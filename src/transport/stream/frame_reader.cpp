@@ -9,14 +9,13 @@
 namespace gradwire {
 namespace {
 
-/// As `allocate_or_reclaim`, with an error that can be the reason for closing the link.
-template <class Allocate>
-decltype(auto) allocate_for_message(const Allocate& allocate) {
-  try {
-    return allocate_or_reclaim(allocate);
-  } catch (const std::exception& error) {
-    throw Error(concat("there was no memory for a message from it: ", error.what()));
-  }
+/// The head of a record that has one of a fixed layout.
+template <class Head>
+Head head_of(const Frame& record, const char* complaint) {
+  Head head{};
+  if (record.head.size() != sizeof head) throw ProtocolError(complaint);
+  std::memcpy(&head, record.head.data(), sizeof head);
+  return head;
 }
 
 }  // namespace
@@ -28,6 +27,7 @@ std::string describe_close_by_peer(std::string_view their_reason) {
 
 std::optional<Frame> FrameReader::next(Stream& stream, uint64_t stop_at) {
   for (;;) {
+    if (auto frame = next_striped()) return frame;
     while (!target_.empty()) {
       const size_t size = bytes_read_ < stop_at ? stream.read(target_) : 0;
       if (size == 0) return std::nullopt;
@@ -62,7 +62,8 @@ std::optional<Frame> FrameReader::advance(Stream& stream) {
 }
 
 void FrameReader::begin_frame() {
-  if (header_.kind < RecordHeader::Kind::kFrame || header_.kind > RecordHeader::Kind::kClose) {
+  if (header_.kind < RecordHeader::Kind::kFrame ||
+      header_.kind > RecordHeader::Kind::kStripeEnded) {
     throw ProtocolError("an unknown record");
   }
   if (header_.size > limits::kHeadBytes) throw ProtocolError("its head is too large");
@@ -86,6 +87,8 @@ void FrameReader::make_blobs(Stream& stream) {
   for (const BlobEntry& entry : entries_) {
     if (entry.place == BlobEntry::kInline || entry.place == BlobEntry::kChunked) {
       frame_.blobs.push_back(allocate_for_message([&] { return pages_.allocate(entry.size); }));
+    } else if (entry.place == BlobEntry::kStriped) {
+      frame_.blobs.emplace_back();
     } else {
       frame_.blobs.push_back(stream.read_block(entry.place, entry.size).value_or(Blob()));
     }
@@ -106,8 +109,10 @@ std::optional<Frame> FrameReader::end_frame() {
     ++record->awaited_blobs;
     if (entry.place == BlobEntry::kChunked) {
       gaps_.push_back({record, {blob.data(), blob.size()}});
+    } else if (entry.place == BlobEntry::kStriped) {
+      striped_.emplace(striped_count_++, AwaitedBlob{record, i, entry.size});
     } else if (header_.kind == RecordHeader::Kind::kFrame &&
-               unmapped_.try_emplace(entry.place, UnmappedBlob{record, i, entry.size}).second) {
+               unmapped_.try_emplace(entry.place, AwaitedBlob{record, i, entry.size}).second) {
       resends_.push_back({RecordHeader::Kind::kResendRequest, entry});
     } else {
       throw ProtocolError("a block that cannot be resent");
@@ -136,6 +141,24 @@ std::optional<Frame> FrameReader::end_chunk() {
   return note_blob(*record);
 }
 
+std::optional<Frame> FrameReader::next_striped() {
+  while (!striped_.empty()) {
+    auto whole = reassembly_.take_whole(striped_count_);
+    if (!whole) break;
+    const auto awaited = striped_.extract(whole->first);
+    if (!awaited || whole->second.size() != awaited.mapped().size) {
+      throw ProtocolError("pieces that belong to nothing");
+    }
+    if (auto frame = fill(awaited.mapped(), std::move(whole->second))) return frame;
+  }
+  return std::nullopt;
+}
+
+std::optional<Frame> FrameReader::fill(const AwaitedBlob& place, Blob blob) {
+  place.record->frame.blobs[place.index] = std::move(blob);
+  return note_blob(*place.record);
+}
+
 std::optional<Frame> FrameReader::note_blob(Incomplete& record) {
   if (--record.awaited_blobs > 0) return std::nullopt;
   return complete(record.kind, std::move(record.frame));
@@ -145,9 +168,15 @@ std::optional<Frame> FrameReader::note_blob(Incomplete& record) {
 std::optional<Frame> FrameReader::complete(RecordHeader::Kind kind, Frame frame) {
   if (kind == RecordHeader::Kind::kFrame) return frame;
   if (kind == RecordHeader::Kind::kClose) throw ClosedByPeer(describe_close_by_peer(frame.head));
-  BlobEntry entry{};
-  if (frame.head.size() != sizeof entry) throw ProtocolError("a record that names no block");
-  std::memcpy(&entry, frame.head.data(), sizeof entry);
+  if (kind == RecordHeader::Kind::kPiece) {
+    note_piece(frame);
+    return std::nullopt;
+  }
+  if (kind == RecordHeader::Kind::kEndStripe || kind == RecordHeader::Kind::kStripeEnded) {
+    stripe_notices_.push_back({kind, head_of<StripeEnd>(frame, "a record that names no stripe")});
+    return std::nullopt;
+  }
+  const auto entry = head_of<BlobEntry>(frame, "a record that names no block");
   if (kind == RecordHeader::Kind::kResendRequest) {
     resends_.push_back({RecordHeader::Kind::kResend, entry});
     return std::nullopt;
@@ -156,9 +185,16 @@ std::optional<Frame> FrameReader::complete(RecordHeader::Kind kind, Frame frame)
   if (!requested || frame.blobs.size() != 1 || frame.blobs[0].size() != requested.mapped().size) {
     throw ProtocolError("a block that was not asked for");
   }
-  const UnmappedBlob& blob = requested.mapped();
-  blob.record->frame.blobs[blob.index] = std::move(frame.blobs[0]);
-  return note_blob(*blob.record);
+  return fill(requested.mapped(), std::move(frame.blobs[0]));
+}
+
+void FrameReader::note_piece(const Frame& record) {
+  const auto piece = head_of<PieceHeader>(record, "a record that names no piece");
+  if (record.blobs.size() != 1 || record.blobs[0].size() != piece.size) {
+    throw ProtocolError("a piece without its bytes");
+  }
+  record.blobs[0].view().copy(reassembly_.begin(piece).data(), piece.size);
+  reassembly_.finish(piece);
 }
 
 void FrameReader::expect_header() {

@@ -11,6 +11,7 @@
 #include "transport/page_pool.h"
 #include "transport/stream/record.h"
 #include "transport/stream/stream.h"
+#include "transport/stream/stripes/reassembly.h"
 
 namespace gradwire {
 
@@ -27,7 +28,7 @@ std::string describe_close_by_peer(std::string_view their_reason);
 /// memory. Not thread-safe.
 class FrameReader {
  public:
-  explicit FrameReader(PagePool& pages) : pages_(pages) {}
+  FrameReader(PagePool& pages, Reassembly& reassembly) : pages_(pages), reassembly_(reassembly) {}
   FrameReader(const FrameReader&) = delete;
   FrameReader& operator=(const FrameReader&) = delete;
 
@@ -46,10 +47,18 @@ class FrameReader {
   /// Those that have become due since the last call.
   std::vector<Resend> take_resends() { return std::exchange(resends_, {}); }
 
+  /// A record about the end of a stripe.
+  struct StripeNotice {
+    RecordHeader::Kind kind;  // kEndStripe or kStripeEnded
+    StripeEnd end;
+  };
+  /// Those that have come since the last call.
+  std::vector<StripeNotice> take_stripe_notices() { return std::exchange(stripe_notices_, {}); }
+
  private:
   enum class Part : uint8_t { kHeader, kEntries, kBody, kChunk };
 
-  /// A record that waits for its chunks, or for blobs to be resent.
+  /// A record that waits for its chunks or pieces, or for blobs to be resent.
   struct Incomplete {
     RecordHeader::Kind kind;
     Frame frame;
@@ -60,7 +69,8 @@ class FrameReader {
     std::shared_ptr<Incomplete> record;
     std::span<char> bytes;
   };
-  struct UnmappedBlob {
+  /// The place of a blob that comes whole, later.
+  struct AwaitedBlob {
     std::shared_ptr<Incomplete> record;
     size_t index;
     size_t size;
@@ -72,11 +82,15 @@ class FrameReader {
   void make_blobs(Stream& stream);
   std::optional<Frame> end_frame();
   std::optional<Frame> end_chunk();
+  std::optional<Frame> next_striped();
+  std::optional<Frame> fill(const AwaitedBlob& place, Blob blob);
   std::optional<Frame> note_blob(Incomplete& record);
   std::optional<Frame> complete(RecordHeader::Kind kind, Frame frame);
+  void note_piece(const Frame& record);
   void expect_header();
 
   PagePool& pages_;
+  Reassembly& reassembly_;
   uint64_t bytes_read_ = 0;
   RecordHeader header_{};
   Part part_ = Part::kHeader;
@@ -86,8 +100,11 @@ class FrameReader {
   size_t next_entry_ = 0;
   Frame frame_;
   std::deque<Gap> gaps_;
-  std::unordered_map<uint64_t, UnmappedBlob> unmapped_;  // by block
+  std::unordered_map<uint64_t, AwaitedBlob> unmapped_;  // by block
   std::vector<Resend> resends_;
+  std::unordered_map<uint64_t, AwaitedBlob> striped_;  // by number
+  uint64_t striped_count_ = 0;
+  std::vector<StripeNotice> stripe_notices_;
 };
 
 }  // namespace gradwire

@@ -7,6 +7,7 @@
 ///
 /// A frame record is a RecordHeader, a BlobEntry per blob, the head, and the inline blobs. Chunk
 /// records follow later, between other frames, and fill the chunked blobs in the order announced.
+/// Striped blobs are numbered in the order announced, and filled by pieces.
 namespace gradwire {
 
 /// The fixed-size start of every record.
@@ -21,6 +22,12 @@ struct RecordHeader {
     kResend = 4,
     /// The head says why the sender closed the link. Nothing follows.
     kClose = 5,
+    /// A piece that no stripe could carry: a PieceHeader, and its bytes as one blob.
+    kPiece = 6,
+    /// From a stripe's sender. The head is a StripeEnd, without a position.
+    kEndStripe = 7,
+    /// From a stripe's receiver, asked or not. The head is a StripeEnd.
+    kStripeEnded = 8,
   };
 
   Kind kind;
@@ -32,9 +39,24 @@ struct RecordHeader {
 struct BlobEntry {
   static constexpr uint64_t kInline = 0;
   static constexpr uint64_t kChunked = UINT64_MAX;
+  static constexpr uint64_t kStriped = UINT64_MAX - 1;
 
   uint64_t size;
   uint64_t place;  // one of the above, or a block from Stream::write_block
+};
+
+/// Comes before the bytes of each piece of a striped blob.
+struct PieceHeader {
+  uint64_t blob;
+  uint64_t blob_size;
+  uint64_t offset;
+  uint64_t size;
+};
+
+struct StripeEnd {
+  uint64_t stripe;
+  /// How many of its bytes the receiver has read.
+  uint64_t position;
 };
 
 template <class Record>

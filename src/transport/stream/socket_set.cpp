@@ -1,8 +1,8 @@
 #include "transport/stream/socket_set.h"
 
-#include <sys/epoll.h>
-
 #include <array>
+
+#include "os/epoll.h"
 
 namespace gradwire {
 namespace {
@@ -10,21 +10,11 @@ namespace {
 constexpr int kSpinsPerMessage = 32;
 constexpr int kBatch = 16;
 
-Descriptor create_epoll() {
-  Descriptor epoll = Descriptor::open([] { return epoll_create1(EPOLL_CLOEXEC); });
-  if (!epoll) throw_errno("cannot create an epoll instance");
-  return epoll;
-}
-
-bool control(const Descriptor& epoll, int operation, int descriptor, uint32_t events) {
-  epoll_event event{.events = events, .data = {.fd = descriptor}};
-  return epoll_ctl(epoll.get(), operation, descriptor, &event) == 0;
-}
-
 }  // namespace
 
 SocketSet::SocketSet() : sockets_(create_epoll()), gate_(create_epoll()) {
-  if (!control(gate_, EPOLL_CTL_ADD, sockets_.get(), EPOLLIN)) throw_errno("cannot watch sockets");
+  if (!control_epoll(gate_, EPOLL_CTL_ADD, sockets_.get(), EPOLLIN))
+    throw_errno("cannot watch sockets");
 }
 
 void SocketSet::start(EventLoop& loop) {
@@ -38,13 +28,14 @@ void SocketSet::stop() {
 
 void SocketSet::add(int socket, Job read) {
   const MutexLock lock(mutex_);
-  if (!control(sockets_, EPOLL_CTL_ADD, socket, EPOLLIN)) throw_errno("cannot watch its socket");
+  if (!control_epoll(sockets_, EPOLL_CTL_ADD, socket, EPOLLIN))
+    throw_errno("cannot watch its socket");
   readers_[socket] = std::make_shared<const Job>(std::move(read));
 }
 
 void SocketSet::remove(int socket) {
   const MutexLock lock(mutex_);
-  if (readers_.erase(socket) != 0) control(sockets_, EPOLL_CTL_DEL, socket, 0);
+  if (readers_.erase(socket) != 0) control_epoll(sockets_, EPOLL_CTL_DEL, socket, 0);
 }
 
 void SocketSet::watch() {
@@ -87,7 +78,7 @@ void SocketSet::end_polling() {
 
 void SocketSet::set_muted(bool muted) {
   if (muted_.exchange(muted) == muted) return;
-  control(gate_, EPOLL_CTL_MOD, sockets_.get(), muted ? 0U : EPOLLIN);
+  control_epoll(gate_, EPOLL_CTL_MOD, sockets_.get(), muted ? 0U : EPOLLIN);
 }
 
 }  // namespace gradwire

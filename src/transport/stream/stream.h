@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "base/bytes.h"
+#include "base/limits.h"
 #include "transport/blob_source.h"
 
 namespace gradwire {
@@ -13,6 +14,10 @@ namespace gradwire {
 /// The reason why a link ends whose peer's sockets have closed without a word.
 inline constexpr const char* kPeerEnded =
     "its process has ended without shutdown(), by an exit, a crash or a kill";
+
+/// With its headers and TLS's, so much fits the largest packet that TCP builds. Encrypting between
+/// such writes spaces the packets out, so that a TCP that paces them needs no timer for each.
+inline constexpr size_t kPacketBytes = 63 * limits::kKiB;
 
 /// A byte stream that never blocks. One thread may read while another writes.
 /// Reading and writing throw IoError once the stream has ended.

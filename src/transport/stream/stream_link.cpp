@@ -1,9 +1,10 @@
 #include "transport/stream/stream_link.h"
 
+#include <algorithm>
 #include <cstring>
-#include <thread>
 
 #include "base/limits.h"
+#include "base/text.h"
 #include "transport/stream/linger.h"
 
 namespace gradwire {
@@ -17,7 +18,6 @@ constexpr size_t kSmallestChunked = 128 * limits::kKiB;
 // How much one thread does for one link before it turns to its own work or to other links.
 constexpr size_t kReadBudget = 2 * limits::kMiB;
 constexpr int kChunkBudget = 4;
-constexpr Duration kWaitBudget = std::chrono::microseconds(250);
 
 }  // namespace
 
@@ -38,7 +38,13 @@ bool StreamLink::queue_and_write(const Add& add) {
 void StreamLink::send(FrameView frame) {
   if (!frame.sources.empty()) return send_from_sources(frame);
   const std::vector<uint64_t> places = place_blobs(frame);
-  queue_and_write([&](FrameWriter& writer) { return writer.add(frame, places); });
+  std::vector<StripeSender::Part> striped;
+  const auto add_record = [&](FrameWriter& writer) {
+    write_mutex_.assume_held();
+    striped = number_striped(frame, places);
+    return writer.add(frame, places);
+  };
+  if (queue_and_write(add_record) && !striped.empty()) stripe_sender_.send(striped);
 }
 
 /// Writes each piece of a large blob while its source fetches the next.
@@ -54,15 +60,25 @@ void StreamLink::send_from_sources(FrameView frame) {
       blobs[i] = copy.view();
     }
     FrameWriter::Chunks awaited;
+    std::vector<StripeSender::Part> striped;
     const auto add_record = [&](FrameWriter& writer) {
+      write_mutex_.assume_held();
+      striped = number_striped(frame, places);
       awaited = writer.add({frame.head, blobs, frame.sources}, places);
       return FrameWriter::Chunks();
     };
     if (!queue_and_write(add_record)) return;
     for (size_t i = 0, next = 0; i < places.size(); ++i) {
-      if (places[i] != BlobEntry::kChunked) continue;
-      const auto write = [&, &place = awaited[next++]](std::string_view piece) {
-        queue_and_write([&](FrameWriter& writer) { return writer.fill(place, piece); });
+      if (places[i] != BlobEntry::kChunked && places[i] != BlobEntry::kStriped) continue;
+      // Either all of a frame's large blobs are striped, or none.
+      const auto write = [&, index = next++](std::string_view piece) {
+        if (striped.empty()) {
+          queue_and_write([&](FrameWriter& writer) { return writer.fill(awaited[index], piece); });
+        } else {
+          striped[index].bytes = piece;
+          stripe_sender_.send({&striped[index], 1});
+          striped[index].offset += piece.size();
+        }
       };
       frame.sources[i] != nullptr ? frame.sources[i]->read(write) : write(blobs[i]);
     }
@@ -75,6 +91,7 @@ void StreamLink::send_from_sources(FrameView frame) {
 /// Copies large blobs to shared blocks where it can. Returns BlobEntry::place for each.
 std::vector<uint64_t> StreamLink::place_blobs(FrameView frame) {
   std::vector<uint64_t> places(frame.blobs.size(), BlobEntry::kInline);
+  size_t bytes_over_tcp = 0;
   for (size_t i = 0; i < places.size(); ++i) {
     const std::string_view blob = frame.blobs[i];
     if (blob.size() < kSmallestShared) continue;
@@ -84,14 +101,54 @@ std::vector<uint64_t> StreamLink::place_blobs(FrameView frame) {
       places[i] = block;
     } else if (blob.size() >= kSmallestChunked) {
       places[i] = BlobEntry::kChunked;
+      if (current && !current->rings_doorbell()) bytes_over_tcp += blob.size();
     }
+  }
+  if (stripe_sender_.accepts(bytes_over_tcp)) {
+    std::ranges::replace(places, BlobEntry::kChunked, BlobEntry::kStriped);
   }
   return places;
 }
 
+std::vector<StripeSender::Part> StreamLink::number_striped(FrameView frame,
+                                                           std::span<const uint64_t> places) {
+  std::vector<StripeSender::Part> parts;
+  for (size_t i = 0; i < places.size(); ++i) {
+    if (places[i] != BlobEntry::kStriped) continue;
+    parts.push_back({striped_count_++, frame.blobs[i].size(), 0, frame.blobs[i]});
+  }
+  return parts;
+}
+
+/// Leaves the writing to the I/O thread, since a stripe that ends may bring many records at once.
+void StreamLink::send_record(RecordHeader::Kind kind, std::string_view head, Blob blob) {
+  const FairLock lock(write_mutex_);
+  if (!writable_) return;
+  try {
+    const std::vector<std::string_view> blobs(blob.size() > 0 ? 1 : 0, blob.view());
+    const std::vector<uint64_t> places(blobs.size(), BlobEntry::kChunked);
+    const FrameWriter::Chunks chunks = writer_.add({head, blobs}, places, kind);
+    if (!chunks.empty()) chunks.back()->copy = std::move(blob);  // it is the last to be written
+    if (std::exchange(write_posted_, true)) return;
+    loop_.post([self = shared_from_this()] {
+      {
+        const FairLock posted(self->write_mutex_);
+        self->write_posted_ = false;
+      }
+      self->write_backlog();
+    });
+  } catch (const std::exception& error) {
+    give_up_writing(error);
+  }
+}
+
+void StreamLink::dial_stripes(size_t count) {
+  loop_.post([self = shared_from_this(), count] { self->owner_.dial_stripes(*self, count); });
+}
+
 /// Queued chunks may point into the caller's memory, so this must run while that is valid.
 void StreamLink::give_up_writing(const std::exception& error) {
-  close(std::string("a message to it could not be queued: ") + error.what());
+  close(concat(kCannotQueue, error.what()));
   stop_writing();
 }
 
@@ -186,10 +243,10 @@ void StreamLink::service() {
 /// its budget it leaves the rest, and whatever others asked for meanwhile, to the I/O thread.
 void StreamLink::read() {
   if (read_requests_.fetch_add(1) != 0) return;
-  const uint64_t stop_at = bytes_received() + kReadBudget;
+  const uint64_t stop_at = bytes_read_ + kReadBudget;
   for (uint32_t served = 1; served != 0; served = read_requests_.fetch_sub(served) - served) {
     read_some(stop_at);
-    if (bytes_received() < stop_at) continue;
+    if (bytes_read_ < stop_at) continue;
     read_requests_ = 0;
     if (read_posted_.exchange(true)) return;
     loop_.post([self = shared_from_this()] {
@@ -212,6 +269,7 @@ void StreamLink::read_some(uint64_t stop_at) {
       }
       if (!ended && !source->rings_doorbell()) follow_transfer(*source, stop_at);
       for (const FrameReader::Resend& due : reader_->take_resends()) resend(*source, due);
+      for (const auto& notice : reader_->take_stripe_notices()) note_stripe_end(notice);
       if (write_failed_ && reader_->bytes_read() >= stop_at) ended = false;
     } catch (const ClosedByPeer& error) {
       note_peers_reason(error.what());
@@ -220,7 +278,7 @@ void StreamLink::read_some(uint64_t stop_at) {
       note_close(error.what());
       ended = true;
     }
-    bytes_received_.store(reader_->bytes_read(), std::memory_order_relaxed);
+    bytes_read_.store(reader_->bytes_read(), std::memory_order_relaxed);
   }
   if (!ended) return;
   reader_.reset();
@@ -230,16 +288,12 @@ void StreamLink::read_some(uint64_t stop_at) {
   });
 }
 
-/// A reader that slept between the writes of a large blob would cost their writer a wake-up each.
 void StreamLink::follow_transfer(Stream& source, uint64_t stop_at) {
-  Duration waited{};
-  while (reader_->awaits_chunks() && reader_->bytes_read() < stop_at && waited < kWaitBudget) {
-    const TimePoint start = Clock::now();
+  TransferWait wait;
+  while (reader_->awaits_chunks() && reader_->bytes_read() < stop_at) {
     const uint64_t before = reader_->bytes_read();
     while (auto frame = reader_->next(source, stop_at)) owner_.deliver(*this, std::move(*frame));
-    if (reader_->bytes_read() != before) continue;
-    std::this_thread::yield();
-    waited += Clock::now() - start;
+    if (reader_->bytes_read() == before && !wait.yield()) return;
   }
 }
 
@@ -247,16 +301,16 @@ void StreamLink::follow_transfer(Stream& source, uint64_t stop_at) {
 /// the peer could not.
 void StreamLink::resend(Stream& stream, const FrameReader::Resend& due) {
   const bool answer = due.kind == RecordHeader::Kind::kResend;
-  Blob block = answer ? stream.reclaim_block(due.entry.place, due.entry.size) : Blob();
-  const std::vector<std::string_view> blobs(answer ? 1 : 0, block.view());
-  const std::vector<uint64_t> places(blobs.size(), BlobEntry::kChunked);
-  {
-    const FairLock lock(write_mutex_);
-    if (!writable_) return;
-    const FrameWriter::Chunks chunks = writer_.add({bytes_of(due.entry), blobs}, places, due.kind);
-    if (answer) chunks.back()->copy = std::move(block);  // it is the last to be written
-  }
-  write_backlog();
+  send_record(due.kind, bytes_of(due.entry),
+              answer ? stream.reclaim_block(due.entry.place, due.entry.size) : Blob());
+}
+
+/// The I/O thread adds an incoming stripe in the turn in which its handshake ends, which the peer
+/// may be quicker than. A job posted now comes after that turn.
+void StreamLink::note_stripe_end(const FrameReader::StripeNotice& notice) {
+  if (notice.kind == RecordHeader::Kind::kStripeEnded) return stripe_sender_.note_ended(notice.end);
+  loop_.post(
+      [self = shared_from_this(), id = notice.end.stripe] { self->stripe_receiver_.end(id); });
 }
 
 void StreamLink::attach(std::shared_ptr<Stream> stream) {
@@ -324,6 +378,8 @@ std::string StreamLink::close_reason() const {
 void StreamLink::detach() {
   note_close(kSelfShutDown);
   watch_.reset();
+  stripe_sender_.close();
+  stripe_receiver_.close();
   std::shared_ptr<Stream> old;
   FrameWriter unsent;
   {
@@ -339,7 +395,9 @@ void StreamLink::detach() {
   drain_and_close(loop_, std::move(old), std::move(unsent));
 }
 
-void StreamLink::trim() {
+void StreamLink::tick() {
+  stripe_sender_.tick();
+  stripe_receiver_.tick();
   if (const std::shared_ptr<Stream> current = stream()) current->trim();
 }
 

@@ -3,14 +3,13 @@
 #include <algorithm>
 #include <bit>
 
-#include "base/limits.h"
 #include "os/socket.h"
 
 namespace gradwire {
 namespace {
 
 /// Small segments share a buffer, and none is larger than one.
-constexpr size_t kSegmentBuffer = 128 * limits::kKiB;
+constexpr size_t kSegmentBuffer = 2 * kPacketBytes;
 /// An acknowledgement goes by itself when this part of the window has come without one.
 constexpr size_t kReportsPerWindow = 16;
 

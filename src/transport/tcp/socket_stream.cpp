@@ -11,7 +11,9 @@
 namespace gradwire {
 namespace {
 
+/// The buffer doubles whenever the socket has filled it, from this size to the next.
 constexpr size_t kBufferBytes = 64 * limits::kKiB;
+constexpr size_t kLargestBuffer = 256 * limits::kKiB;
 
 }  // namespace
 
@@ -20,7 +22,9 @@ SocketStream::SocketStream(Descriptor socket) : socket_(std::move(socket)), buff
 size_t SocketStream::read(std::span<char> into) {
   if (unread_.empty()) {
     if (into.size() >= kBufferBytes / 2) return receive(into);
-    unread_ = std::span(buffer_).first(receive(buffer_));
+    const size_t received = receive(buffer_);
+    if (received == buffer_.size() && received < kLargestBuffer) buffer_.resize(2 * received);
+    unread_ = std::span(buffer_).first(received);
   }
   const size_t size = std::min(into.size(), unread_.size());
   std::copy_n(unread_.begin(), size, into.begin());

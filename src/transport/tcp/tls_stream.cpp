@@ -13,7 +13,6 @@ namespace {
 
 constexpr std::string_view kIdentity = "gradwire";
 constexpr size_t kRecordBytes = SSL3_RT_MAX_PLAIN_LENGTH;
-constexpr size_t kWriteBytes = 128 * limits::kKiB;
 /// Two parts of up to this size in all share a record, since that costs more than copying them.
 constexpr size_t kJoinedBytes = 8 * limits::kKiB;
 
@@ -162,8 +161,8 @@ size_t TlsStream::write(std::string_view first, std::string_view second) {
   mutex_.lock_behind_others();
   const FairLock lock(mutex_, std::adopt_lock);
   if (!send_ciphertext()) return 0;
-  first = first.substr(0, kWriteBytes);
-  second = second.substr(0, first.size() < kWriteBytes ? kWriteBytes : 0);
+  first = first.substr(0, kPacketBytes);
+  second = second.substr(0, first.size() < kPacketBytes ? kPacketBytes : 0);
   const size_t taken = first.size() + second.size();
   if (!second.empty() && taken <= kJoinedBytes) {
     std::array<char, kJoinedBytes> joined;  // NOLINT(*-member-init): what is used is filled below

@@ -35,7 +35,7 @@ void Channel::send(const std::shared_ptr<Link>& link, FrameView frame) {
     send_remainder(*link, frame, announce);
     send_parts(link, frame, announce);
   } catch (const std::exception& error) {
-    link->close(concat("a message to it could not be queued: ", error.what()));
+    link->close(concat(kCannotQueue, error.what()));
   }
 }
 

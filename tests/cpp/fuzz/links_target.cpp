@@ -37,6 +37,7 @@ enum class PassedDescriptor : uint8_t { kNothing, kMemory, kSocket };
 
 /// Covers a ring's counters, and the first of its bytes.
 constexpr size_t kRingStart = 1024;
+constexpr std::string_view kBlob = "a blob";
 constexpr size_t kMostBlockBytes = 16 * limits::kKiB;
 
 template <class Message>
@@ -80,7 +81,8 @@ void read_stream(Reader in) {
   loopback.step = in.get<uint8_t>() + 1;
   loopback.bytes = in.rest();
   const auto pages = std::make_shared<PagePool>();
-  FrameReader reader(*pages);
+  Reassembly reassembly(*pages);
+  FrameReader reader(*pages, reassembly);
   std::vector<Frame> frames;
   read_frames(reader, loopback, frames);
   require(reader.bytes_read() == loopback.bytes.size(),
@@ -143,7 +145,8 @@ void read_shared_memory(Reader in) {
                             Descriptor::open([] { return dup(doorbell.signal()); })),
                    0);
   const auto pages = std::make_shared<PagePool>();
-  FrameReader reader(*pages);
+  Reassembly reassembly(*pages);
+  FrameReader reader(*pages, reassembly);
   std::vector<Frame> frames;
 
   while (!in.at_end()) {
@@ -199,7 +202,7 @@ void run(std::string_view input) {
 
 /// Two frames, the first with a blob in each of `places`.
 std::string frames_with(const std::vector<uint64_t>& places) {
-  const std::vector<std::string_view> blobs(places.size(), "a blob");
+  const std::vector<std::string_view> blobs(places.size(), kBlob);
   FrameWriter writer;
   writer.add({"first", blobs}, places);
   writer.add({"second"}, {});
@@ -209,11 +212,11 @@ std::string frames_with(const std::vector<uint64_t>& places) {
   return loopback.bytes;
 }
 
-std::string resend_of(uint64_t block) {
-  const std::vector<std::string_view> blobs{"a blob"};
+/// A record of that kind, with one blob.
+std::string record_of(RecordHeader::Kind kind, std::string_view head) {
+  const std::vector<std::string_view> blobs{kBlob};
   FrameWriter writer;
-  writer.add({bytes_of(BlobEntry{blobs[0].size(), block}), blobs}, std::array{BlobEntry::kChunked},
-             RecordHeader::Kind::kResend);
+  writer.add({head, blobs}, std::array{BlobEntry::kChunked}, kind);
   LoopbackStream loopback;
   writer.write_some(loopback);
   return loopback.bytes;
@@ -227,8 +230,11 @@ std::vector<std::string> seeds() {
       about(Subject::kAddress).take() + SocketNetwork::Address{"::1", 1, "token", true}.encode(),
       about(Subject::kHello).take() + Hello{3, "token", Medium::kLocal, true, "greeting"}.encode(),
   };
+  const std::string piece = record_of(RecordHeader::Kind::kPiece,
+                                      bytes_of(PieceHeader{0, kBlob.size(), 0, kBlob.size()}));
   for (const std::string& frames :
-       {frames_with({}), frames_with({kInline}), frames_with({kChunked, kInline, kChunked})}) {
+       {frames_with({BlobEntry::kStriped}) + piece, frames_with({}), frames_with({kInline}),
+        frames_with({kChunked, kInline, kChunked})}) {
     seeds.push_back(about(Subject::kStream).put(uint8_t{6}).take() + frames);
     Writer actions = about(Subject::kSharedMemory);
     seeds.push_back(
@@ -260,7 +266,7 @@ std::vector<std::string> seeds() {
   resent.put(PeerAction::kSendBytes)
       .put(frames_with({7}))
       .put(PeerAction::kSendBytes)
-      .put(resend_of(7));
+      .put(record_of(RecordHeader::Kind::kResend, bytes_of(BlobEntry{kBlob.size(), 7})));
   seeds.push_back(resent.put(PeerAction::kRead).put(true).take());
 
   Writer counters = about(Subject::kSharedMemory);

@@ -48,10 +48,15 @@ inline bool ucx_comes_up(const Link& link) {
 /// One worker's network, on loopback, with a listener that records its events.
 class Endpoint final : public Network::Listener {
  public:
-  /// `kind` is "shm", "tcp" or "tls". With a `fabric`, that network is wrapped in UCX.
+  /// `kind` is "shm", "tcp" or "tls", and the last two may end in "+stripes". With a `fabric`, that
+  /// network is wrapped in UCX.
   Endpoint(PeerId self, std::string_view kind, std::unique_ptr<ucx::Fabric> fabric = nullptr,
            ucx::UcxNetwork::Settings settings = {.timeout = kWaitLimit})
-      : sockets_({"127.0.0.1", kind == "shm", kind == "tls"}, Key("a key for the link tests", "")),
+      : sockets_({.host = "127.0.0.1",
+                  .shared_memory = kind == "shm",
+                  .encrypt = kind.starts_with("tls"),
+                  .stripes = {kind.ends_with("+stripes") ? 4U : 0U, 4}},
+                 Key("a key for the link tests", "")),
         network(wrap(std::move(fabric), std::move(settings))) {
     network.start(self, "greeting", *this);
   }

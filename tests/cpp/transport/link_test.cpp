@@ -16,6 +16,8 @@ struct LinkConfig {
   const char* name;
   std::string_view link;
   const char* ucx = nullptr;
+
+  bool is_striped() const { return link.ends_with("+stripes"); }
 };
 
 void PrintTo(const LinkConfig& config, std::ostream* out) {
@@ -30,10 +32,19 @@ std::string quoting(const std::string& reason) {
 class Links : public testing::TestWithParam<LinkConfig> {
  protected:
   void SetUp() override {
+    if (GetParam().is_striped()) {
+      ASSERT_TRUE(happens(receiver.linked));
+      ASSERT_TRUE(stripes_come_up(*link) && stripes_come_up(*receiver.accepted));
+    }
     if (GetParam().ucx == nullptr) return;
     if (!ucx::Fabric::is_built()) GTEST_SKIP() << "gradwire was built without UCX";
     ASSERT_TRUE(happens(receiver.linked));
     ASSERT_TRUE(ucx_comes_up(*link) && ucx_comes_up(*receiver.accepted));
+  }
+
+  static bool stripes_come_up(Link& link) {
+    StripeSender& stripes = dynamic_cast<StreamLink&>(link).stripe_sender();
+    return eventually([&] { return link.kind() != "connecting" && stripes.accepts(kMiB); });
   }
 
   static std::unique_ptr<ucx::Fabric> fabric() {
@@ -55,6 +66,8 @@ class Links : public testing::TestWithParam<LinkConfig> {
 INSTANTIATE_TEST_SUITE_P(, Links,
                          testing::Values(LinkConfig{"shm", "shm"}, LinkConfig{"tcp", "tcp"},
                                          LinkConfig{"tls", "tls"},
+                                         LinkConfig{"tcp_striped", "tcp+stripes"},
+                                         LinkConfig{"tls_striped", "tls+stripes"},
                                          LinkConfig{"ucx_tcp", "tcp", "tcp"},
                                          LinkConfig{"ucx_shm", "tcp", "posix,cma"}),
                          testing::PrintToStringParamName());
@@ -64,7 +77,7 @@ TEST_P(Links, CarryFramesBothWays) {
   EXPECT_EQ(receiver.next().head, "there");
   send(*receiver.accepted, "back");
   EXPECT_EQ(sender.next().head, "back");
-  EXPECT_EQ(link->kind(), GetParam().ucx != nullptr ? "tcp+ucx" : GetParam().link);
+  EXPECT_EQ(link->kind(), GetParam().ucx != nullptr ? "tcp+ucx" : GetParam().link.substr(0, 3));
   EXPECT_TRUE(eventually([&] { return link->bytes_received() > 0; }));
 }
 
@@ -187,6 +200,7 @@ TEST_P(Links, CarryEverySizeAroundEachThreshold) {
 }
 
 TEST_P(Links, DoNotMakeASmallFrameWaitForTheBytesOfALargeOne) {
+  if (GetParam().is_striped()) GTEST_SKIP() << "a paused link's stripes go on; see Stripes";
   pause_receiver();
   const std::string large = pattern(64 * kMiB);
   send(*link, "large", {large});

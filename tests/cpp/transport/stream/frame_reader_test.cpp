@@ -29,7 +29,10 @@ class FrameReading : public testing::Test {
   testing::AssertionResult refuses(std::string_view why, const Records&... records) {
     FragmentingStream stream;
     (stream.write({reinterpret_cast<const char*>(&records), sizeof records}, {}), ...);
-    return throws<ProtocolError>(why, [&] { FrameReader(*pages).next(stream, UINT64_MAX); });
+    return throws<ProtocolError>(why, [&] {
+      Reassembly fresh(*pages);
+      FrameReader(*pages, fresh).next(stream, UINT64_MAX);
+    });
   }
 
   const std::shared_ptr<PagePool> pages = std::make_shared<PagePool>();
@@ -43,7 +46,8 @@ TEST_F(FrameReading, PutsFramesTogetherFromPiecesWithTheChunkedOneLast) {
   FragmentingStream stream;
   ASSERT_EQ(writer.write_some(stream), FrameWriter::Progress::kDone);
 
-  FrameReader reader(*pages);
+  Reassembly reassembly(*pages);
+  FrameReader reader(*pages, reassembly);
   EXPECT_EQ(reader.next(stream, UINT64_MAX).value().head, "second");
   const Frame first = reader.next(stream, UINT64_MAX).value();
   EXPECT_EQ(first.head, "first");
@@ -66,6 +70,13 @@ TEST_F(FrameReading, RefusesBadRecords) {
   EXPECT_TRUE(refuses("belongs to nothing", RecordHeader{Kind::kChunk, 0, 1}));
   EXPECT_TRUE(refuses("belongs to nothing", one_blob, BlobEntry{4, BlobEntry::kChunked},
                       RecordHeader{Kind::kChunk, 0, 5}));
+  const RecordHeader piece{Kind::kPiece, 1, sizeof(PieceHeader)};
+  const BlobEntry one_byte{1, BlobEntry::kInline};
+  EXPECT_TRUE(refuses("names no stripe", RecordHeader{Kind::kStripeEnded, 0, 0}));
+  EXPECT_TRUE(refuses("names no piece", RecordHeader{Kind::kPiece, 0, 0}));
+  EXPECT_TRUE(refuses("without its bytes", piece, one_byte, PieceHeader{0, 2, 0, 2}, 'x'));
+  EXPECT_TRUE(refuses("belong to nothing", one_blob, BlobEntry{4, BlobEntry::kStriped}, piece,
+                      one_byte, PieceHeader{0, 1, 0, 1}, 'x'));
 }
 
 }  // namespace

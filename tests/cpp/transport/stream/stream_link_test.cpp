@@ -33,17 +33,19 @@ class EndlessStream final : public Stream {
 struct NullOwner final : StreamLink::Owner {
   void deliver(StreamLink& /*link*/, Frame /*frame*/) override {}
   void remove(StreamLink& /*link*/, const std::string& /*reason*/) override {}
+  void dial_stripes(StreamLink& /*link*/, size_t /*count*/) override {}
 };
 
 TEST(StreamLink, AnEndlessStreamHoldsNoReaderAndLeavesTheIoThreadOneTurn) {
   NullOwner owner;
   const auto pages = std::make_shared<PagePool>();
   SocketSet sockets;
+  StripePool stripes({0, 0});
   Event counted;
   uint64_t per_turn = 0;
   uint64_t total = 0;
   EventLoop loop;
-  const auto link = std::make_shared<StreamLink>(1, owner, loop, sockets, *pages);
+  const auto link = std::make_shared<StreamLink>(1, owner, loop, sockets, *pages, stripes);
   loop.post([&] {
     link->attach(std::make_shared<EndlessStream>());  // reads once
     per_turn = link->bytes_received();
