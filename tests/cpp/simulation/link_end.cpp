@@ -10,6 +10,11 @@ std::shared_ptr<LinkEnd> LinkEnd::dial(Node& dialer, Node& acceptor) {
   near->other_ = far.get();
   far->other_ = near.get();
   near->open_ = true;
+  if (dialer.has_resets) {
+    const auto connection = std::make_shared<Connection>();
+    near->use_connection(connection, 0);
+    far->use_connection(connection, 1);
+  }
   dialer.linked_.insert(acceptor.id_);
   acceptor.linked_.insert(dialer.id_);
   if (acceptor.stopped_) far->abandon();
@@ -32,16 +37,51 @@ std::shared_ptr<LinkEnd> LinkEnd::dial_nowhere(Node& dialer, PeerId peer) {
 void LinkEnd::send(FrameView frame) {
   if (closing_) return;
   ++node_.frames_sent_;
+  if (resuming_) return resuming_->send(frame);
   const auto copy = std::make_shared<Frame>(Frame{std::string(frame.head), {}});
   for (const std::string_view blob : frame.blobs) {
     std::ranges::copy(blob, copy->blobs.emplace_back(Blob::allocate(blob.size())).data());
   }
   deliver(frame.blobs.empty(), [this, copy] {
-    if (!other_->open_) return;
-    other_->bytes_received_ += copy->head.size();
-    if (other_->node_.tap) other_->node_.tap(node_.id_, *copy);
-    other_->node_.listener_->on_frame(node_.id_, std::move(*copy));
+    if (other_->open_) other_->receive(std::move(*copy));
   });
+}
+
+void LinkEnd::receive(Frame frame) {
+  bytes_received_ += frame.head.size();
+  if (node_.tap) node_.tap(peer_, frame);
+  node_.listener_->on_frame(peer_, std::move(frame));
+}
+
+void LinkEnd::use_connection(const std::shared_ptr<Connection>& connection, int side) {
+  connection_ = connection;
+  resuming_ = std::make_unique<ResumingEnd>(connection, side, [this](Job arrive) {
+    deliver(true, [this, arrive = std::move(arrive)] {
+      arrive();
+      other_->read();
+    });
+  });
+}
+
+void LinkEnd::read() {
+  while (open_) {
+    std::optional<Frame> frame = resuming_->next();
+    if (!frame) return;
+    receive(std::move(*frame));
+  }
+}
+
+void LinkEnd::reset() {
+  if (!resuming_) return;
+  connection_->is_reset = true;
+  connection_ = other_->connection_ = std::make_shared<Connection>();
+  for (LinkEnd* end : {this, other_}) {
+    end->node_.at(node_.now() + node_.world_.delay(), [end, connection = connection_] {
+      if (end->closing_ || end->connection_ != connection) return;
+      end->resuming_->resume(connection);
+      end->read();
+    });
+  }
 }
 
 void LinkEnd::close(std::string reason) {

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "simulation/node.h"
+#include "simulation/resuming_end.h"
 
 namespace gradwire::simulation {
 
@@ -23,12 +24,17 @@ class LinkEnd final : public Link {
 
   /// Its node has stopped.
   void abandon();
+  /// Breaks the link's connection. Each end goes on over a new one a little later, if it can.
+  void reset();
 
  private:
   TimePoint arrival(bool ordered);
   /// Runs `job` on the other node, unless a crash of this one loses it.
   void deliver(bool ordered, Job job);
   void close_other_end();
+  void use_connection(const std::shared_ptr<Connection>& connection, int side);
+  void read();
+  void receive(Frame frame);
 
   Node& node_;
   const PeerId peer_;
@@ -38,6 +44,9 @@ class LinkEnd final : public Link {
   uint64_t bytes_received_ = 0;
   bool open_ = false;
   bool closing_ = false;
+  /// Both are null unless the link's connections can be reset.
+  std::shared_ptr<Connection> connection_;
+  std::unique_ptr<ResumingEnd> resuming_;
 };
 
 }  // namespace gradwire::simulation

@@ -40,6 +40,10 @@ void Node::crash(bool silent) {
   stop();
 }
 
+void Node::reset_connections() {
+  for (const auto& end : ends_) end->reset();
+}
+
 void Node::at(TimePoint when, Job job) {
   world_.at(when, [this, job = std::move(job)]() mutable { run_or_defer(std::move(job)); });
 }

@@ -41,6 +41,11 @@ class Node final : public Scheduler, public Network {
   /// The worker must be stopped next.
   void crash(bool silent);
 
+  /// Resets the connections of all its links.
+  void reset_connections();
+  /// Whether the links that it dials carry bytes over connections that can be reset.
+  bool has_resets = false;
+
   /// Valid once the worker has started.
   Listener& listener() { return *listener_; }
   /// Sees each frame just before the listener does.

@@ -17,7 +17,8 @@ constexpr Duration kLongestRun = 60 * kFailureTimeout;
 /// One seed's job: a busy period with faults, then a shutdown.
 class Scenario {
  public:
-  explicit Scenario(uint64_t seed) : world_(seed), floods_(seed % 50 == 0) {}
+  explicit Scenario(uint64_t seed)
+      : world_(seed), floods_(seed % 50 == 0), resets_(seed % 4 == 1) {}
   Scenario(const Scenario&) = delete;
   Scenario& operator=(const Scenario&) = delete;
   ~Scenario() { stop_everything(); }
@@ -27,6 +28,7 @@ class Scenario {
     oracle_.dynamic ? plan_dynamic_group() : start_fixed_group();
     plan_work();
     if (!world_.one_in(3)) plan_faults();
+    if (resets_) plan_resets();
     const bool shuts_down_while_busy = !oracle_.dynamic && world_.one_in(2);
     if (shuts_down_while_busy) {
       for (const auto& actor : oracle_.actors) at_random_time([this, actor] { leave(*actor); });
@@ -53,6 +55,7 @@ class Scenario {
     const auto id = static_cast<PeerId>(members_.size());
     members_.push_back(
         {id, rank, concat("w", rank), nodes_.emplace_back(world_, nodes_, id).address()});
+    nodes_.back().has_resets = resets_;
   }
 
   void start_actor(MemberList member_list) {
@@ -104,6 +107,16 @@ class Scenario {
         if (!world_.one_in(5)) return any_actor().kill(world_.one_in(4));
         oracle_.partitioned = true;
         node_of(any_actor()).stall(kFailureTimeout / 2 + world_.up_to(kFailureTimeout));
+      });
+    }
+  }
+
+  /// They are no fault: nothing may fail for them. Some come during the shutdown.
+  void plan_resets() {
+    for (size_t count = 1 + world_.below(20); count > 0; --count) {
+      world_.after(world_.up_to(span_ + 50ms), [this] {
+        ++oracle_.seen["reset"];
+        node_of(any_actor()).reset_connections();
       });
     }
   }
@@ -164,6 +177,7 @@ class Scenario {
 
   World world_;
   const bool floods_;  // rarely, since it takes long
+  const bool resets_;
   const Duration span_ = world_.up_to(world_.one_in(2) ? 30ms : 300ms);
   Nodes nodes_;
   std::vector<Member> members_;
@@ -180,7 +194,7 @@ std::pair<uint64_t, uint64_t> chosen_seeds() {
   throw Error("GRADWIRE_SEEDS must be a range such as 0:500, not " + in.str());
 }
 
-TEST(Simulation, EveryInvariantHoldsUnderDelaysStallsAndKills) {
+TEST(Simulation, EveryInvariantHoldsUnderDelaysResetsStallsAndKills) {
   const auto [start, stop] = chosen_seeds();
   int failures = 0;
   for (uint64_t seed = start; seed < stop && failures < 20; ++seed) {
@@ -204,7 +218,7 @@ TEST(Simulation, ASeedRepeatsAndTheSeedsReachEveryKindOfEvent) {
     for (const auto& [kind, count] : seen) kinds.insert(kind);
   }
   EXPECT_EQ(kinds, (std::set<std::string>{"call", "coordinator killed", "departure", "held back",
-                                          "loss", "replacement", "shutdown", "timeout",
+                                          "loss", "replacement", "reset", "shutdown", "timeout",
                                           "value fetched", "value freed"}));
 }
 
