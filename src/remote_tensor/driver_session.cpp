@@ -9,9 +9,16 @@
 
 namespace gradwire {
 
-void DriverSession::add_batch(IncomingMessage batch) {
+void DriverSession::add_batch(uint64_t number, IncomingMessage batch) {
   MutexLock lock(mutex_);
+  if (number != next_batch_) {
+    if (number > next_batch_ && early_batches_.emplace(number, std::move(batch)).second) return;
+    throw ProtocolError("a batch of instructions that has come before");
+  }
   batches_.push_back(std::move(batch));
+  while (auto early = early_batches_.extract(++next_batch_)) {
+    batches_.push_back(std::move(early.mapped()));
+  }
   lock.unlock();
   note_arrival();
 }

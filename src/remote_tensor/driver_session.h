@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -34,8 +35,9 @@ class DriverSession : public std::enable_shared_from_this<DriverSession> {
         driver_(driver),
         storages_(device) {}
 
-  /// These three run under the rules of Network::Listener.
-  void add_batch(IncomingMessage batch);
+  /// These three run under the rules of Network::Listener. Batches are numbered from 0, since one
+  /// with tensors may be overtaken.
+  void add_batch(uint64_t number, IncomingMessage batch);
   void add_transfer(uint64_t id, Transfer transfer);
   void note_loss() { note_arrival(); }
 
@@ -94,6 +96,8 @@ class DriverSession : public std::enable_shared_from_this<DriverSession> {
 
   Mutex mutex_;
   std::deque<IncomingMessage> batches_ GUARDED_BY(mutex_);
+  uint64_t next_batch_ GUARDED_BY(mutex_) = 0;
+  std::map<uint64_t, IncomingMessage> early_batches_ GUARDED_BY(mutex_);
   std::unordered_map<uint64_t, Transfer> transfers_ GUARDED_BY(mutex_);
   bool running_ GUARDED_BY(mutex_) = false;
 };

@@ -100,7 +100,7 @@ void InstructionStream::write_releases() {
 
 void InstructionStream::send_batch() {
   count_ = work_ = 0;
-  client.send(owner,
+  client.send(owner, batches_sent_++,
               {.bytes = std::exchange(batch_, {}).take(), .tensors = std::exchange(attached_, {})});
 }
 

@@ -70,6 +70,7 @@ class InstructionStream {
   Mutex mutex_;
   Writer batch_ GUARDED_BY(mutex_);
   std::vector<at::Tensor> attached_ GUARDED_BY(mutex_);
+  uint64_t batches_sent_ GUARDED_BY(mutex_) = 0;
   size_t count_ GUARDED_BY(mutex_) = 0;
   size_t work_ GUARDED_BY(mutex_) = 0;
 

@@ -98,9 +98,11 @@ void TensorClient::raise_loss(PeerId owner) {
   std::abort();  // `raise` is virtual, and so not known to throw
 }
 
-void TensorClient::send(PeerId owner, const Payload& batch) {
+void TensorClient::send(PeerId owner, uint64_t number, const Payload& batch) {
   try {
-    peers_.send(owner, codec_.pack(message(MessageType::kInstructions), owner, {}, batch).view());
+    Writer head = message(MessageType::kInstructions);
+    head.put(number);
+    peers_.send(owner, codec_.pack(std::move(head), owner, {}, batch).view());
   } catch (const std::exception& error) {
     // Other owners may wait for a tensor from this batch, and only a loss ends their wait.
     const std::string reason = concat("its instructions could not be sent: ", error.what());

@@ -55,7 +55,7 @@ class TensorClient {
 
   [[noreturn]] void raise_loss(PeerId owner);
   Failure loss_of(PeerId owner);
-  void send(PeerId owner, const Payload& batch);
+  void send(PeerId owner, uint64_t number, const Payload& batch);
   Payload await_reply(PeerId owner, c10::function_ref<void(uint64_t request)> send_request);
   std::shared_ptr<Promise<IncomingMessage>> take_request(PeerId owner, uint64_t request);
   void flush_soon();

@@ -6,8 +6,9 @@ namespace gradwire {
 
 void TensorServer::serve() {
   peers_.handle(MessageType::kInstructions, [this](PeerId from, Reader& in, Frame& frame) {
+    const auto number = in.get<uint64_t>();
     IncomingMessage batch = codec_.receive(from, in, frame);
-    if (const auto session = session_of(from)) session->add_batch(std::move(batch));
+    if (const auto session = session_of(from)) session->add_batch(number, std::move(batch));
   });
   peers_.handle(MessageType::kTensorTransfer, [this](PeerId from, Reader& in, Frame& frame) {
     const auto driver = in.get<PeerId>();

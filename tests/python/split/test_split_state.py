@@ -159,3 +159,11 @@ def test_what_needs_the_memory_itself_raises():
             use()
     with pytest.raises(RuntimeError, match="share_memory_.*'w1'"):
         model.share_memory()
+
+
+@job(workers=3)
+def test_an_operator_does_not_overtake_a_large_write_before_it(transport):
+    weight = gradwire.split(nn.Linear(2048, 1024), OWNERS[:1]).weight.detach()
+    for value in range(20):
+        weight.copy_(torch.full(weight.shape, float(value)))
+        assert weight[-1, -1].item() == value
