@@ -1,6 +1,7 @@
 #include "os/descriptor.h"
 
 #include <pthread.h>
+#include <sys/eventfd.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -105,6 +106,11 @@ int Descriptor::release() {
   registry().open[number_] = false;
   if (const auto identity = identity_of(number_)) registry().released[number_] = *identity;
   return std::exchange(number_, -1);
+}
+
+bool has_spare_descriptors() {
+  const Descriptor lowest = Descriptor::open([] { return eventfd(0, EFD_CLOEXEC); });
+  return lowest && lowest.get() < sysconf(_SC_OPEN_MAX) / 2;
 }
 
 }  // namespace gradwire

@@ -47,4 +47,7 @@ class Descriptor {
   ForkDetector process_;
 };
 
+/// Whether the lowest free descriptor lies in the first half of those that `ulimit -n` allows.
+bool has_spare_descriptors();
+
 }  // namespace gradwire

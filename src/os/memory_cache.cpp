@@ -83,6 +83,10 @@ std::optional<CacheQuota> CacheQuota::acquire(size_t bytes, size_t mappings) {
   return quota;
 }
 
+bool has_spare_address_space(size_t bytes) {
+  return caches().bytes + bytes <= address_space_budget();
+}
+
 CacheQuota::CacheQuota(size_t bytes, size_t mappings) : bytes_(bytes), mappings_(mappings) {
   caches().bytes += bytes_;
   caches().mappings += mappings_;

@@ -35,6 +35,9 @@ class CacheQuota {
   ForkDetector process_;
 };
 
+/// Whether so much address space, for something that only saves time, fits that budget.
+bool has_spare_address_space(size_t bytes);
+
 /// A cache's entry in the list that `release_idle_memory` goes through. Make it the cache's last
 /// member.
 class CacheRegistration {

@@ -65,7 +65,8 @@ class Link {
   virtual void send(FrameView frame) = 0;
 
   /// Delivers what has already arrived, then reports `reason` to the listener, later and once.
-  /// The peer's listener gets a reason that quotes it.
+  /// The peer's listener gets a reason that quotes it. That too may overtake frames with blobs,
+  /// which are then dropped.
   virtual void close(std::string reason) = 0;
 
   /// Grows whenever anything arrives, a part of a large frame too.

@@ -9,7 +9,6 @@
 namespace gradwire {
 namespace {
 
-constexpr Duration kCleanUpInterval = std::chrono::seconds(1);
 constexpr Duration kProbeInterval = std::chrono::milliseconds(250);
 constexpr Duration kStripeDialTimeout = std::chrono::seconds(2);
 
@@ -113,6 +112,7 @@ void SocketNetwork::accept(const Hello& hello, std::shared_ptr<Stream> stream) {
   if (Entry* known = find(hello)) {
     if (!known->stream) return;
     if (hello.purpose == Hello::Purpose::kStripe) {
+      if (!refusal_of(hello).empty()) return;
       known->link->stripe_receiver().add(hello.connection, std::move(stream));
     } else if (hello.purpose == Hello::Purpose::kProbe) {
       if (hello.connection == known->connection) heal(*known, "its connection broke");
@@ -239,7 +239,7 @@ void SocketNetwork::dial_stripe(Entry& entry) {
 bool SocketNetwork::has_room_for_stripe(bool is_first) {
   size_t count = stripe_pool_.size();
   for (const auto& [link, entry] : links_) count += entry.stripe_dialers.size();
-  return count < (is_first ? limits::kStripes : limits::kStripes / 2);
+  return count < (is_first ? limits::kStripes : limits::kStripes / 2) && stripe_pool_.prepare();
 }
 
 Hello SocketNetwork::make_hello(Medium medium, std::string token) const {
@@ -350,7 +350,7 @@ void SocketNetwork::clean_up() {
     link->stripe_sender().note_dialed();
   }
   for (Acceptor& acceptor : acceptors_) acceptor.expire(now - settings_.handshake_timeout);
-  loop_.at(now + kCleanUpInterval, [this] { clean_up(); });
+  loop_.at(now + settings_.tick_interval, [this] { clean_up(); });
 }
 
 }  // namespace gradwire

@@ -37,6 +37,8 @@ class SocketNetwork final : public Network, public Poller, private StreamLink::O
     std::string second_host = {};
     StripePool::Settings stripes =
         StripePool::Settings::for_cores(std::thread::hardware_concurrency());
+    /// How often idle memory is freed, and stripes are checked.
+    Duration tick_interval = std::chrono::seconds(1);
   };
   using Address = SocketNetworkAddress;
 

@@ -52,11 +52,7 @@ class Endpoint final : public Network::Listener {
   /// network is wrapped in UCX.
   Endpoint(PeerId self, std::string_view kind, std::unique_ptr<ucx::Fabric> fabric = nullptr,
            ucx::UcxNetwork::Settings settings = {.timeout = kWaitLimit})
-      : sockets_({.host = "127.0.0.1",
-                  .shared_memory = kind == "shm",
-                  .encrypt = kind.starts_with("tls"),
-                  .stripes = {kind.ends_with("+stripes") ? 4U : 0U, 4}},
-                 Key("a key for the link tests", "")),
+      : sockets_(settings_for(kind), Key("a key for the link tests", "")),
         network(wrap(std::move(fabric), std::move(settings))) {
     network.start(self, "greeting", *this);
   }
@@ -92,6 +88,16 @@ class Endpoint final : public Network::Listener {
   std::atomic<PeerId> refused = kMaxPeers;
 
  private:
+  static SocketNetwork::Settings settings_for(std::string_view kind) {
+    SocketNetwork::Settings settings{"127.0.0.1", kind == "shm", kind.starts_with("tls")};
+    settings.stripes = {0, 0};
+    if (kind.ends_with("+stripes")) {
+      settings.stripes = {4, 4};
+      settings.tick_interval = kWaitLimit;  // so that no stripe times out on a slow machine
+    }
+    return settings;
+  }
+
   Network& wrap(std::unique_ptr<ucx::Fabric> fabric, ucx::UcxNetwork::Settings settings) {
     if (!fabric) return sockets_;
     settings.warn = [this](const std::string& message) {

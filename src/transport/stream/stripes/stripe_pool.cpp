@@ -5,9 +5,17 @@
 
 #include <algorithm>
 
+#include "base/limits.h"
 #include "os/epoll.h"
+#include "os/memory_cache.h"
 
 namespace gradwire {
+namespace {
+
+/// glibc gives a thread a stack of 8 MiB and an arena of 64.
+constexpr size_t kThreadAddressSpace = 72 * limits::kMiB;
+
+}  // namespace
 
 StripePool::Settings StripePool::Settings::for_cores(size_t cores) {
   return {std::clamp<size_t>(cores, 1, 4), std::clamp<size_t>(cores, 1, 8)};
@@ -28,16 +36,24 @@ void StripePool::open() {
   stop_signal_ = std::move(signal);
 }
 
-bool StripePool::add(int socket, Job handler) {
+bool StripePool::prepare() {
+  if (!has_spare_descriptors()) return false;
   const MutexLock lock(mutex_);
   try {
-    if (!epoll_) open();
-    if (threads_.size() < std::min(handlers_.size() + 1, settings_.threads)) {
+    if (threads_.size() < std::min(handlers_.size() + 1, settings_.threads) &&
+        has_spare_address_space(kThreadAddressSpace)) {
+      if (!epoll_) open();
       threads_.emplace_back([this] { run(); });
     }
   } catch (const std::exception&) {
-    return false;
+    // The threads that there are must do.
   }
+  return !threads_.empty();
+}
+
+bool StripePool::add(int socket, Job handler) {
+  if (!prepare()) return false;
+  const MutexLock lock(mutex_);
   if (!control_epoll(epoll_, EPOLL_CTL_ADD, socket, EPOLLONESHOT)) return false;
   handlers_[socket] = std::make_shared<const Job>(std::move(handler));
   return true;

@@ -34,14 +34,17 @@ class StripePool {
   size_t stripes_per_link() const { return settings_.stripes_per_link; }
   size_t size();
 
+  /// Readies a thread for one more stripe. False if the process cannot spare what that takes.
+  bool prepare();
+
   /// `handler` runs once after each `arm`, perhaps on several threads at once, and perhaps without
   /// cause. It may still run after `remove`, which must come before the socket closes.
-  /// False if the system has no descriptor or thread for it.
+  /// False as for `prepare`.
   bool add(int socket, Job handler);
   void arm(int socket, Interest interest);
   void remove(int socket);
 
-  /// Waits for the handlers that run. No `add` may follow.
+  /// Waits for the handlers that run. No `prepare` or `add` may follow.
   void stop();
 
  private:
@@ -49,7 +52,7 @@ class StripePool {
   void run();
 
   const Settings settings_;
-  // Set before the first `add` returns.
+  // Set before the first thread starts.
   Descriptor epoll_;
   Descriptor stop_signal_;
 

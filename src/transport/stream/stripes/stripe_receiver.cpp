@@ -22,11 +22,13 @@ struct StripeReceiver::Stripe {
 
   const uint64_t id;
   const std::shared_ptr<Stream> connection;
-  /// The thread that sets it has the fields below to itself.
-  std::atomic<bool> is_busy = false;
   std::atomic<bool> is_tick_due = false;
   std::atomic<uint64_t> received = 0;
   std::atomic<uint64_t> acknowledged = 0;
+
+  Mutex mutex;  // also orders the threads' calls of `arm`
+  /// The thread that sets it has the fields below to itself.
+  bool is_busy GUARDED_BY(mutex) = false;
 
   PieceHeader header{};
   bool is_in_piece = false;
@@ -82,9 +84,10 @@ size_t StripeReceiver::size() {
 
 /// A stripe that has ended stays busy.
 void StripeReceiver::serve(Stripe& stripe) {
-  if (stripe.is_busy.exchange(true)) return;
+  if (const MutexLock lock(stripe.mutex); std::exchange(stripe.is_busy, true)) return;
   try {
     const bool has_more = read_pieces(stripe);
+    const MutexLock lock(stripe.mutex);
     stripe.is_busy = false;
     // The stream may hold bytes that the socket no longer announces, whereas there is always room.
     pool_.arm(stripe.connection->socket(), has_more ? Interest::kInputOrRoom : Interest::kInput);

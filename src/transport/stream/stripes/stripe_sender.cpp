@@ -121,7 +121,7 @@ void StripeSender::wake_idle(size_t count) {
   const MutexLock lock(mutex_);
   for (const auto& [id, stripe] : stripes_) {
     if (count == 0) return;
-    if (stripe->is_busy || !std::exchange(stripe->is_idle, false)) continue;
+    if (stripe->is_busy || stripe->is_broken || !std::exchange(stripe->is_idle, false)) continue;
     pool_.arm(stripe->out.socket(), Interest::kRoom);
     --count;
   }
@@ -170,7 +170,7 @@ void StripeSender::note_broken(Stripe& stripe) {
   if (stripe.is_broken.exchange(true)) return;
   shutdown_socket(stripe.out.socket());
   host_.send_record(RecordHeader::Kind::kEndStripe, bytes_of(StripeEnd{stripe.id, 0}), {});
-  reroute_if_stranded();
+  replace_broken();
 }
 
 /// A broken stripe's socket is always ready, so it is armed only once it can be retired.
@@ -205,6 +205,12 @@ void StripeSender::retire(Stripe& stripe, uint64_t position) {
   } catch (const std::exception& error) {
     host_.link()->close(error.what());
   }
+  replace_broken();
+}
+
+/// The queue may have counted on a stripe that has broken, and woken no other.
+void StripeSender::replace_broken() {
+  wake_idle(pool_.stripes_per_link());
   reroute_if_stranded();
 }
 

@@ -68,6 +68,7 @@ class StripeSender {
   void note_broken(Stripe& stripe);
   void release(Stripe& stripe, Step last);
   void retire(Stripe& stripe, uint64_t position);
+  void replace_broken();
   void reroute_if_stranded();
   void reroute(const Pieces& pieces);
   size_t count_working() const REQUIRES(mutex_);

@@ -3,6 +3,7 @@
 #include <random>
 
 #include "transport/endpoint.h"
+#include "transport/piecewise_source.h"
 
 namespace gradwire::test {
 namespace {
@@ -276,6 +277,27 @@ TEST_F(Stripes, NoByteIsLostOrRepeatedWhereverTheyBreak) {
   EXPECT_GT(breaks, kStripes);
   near.stop();  // before what its taps use
   far.stop();
+}
+
+TEST_F(Stripes, APieceThatFindsOneBrokenTakesAnother) {
+  const auto breaks_next = std::make_shared<std::atomic<bool>>(false);
+  near.sender_tap = [=, sender = std::this_thread::get_id()] {
+    return [=](Action, size_t size) {
+      if (std::this_thread::get_id() != sender || !breaks_next->exchange(false)) return size;
+      throw IoError("its connection broke");
+    };
+  };
+  open_stripes(*link);
+  // The source's last piece is sent by itself.
+  PiecewiseSource source(pattern((2 * PiecewiseSource::kPiece) + 1, 1));
+  size_t pieces_left = 2;
+  source.between_pieces = [&] {
+    const uint64_t sent = (3 - pieces_left) * PiecewiseSource::kPiece;
+    EXPECT_TRUE(eventually([&] { return links[1]->bytes_received() > sent; }));
+    *breaks_next = --pieces_left == 0;
+  };
+  link->send({"1", std::array{source.view()}, std::array<BlobSource*, 1>{&source}});
+  EXPECT_TRUE(far.receives(1));
 }
 
 TEST_F(Stripes, OneThatSwallowsBytesIsEndedAndItsPiecesStillArrive) {
