@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <optional>
 
@@ -11,5 +12,15 @@ bool is_under_cpu_quota(const std::filesystem::path& root = "/");
 
 /// In bytes.
 std::optional<size_t> memory_limit(const std::filesystem::path& root = "/");
+
+/// The memory that is left under one group's limit. Cached files count as free, since the kernel
+/// gives them up before it kills.
+struct MemoryRoom {
+  size_t bytes;
+  /// The inode of the group's folder, which is the same for all its processes.
+  uint64_t group;
+};
+/// Of the group that has the least.
+std::optional<MemoryRoom> memory_room(const std::filesystem::path& root = "/");
 
 }  // namespace gradwire

@@ -6,6 +6,7 @@
 #include "../errors.h"
 #include "../torch_internals/torch_dispatch.h"
 #include "../values.h"
+#include "os/cgroups.h"
 #include "os/heap.h"
 #include "remote_tensor/copies.h"
 #include "remote_tensor/dispatch.h"
@@ -214,7 +215,12 @@ void bind_remote_tensors(py::module_& module, WorkerClass& worker) {
            [](py::handle leaf) { set_gradient_hook(to_tensor(leaf), move_to_owner_of); });
   const py::call_guard<WithoutGil> without_gil;
   module.def("keep_freed_memory", keep_freed_memory)
-      .def("release_freed_memory", release_freed_memory, without_gil);
+      .def("release_freed_memory", release_freed_memory, without_gil)
+      .def("memory_room", []() -> std::optional<std::pair<size_t, uint64_t>> {
+        const std::optional<MemoryRoom> room = memory_room();
+        if (!room) return std::nullopt;
+        return std::pair(room->bytes, room->group);
+      });
   worker.def("copy_storage_to", copy_storage_to)
       .def("set_tensor_device",
            [](Runtime& self, const std::string& name) { self.tensor_server.set_device(name); })

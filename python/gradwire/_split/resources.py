@@ -1,13 +1,12 @@
 """What a worker has to offer: its versions, its device and its free memory."""
 
 import collections
-import contextlib
 import dataclasses
 import importlib
 import socket
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -76,7 +75,7 @@ def local_resources() -> Resources:
     native.release_freed_memory()
     device = _worker.tensor_device
     if device == "cpu":
-        free, pool = min([(_available_bytes(), ""), *_room_in_cgroups()])
+        free, pool = _free_host_memory()
     else:
         cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(
             device
@@ -131,20 +130,8 @@ def _claim(device: str) -> bool:
     return True
 
 
-def _available_bytes() -> int:
-    return _fields(Path("/proc/meminfo"))["MemAvailable:"] * 1024
-
-
-def _room_in_cgroups() -> Iterator[tuple[int, str]]:
-    """For each limit above this process. The kernel gives cached files up before it kills."""
-    own = Path("/proc/self/cgroup").read_text().partition("0::/")[2].strip()
-    for group in (Path(own), *Path(own).parents):
-        folder = Path("/sys/fs/cgroup", group)
-        with contextlib.suppress(OSError, ValueError):  # it has no limit
-            limit, used = (int((folder / f"memory.{it}").read_text()) for it in ("max", "current"))
-            stat = _fields(folder / "memory.stat")
-            yield limit - used + stat["file"] - stat["shmem"], str(folder.stat().st_ino)
-
-
-def _fields(path: Path) -> dict[str, int]:
-    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}
+def _free_host_memory() -> tuple[int, str]:
+    """In bytes, and the control group whose limit decides that, if one does."""
+    fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+    available, room = int(fields["MemAvailable:"]) * 1024, native.memory_room()
+    return (room[0], str(room[1])) if room and room[0] < available else (available, "")

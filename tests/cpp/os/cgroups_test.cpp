@@ -38,6 +38,20 @@ TEST(MemoryLimit, IsTheLowestOnTheGroupAndItsAncestors) {
                          {{"memory/memory.limit_in_bytes", "9223372036854771712"}}));
 }
 
+TEST(MemoryRoom, IsTheLeastUnderAnyLimitAndCountsCachedFilesAsFree) {
+  const Files unified{{"a/memory.max", "900"},
+                      {"a/memory.current", "800"},
+                      {"a/memory.stat", "anon 1\nfile 50\nshmem 20"},
+                      {"a/b/memory.max", "700"},
+                      {"a/b/memory.current", "100"}};
+  EXPECT_EQ(read_from(memory_room, "0::/a/b", unified).value().bytes, 130);
+  const Files legacy{{"memory/memory.limit_in_bytes", "500"},
+                     {"memory/memory.usage_in_bytes", "400"},
+                     {"memory/memory.stat", "cache 1\ntotal_cache 50\ntotal_shmem 20"}};
+  EXPECT_EQ(read_from(memory_room, "4:memory:/", legacy).value().bytes, 130);
+  EXPECT_FALSE(read_from(memory_room, "0::/", {{"memory.max", "max"}}));
+}
+
 TEST(CpuQuota, IsFoundOnTheGroupOrAnAncestor) {
   EXPECT_TRUE(has_quota("0::/", {{"cpu.max", "50000 100000"}}));
   EXPECT_TRUE(has_quota("0::/a/b", {{"a/cpu.max", "50000 100000"}, {"a/b/cpu.max", "max 100000"}}));
