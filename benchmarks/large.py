@@ -1,12 +1,11 @@
 """What a 256 MiB transfer does to small calls on the same link, and to the sender's memory."""
 
-import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+from memory import memory, reset_peak
 from pair import CALLEE, Setting, backends, run_pair
 from table import duration, print_table
 from timing import Action, summarize
@@ -21,13 +20,6 @@ LINKS = {
     "gradwire, TCP": Setting("gradwire", "tcp", encrypt=False),
     "gradwire, TLS": Setting("gradwire", "tcp"),
 }
-
-
-def memory(field: str) -> int:
-    """A field of this process's status, in bytes. Shared memory counts in full."""
-    match = re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
-    assert match is not None
-    return int(match[1]) * 1024
 
 
 def seconds_for(action: Action) -> float:
@@ -66,7 +58,7 @@ def measure_link() -> tuple[dict[str, list[str]], list[str]]:
         return [memory("VmRSS"), rpc.rpc_sync(CALLEE, memory, args=("VmRSS",))]
 
     before = resident()
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    reset_peak()
     send()
     peak = memory("VmHWM") - before[0]
     times = {"Sending": calls_during(send), "Fetching": calls_during(stored.to_here)}

@@ -14,18 +14,8 @@ import torch
 import gradwire
 from gradwire import rpc
 from gradwire._split import shard_files
+from memory import memory, reset_peak
 from table import duration, print_table
-
-
-def megabytes(field: str) -> float:
-    fields = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    return int(fields[field].split()[0]) * 1024 / 1e6
-
-
-def reset_peak() -> float:
-    """Returns the resident memory."""
-    Path("/proc/self/clear_refs").write_text("5")
-    return megabytes("VmRSS")
 
 
 def act_as_another_host() -> None:
@@ -58,12 +48,10 @@ def measure(folder: Path, shared: bool) -> list[list[str]]:
         for title, action in actions.items():
             baseline, start = reset_peak(), time.perf_counter()
             action()
-            seconds, driver = time.perf_counter() - start, megabytes("VmHWM") - baseline
+            seconds, driver = time.perf_counter() - start, (memory("VmHWM") - baseline) / 1e6
             shares = gradwire.placement(model).worker_bytes
-            peaks = {
-                name: rpc.rpc_sync(name, megabytes, ("VmHWM",)) - empty[name] for name in workers
-            }
-            worst = max(peaks[name] * 1e6 / shares[name] for name in workers)
+            peaks = {name: rpc.rpc_sync(name, memory, ("VmHWM",)) - empty[name] for name in workers}
+            worst = max(peaks[name] / shares[name] for name in workers)
             files = "Shared" if shared else "Driver's only"
             rows.append([title, files, duration(seconds), f"{driver:.0f} MB", f"{worst:.2f}×"])
             for name in workers:

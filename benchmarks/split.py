@@ -16,6 +16,7 @@ import torch
 import gradwire
 from flags import add_rounds
 from gradwire._cli import positive
+from memory import memory
 from table import duration, print_table
 from timing import alternating
 
@@ -31,8 +32,7 @@ def load(name: str) -> Any:
 
 
 def resident_megabytes() -> float:
-    fields = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    return int(fields["RssAnon"].split()[0]) / 1000
+    return memory("RssAnon") / 1e6
 
 
 def workloads(model: Any, optimizer: Any = None) -> dict[str, tuple[Callable[[], object], int]]:
@@ -68,13 +68,13 @@ def main() -> None:
 
     with gradwire.spawn(args.workers, threads=1) as workers:
         model = load(args.model)
-        memory = {"With the model loaded": resident_megabytes()}
+        megabytes = {"With the model loaded": resident_megabytes()}
         sides = {"split": workloads(gradwire.split(model, workers))}
-        memory["After `split`"] = resident_megabytes()
+        megabytes["After `split`"] = resident_megabytes()
         for count in (1, 2, 3):
             for action, _ in sides["split"].values():
                 action()
-            memory[f"After {count} of each workload"] = resident_megabytes()
+            megabytes[f"After {count} of each workload"] = resident_megabytes()
         sides["whole"] = workloads(load(args.model))
         for action, _ in sides["whole"].values():
             action()
@@ -94,7 +94,9 @@ def main() -> None:
         rows.append([name, duration(whole), duration(split), f"{split / whole:.2f}×"])
     print(f"torch: {torch.__version__}, model: {args.model}, workers: {args.workers}")
     print_table(["Work", "One process", "Split", "Split takes"], rows)
-    print_table(["The driver's memory", "MB"], [[when, f"{mb:.0f}"] for when, mb in memory.items()])
+    print_table(
+        ["The driver's memory", "MB"], [[when, f"{mb:.0f}"] for when, mb in megabytes.items()]
+    )
 
 
 if __name__ == "__main__":
