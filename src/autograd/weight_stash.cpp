@@ -88,12 +88,12 @@ class ObserverHolder final : public torch::autograd::FunctionPreHook {
   const std::shared_ptr<NodeObserver> observer_;
 };
 
-/// Whether one of `leaves` is an input of `node`, or of a chain of views that is one.
-bool takes_any(const Node& node, const std::unordered_set<const void*>& leaves) {
+/// Whether an input of `node`, or of a chain of views that is one, is a leaf that `matches`.
+bool takes_any(const Node& node, c10::function_ref<bool(const void* identity)> matches) {
   return std::ranges::any_of(node.next_edges(), [&](const Edge& edge) {
     Node* input = edge.function.get();
     for (int views = 0; input != nullptr && views <= kMostViews; ++views) {
-      if (const at::Tensor* leaf = leaf_of(*input)) return leaves.contains(identity_of(*leaf));
+      if (const at::Tensor* leaf = leaf_of(*input)) return matches(identity_of(*leaf));
       bool saves = false;
       visit_saved(*input, [&](SavedVariable&) { saves = true; });
       input = !saves && input->num_outputs() == 1 ? input->next_edge(0).function.get() : nullptr;
@@ -139,10 +139,11 @@ struct WeightStash::State {
     bool has_hooks = false;
     visit_saved(node, [&](SavedVariable& saved) { has_hooks |= is_held_by_hooks(saved); });
     if (!has_hooks) return;
-    MutexLock lock(mutex);
-    const std::unordered_set<const void*> leaves = updated;
-    lock.unlock();
-    if (takes_any(node, leaves)) throw Error(std::string(kStaleCheckpoint));
+    const auto is_updated = [this](const void* leaf) {
+      const MutexLock lock(mutex);
+      return updated.contains(leaf);
+    };
+    if (takes_any(node, is_updated)) throw Error(std::string(kStaleCheckpoint));
   }
 
   /// In an implicit context, which has graphs of all ages, only this state's `functions` count.
@@ -309,7 +310,8 @@ void WeightUpdate::stash_reachable(Graph& graph, const std::vector<Node*>& nodes
   std::unordered_set<const void*> leaves;
   for (const Weight& weight : weights_) leaves.insert(identity_of(*weight.parameter));
   for (Node* node : with_user_hooks) {
-    if (takes_any(*node, leaves)) node->add_pre_hook(std::make_unique<StaleCheckpoint>());
+    if (takes_any(*node, [&](const void* leaf) { return leaves.contains(leaf); }))
+      node->add_pre_hook(std::make_unique<StaleCheckpoint>());
   }
 }
 

@@ -1,5 +1,6 @@
 #include "remote_tensor/tensor_spec.h"
 
+#include "torch_internals/dense_tensors.h"
 #include "torch_internals/dispatcher.h"
 
 namespace gradwire {

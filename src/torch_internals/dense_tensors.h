@@ -6,7 +6,7 @@
 
 /// Strided tensors, below torch's dispatcher.
 ///
-/// Assumes that a TensorImpl with only the CPU's dispatch key is an ordinary tensor.
+/// Assumes that a TensorImpl with only its device's dispatch key is an ordinary tensor.
 namespace gradwire {
 
 /// Whether `tensor` is of a Python subclass that has `__torch_dispatch__`.
@@ -19,13 +19,12 @@ inline bool is_zero_tensor(const at::TensorBase& tensor) {
   return tensor._is_zerotensor();
 }
 
-/// A tensor over `storage`, which is on the CPU and large enough.
-inline at::Tensor cpu_tensor_over(c10::Storage storage, at::ScalarType dtype,
-                                  c10::IntArrayRef sizes, c10::IntArrayRef strides,
-                                  int64_t offset = 0) {
-  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
-      c10::scalarTypeToTypeMeta(dtype));
+/// A tensor over `storage`, which is large enough, on the storage's device.
+inline at::Tensor tensor_over(c10::Storage storage, at::ScalarType dtype, c10::IntArrayRef sizes,
+                              c10::IntArrayRef strides, int64_t offset = 0) {
+  const c10::DispatchKeySet keys(c10::computeDispatchKey(dtype, at::kStrided, storage.device()));
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys,
+                                                               c10::scalarTypeToTypeMeta(dtype));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
   return tensor;
 }

@@ -29,16 +29,6 @@ inline c10::StorageImpl* storage_impl_of(const at::TensorBase& tensor) {
   return tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
 }
 
-/// A tensor over `storage`, which is large enough, on the storage's device.
-inline at::Tensor tensor_over(c10::Storage storage, at::ScalarType dtype, at::IntArrayRef sizes,
-                              at::IntArrayRef strides, int64_t offset) {
-  const c10::DispatchKeySet keys(c10::computeDispatchKey(dtype, at::kStrided, storage.device()));
-  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys,
-                                                               c10::scalarTypeToTypeMeta(dtype));
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
-  return tensor;
-}
-
 /// Changes the metadata of `tensor` in place. Checks no bounds.
 inline void set_strided(const at::TensorBase& tensor, at::IntArrayRef sizes,
                         at::IntArrayRef strides, int64_t offset) {

@@ -124,7 +124,7 @@ at::Tensor read_dense(Reader& in, IncomingBlobs& blobs, c10::Device device) {
   c10::Storage storage(c10::Storage::use_byte_size_t(), static_cast<int64_t>(size),
                        at::DataPtr(data, owner.release(), deleter, at::kCPU),
                        c10::GetCPUAllocator(), /*resizable=*/true);
-  return cpu_tensor_over(std::move(storage), dtype, sizes, strides);
+  return tensor_over(std::move(storage), dtype, sizes, strides);
 }
 
 }  // namespace gradwire

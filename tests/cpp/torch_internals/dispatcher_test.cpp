@@ -4,6 +4,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 
 #include "support/checks.h"
+#include "torch_internals/dense_tensors.h"
 #include "torch_internals/generators.h"
 #include "torch_internals/operator_hook.h"
 

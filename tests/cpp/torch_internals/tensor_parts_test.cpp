@@ -12,7 +12,7 @@ namespace {
 
 TEST(TorchTensors, ATensorOverAStorageIsAnOrdinaryOne) {
   const at::Tensor source = at::arange(6, at::kFloat);
-  const at::Tensor tensor = cpu_tensor_over(source.storage(), at::kFloat, {3, 2}, {1, 3});
+  const at::Tensor tensor = tensor_over(source.storage(), at::kFloat, {3, 2}, {1, 3});
   EXPECT_TRUE(tensor.equal(source.view({2, 3}).t()));
   EXPECT_FALSE(tensor.is_inference());
   tensor.requires_grad_().sum().backward();
