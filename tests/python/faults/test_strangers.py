@@ -14,7 +14,7 @@ import torch
 
 import procfs
 from callees import echo
-from gradwire import WorkerLost
+from gradwire import WorkerLost, rpc
 from jobs import eventually
 from worker_process import WAIT_LIMIT, WorkerState, join_all, shut_down
 
@@ -131,6 +131,41 @@ def test_a_payload_is_readable_on_the_link_only_without_encryption(cluster, borr
     assert w0.finish() == 2
     assert len(seen) > 2 * len(marker)
     assert seen.count(marker) == (0 if encrypt else 2)
+
+
+@pytest.mark.parametrize("encrypt", [True, False])
+def test_a_large_tensor_is_readable_on_stripes_only_without_encryption(
+    cluster, borrow_socket, encrypt
+):
+    marker = b"nobody else should read this"
+    w0, w1 = cluster.job(2, transport="tcp", encrypt=encrypt, failure_timeout=0)
+
+    def send(count):
+        data = torch.tensor(list(marker), dtype=torch.uint8).repeat(count)
+        return rpc.rpc_sync("w1", len, (data,))
+
+    def accepted():
+        return [s for s in procfs.tcp_sockets(w1.pid) if s.port == port and not s.listening]
+
+    _, port = procfs.worker_address(w1.pid)
+    w0.run(send, 1)
+    (link,) = accepted()
+    w0.run(send, 2 << 20)  # large enough to wait for the stripes
+    with contextlib.ExitStack() as stack:
+        stripes = [each for each in accepted() if each.number != link.number]
+        taps = [stack.enter_context(borrow_socket(w1, each)) for each in stripes]
+        w1.stop()
+        w0.begin(send, 2 << 20)
+
+        def peek():
+            ready, _, _ = select.select(taps, [], [], 0)
+            return max((tap.recv(1 << 16, socket.MSG_PEEK) for tap in ready), key=len, default=b"")
+
+        eventually(lambda: len(peek()) > 1000)
+        seen = peek()
+    w1.resume()
+    assert w0.finish() == len(marker) << 21
+    assert (marker in seen) != encrypt
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])

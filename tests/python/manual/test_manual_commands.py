@@ -22,6 +22,7 @@ DOES_NOT_RUN = {
     r"(apt|pip) install ": "changes the machine",
     r"gradwire demo$": "takes a minute; test_split_rnn.py runs it for a second",
     r"python \S+/finetune.py ": "downloads a model; test_training_examples.py uses a tiny one",
+    r"conda create |export OPENSSL_ROOT_DIR=": "downloads; `make dist` does the same",
     r"make ": "builds",
     r"scp ": "needs another machine",
     r"python train.py$|gradwire worker ": "these run together, in a test below",

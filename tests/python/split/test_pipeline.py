@@ -475,3 +475,8 @@ def test_a_sample_balances_work_and_utilization_shows_it():
         list(gradwire.pipeline(functools.partial(learn, model), batches()))
     assert list(shares) == OWNERS
     assert all(0 < each <= 1 for each in shares.values())
+
+
+@job(workers=3, transport="tcp")
+def test_activations_that_are_large_enough_to_be_overtaken():
+    assert_as_loop(blocks, items=lambda: [torch.randn(rows, 8) for rows in (70_000, 3, 40_000, 5)])
