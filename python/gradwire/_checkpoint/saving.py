@@ -71,7 +71,8 @@ def save(folder: str | os.PathLike[str], model: Module, *others: object) -> None
         (staging / manifest.outlines).write_bytes(outlines)
         (staging / INDEX).write_text(json.dumps(index, indent=1))
         _write_configuration(model, staging)
-        _commit(staging, folder)
+        shards = {weight.path.name for weight in manifest.locate(staging).values()}
+        _commit(staging, folder, shards)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
@@ -148,9 +149,9 @@ def _write_configuration(model: Any, folder: Path) -> None:
         model.generation_config.save_pretrained(folder)
 
 
-def _commit(staging: Path, folder: Path) -> None:
+def _commit(staging: Path, folder: Path, shards: set[str]) -> None:
     """The shards have new names, so the checkpoint changes only when the index is replaced."""
-    new = {path.name for path in staging.iterdir()}
+    new = shards | {path.name for path in staging.iterdir()}  # a network folder's list may lag
     for name in new:
         with contextlib.suppress(PermissionError):  # safetensors makes a file for its user alone
             shutil.copymode(staging / INDEX, staging / name)

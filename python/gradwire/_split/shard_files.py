@@ -17,13 +17,13 @@ import tqdm.auto
 
 from gradwire._extension import native
 from gradwire._worker import worker
+from gradwire.rpc._calls import rpc_async
 
 # Tensors by their names in a file.
 Tensors = Mapping[str, torch.Tensor]
 
 # No process maps or holds more of a file at once, unless one row of a tensor is larger.
 _PIECE_BYTES = 4 << 20
-_SAMPLE_BYTES = 4096
 # The key in a file's metadata for the id of the checkpoint that it belongs to.
 CHECKPOINT_ID = "gradwire_checkpoint"
 
@@ -50,9 +50,7 @@ def read_files(files: Mapping[Path, Tensors], title: str) -> None:
 
     def read(owner: str | None, path: Path, tensors: Tensors) -> None:
         names, into = list(tensors), [each.detach() for each in tensors.values()]
-        arguments = (str(path), names)
-        theirs = owner and worker().call(owner, _fingerprint, arguments, None, 0)
-        if theirs and theirs == _fingerprint(*arguments):
+        if owner and _has_same(owner, str(path), names):
             torch.ops.gradwire.read_shard(into, names, str(path))
         else:
             _read(into, names, str(path))
@@ -72,7 +70,8 @@ def write_files(files: Mapping[Path, Tensors], checkpoint: str, title: str) -> N
         arguments = ([each.detach() for each in tensors.values()], list(tensors), str(path))
         if owner and worker().call(owner, _can_write_in, (str(path.parent),), None, 0):
             torch.ops.gradwire.write_shard(*arguments, checkpoint)
-        else:
+        # An owner may see the folder through an overlay, which keeps its writes from the driver.
+        if not path.exists():
             one_at_a_time.submit(write_here, *arguments, checkpoint).result()
 
     with one_at_a_time:
@@ -129,12 +128,18 @@ def _row_ranges(tensor: torch.Tensor) -> Iterator[slice | EllipsisType]:
     return (slice(start, min(start + count, len(tensor))) for start in range(0, len(tensor), count))
 
 
+def _read_rows(path: str, name: str, rows: slice | EllipsisType) -> torch.Tensor:
+    """Has a mapping of its own, so that dropping it gives up the pages that were read."""
+    with _open(path) as file:
+        values: torch.Tensor = file.get_tensor(name) if rows is ... else file.get_slice(name)[rows]
+    return values
+
+
 def _read(into: Sequence[torch.Tensor], names: Sequence[str], path: str) -> None:
     for name, tensor in zip(names, into, strict=True):
         for rows in _row_ranges(tensor):
-            with _open(path) as file:  # closing it unmaps the pages that were read
-                values = file.get_slice(name)[rows] if tensor.dim() else file.get_tensor(name)
-                tensor[rows].copy_(values)
+            values = _read_rows(path, name, rows)
+            tensor[rows].copy_(values)
             if native.owner_of(tensor) and values.nbytes > _PIECE_BYTES // 8:
                 tensor[rows][(0,) * tensor.dim()].item()  # or pieces would pile up on the owner
 
@@ -161,18 +166,42 @@ def _can_write_in(folder: str) -> bool:
     return os.access(folder, os.W_OK)
 
 
-def _fingerprint(path: str, names: Sequence[str]) -> bytes | None:
-    """Of both ends of each tensor, since another version of a model has the same file names."""
-    digest = hashlib.blake2b()
+def _has_same(owner: str, path: str, names: Sequence[str]) -> bool:
+    """Another version of a model has the same file names, and may differ in a single row."""
+    identity = worker().call(owner, _identity, (path,), None, 0)
+    if identity is None:
+        return False
+    if identity == _identity(path):
+        return True
+    theirs = rpc_async(owner, _digest, (path, names), None, 0)
+    ours = _digest(path, names)
+    return ours is not None and ours == theirs.wait()
+
+
+def _identity(path: str) -> tuple[object, ...] | None:
+    """The same for processes that see one file, also over the network. None if it is unreadable."""
+    try:
+        with _open(path):
+            status = os.stat(path)
+    except (OSError, safetensors.SafetensorError):
+        return None
+    identity = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    if status.st_ctime_ns % 10**9:
+        return identity
+    # Whole seconds say too little: a disk image may give all its files one time.
+    return *identity, status.st_dev, Path("/proc/sys/kernel/random/boot_id").read_text()
+
+
+def _digest(path: str, names: Sequence[str]) -> bytes | None:
+    digest = hashlib.sha256()
     try:
         for name in names:
             with _open(path) as file:
-                tensor = file.get_tensor(name)  # maps it, and reads nothing yet
-                content = tensor.reshape(-1).view(torch.uint8).numpy()
-                digest.update(f"{tensor.dtype}{tensor.shape}".encode())
-                digest.update(
-                    content[:_SAMPLE_BYTES].tobytes() + content[-_SAMPLE_BYTES:].tobytes()
-                )
+                tensor = file.get_tensor(name)  # maps it, and reads nothing
+            digest.update(f"{tensor.dtype}{tensor.shape}".encode())
+            for rows in _row_ranges(tensor):
+                content = _read_rows(path, name, rows).reshape(-1).view(torch.uint8)
+                digest.update(content.numpy().data)
     except (OSError, safetensors.SafetensorError):
         return None
     return digest.digest()

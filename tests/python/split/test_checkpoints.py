@@ -57,6 +57,43 @@ def hide_files():
     shard_files._open = lambda path: open("/missing")  # noqa: SIM115
 
 
+@pytest.mark.parametrize("is_stale", [True, False])
+@job(workers=2)
+def test_a_worker_reads_its_copy_of_a_file_only_if_every_row_is_the_same(tmp_path, is_stale):
+    def count_reads():
+        read_rows, shard_files.reads = shard_files._read_rows, 0
+
+        def counted(*arguments):
+            shard_files.reads += 1
+            return read_rows(*arguments)
+
+        shard_files._read_rows = counted
+
+    weight = torch.randn(1000, 64)
+    for name, enter in (("w1", lambda to: rpc.rpc_sync("w1", os.chdir, (to,))), ("w0", os.chdir)):
+        weight[500] += is_stale
+        (tmp_path / name).mkdir()
+        safetensors.torch.save_file({"weight": weight}, tmp_path / name / "model.safetensors")
+        enter(tmp_path / name)
+    rpc.rpc_sync("w1", count_reads)
+    model = nn.Embedding(1000, 64, device="meta")
+    assert_equal(gradwire.split(model, ["w1"], checkpoint="/proc/self/cwd").weight, weight)
+    # One is for the hash.
+    assert rpc.rpc_sync("w1", lambda: shard_files.reads) == (1 if is_stale else 2)
+
+
+@job(workers=3)
+def test_a_shard_that_the_driver_does_not_see_is_written_again(tmp_path):
+    def write_to_an_overlay():
+        safetensors.torch.save_file = shard_files.make_durable = lambda *_: None
+
+    rpc.rpc_sync("w1", write_to_an_overlay)
+    saved, loaded = training(OWNERS)[0], training(seed=1)[0]
+    gradwire.save(tmp_path, saved)
+    gradwire.load(tmp_path, loaded)
+    assert_equal(loaded.state_dict(), saved.state_dict())
+
+
 @pytest.mark.parametrize("shared", [True, False])
 @pytest.mark.parametrize(
     ("saved_on", "loaded_on"), [(OWNERS, ["w2"]), (OWNERS, None), (None, OWNERS)]
