@@ -4,6 +4,7 @@
 #include "remote_tensor/pipeline_item.h"
 #include "remote_tensor/remote_storage.h"
 #include "remote_tensor/tensor_spec.h"
+#include "wire/tensors.h"
 
 namespace gradwire {
 namespace {
@@ -42,6 +43,7 @@ Instruction::Instruction(Opcode opcode) : header{opcode} {
 }
 
 void Instruction::attach(const at::Tensor& tensor) {
+  check_sendable(tensor);
   const size_t bytes = has_spec(tensor) ? tensor.nbytes() : limits::kMiB;
   queued_bytes += bytes;
   // A clone of any other tensor would have other strides than the wire gives it.

@@ -107,6 +107,10 @@ void TensorClient::send(PeerId owner, uint64_t number, const Payload& batch) {
     // Other owners may wait for a tensor from this batch, and only a loss ends their wait.
     const std::string reason = concat("its instructions could not be sent: ", error.what());
     peers_.disconnect(owner, reason);
+    if (owner != peers_.self().id) return;
+    // A worker has no link to itself, and the others cannot lose it as an owner alone.
+    for (InstructionStream* stream : streams()) peers_.disconnect(stream->owner, reason);
+    on_lost(owner);
   }
 }
 

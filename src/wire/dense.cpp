@@ -60,13 +60,16 @@ void check_storage(const at::Tensor& tensor, uint64_t size) {
   }
 }
 
+void check_dimensions(size_t count) {
+  if (count <= limits::kTensorDimensions) return;
+  throw Error(concat("cannot send a tensor of ", count, " dimensions; the limit is ",
+                     limits::kTensorDimensions));
+}
+
 }  // namespace
 
 void write_shape(c10::IntArrayRef shape, Writer& out) {
-  if (shape.size() > limits::kTensorDimensions) {
-    throw Error(concat("cannot send a tensor of ", shape.size(), " dimensions; the limit is ",
-                       limits::kTensorDimensions));
-  }
+  check_dimensions(shape.size());
   out.put(static_cast<uint8_t>(shape.size()));
   for (const int64_t size : shape) out.put(size);
 }
@@ -85,6 +88,11 @@ at::ScalarType read_dtype(Reader& in) {
   const auto dtype = in.get_enum(at::ScalarType::Undefined);
   if (dtype == at::ScalarType::Undefined) throw ProtocolError("an undefined dtype");
   return dtype;
+}
+
+void check_dense(const at::Tensor& tensor) {
+  check_dimensions(tensor.sizes().size());
+  check_storage(tensor, extent(tensor.sizes(), tensor.strides(), tensor.element_size()));
 }
 
 void write_dense(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs,

@@ -269,6 +269,10 @@ void write_tensor(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs,
   if (!blobs.sources.empty()) blobs.sources.resize(blobs.views.size());
 }
 
+void check_sendable(const at::Tensor& tensor) {
+  if (form_of(tensor) == Form::kDense && !has_python_dispatch(tensor)) check_dense(tensor);
+}
+
 at::Tensor read_tensor(Reader& in, IncomingBlobs& blobs) {
   const Form form = in.get_enum(Form::kPlaced);
   if (form != Form::kPlaced) return read_form(form, in, blobs, at::kCPU);

@@ -29,6 +29,9 @@ struct OutgoingBlobs {
 void write_tensor(const at::Tensor& tensor, Writer& out, OutgoingBlobs& blobs,
                   const DeviceMap& devices = {});
 
+/// For a tensor that is written later, when an error would reach nobody.
+void check_sendable(const at::Tensor& tensor);
+
 /// A cursor over the blobs of a received frame.
 class IncomingBlobs {
  public:

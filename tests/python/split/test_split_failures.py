@@ -1,8 +1,10 @@
 """Errors name their cause, and leave the model as it was."""
 
 import os
+import resource
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -131,3 +133,32 @@ def test_a_forked_process_neither_uses_nor_frees_the_tensors():
 
     run_processes(1, child)
     assert backward_once(model).isfinite().all()
+
+
+@pytest.mark.parametrize("owner", ["w0", "w1"])
+@job(workers=2)
+def test_a_local_tensor_that_cannot_be_sent_raises_and_loses_nothing(owner):
+    weight = gradwire.split(nn.Linear(4, 4), [owner]).weight.detach()
+    before = local(weight)
+    for freed in (torch.ones(4, 4), torch.ones(4, 8)[:, ::2]):
+        freed.untyped_storage().resize_(0)
+        with pytest.raises(RuntimeError, match="freed or shrunk|out of bounds"):
+            weight.copy_(freed)
+    assert torch.equal(local(weight), before)
+
+
+def test_a_driver_that_has_no_memory_for_its_own_instructions_does_not_hang():
+    join = joiner(1)
+
+    def body(rank):
+        join(rank)
+        weight = gradwire.split(nn.Linear(8192, 4096), ["w0"]).weight.detach()
+        ones = torch.ones(weight.shape)
+        weight[0, 0].item()
+        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (64 << 20), resource.RLIM_INFINITY))
+        with pytest.raises(gradwire.WorkerLost, match="instructions could not be sent"):
+            weight.add_(ones)[0, 0].item()
+        rpc.shutdown()
+
+    run_processes(1, body)
