@@ -104,6 +104,7 @@ def check_versions(name: str, theirs: Mapping[str, object], ours: Mapping[str, o
 
 def free_bytes_of(names: Iterable[str]) -> dict[str, int]:
     """Workers on one memory get equal parts of it. Also checks their versions."""
+    worker().synchronize_tensors()  # a call would overtake the freeing of dropped tensors
     offers: dict[str, Resources] = {}
     ours = vars(local_resources())
     for name in names:

@@ -1,5 +1,6 @@
 """What `split` puts where, and what it refuses."""
 
+import gc
 import json
 
 import pytest
@@ -8,7 +9,8 @@ from split_models import OWNERS, Block, assert_same, backward_once, blocks
 from torch import nn
 
 import gradwire
-from gradwire import rpc
+from gradwire import _worker, rpc
+from gradwire._split import resources
 from jobs import job
 
 THREE = ["w1", "w2", "w3"]
@@ -113,3 +115,18 @@ def test_a_trace_shows_the_modules_by_name(tmp_path):
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     names = {event["name"] for event in events if event.get("cat") == "module"}
     assert names >= {"0.norm", "0.linear", "1.norm", "1.linear"}
+
+
+@job(workers=2)
+def test_free_memory_is_read_after_dropped_tensors_are_freed():
+    def offer_nothing_while_holding_a_storage():
+        free = resources._free_host_memory
+        resources._free_host_memory = lambda: (0, "") if held() else free()
+
+    def held():
+        return _worker.worker().counts()["remote_storages"]
+
+    rpc.rpc_sync("w1", offer_nothing_while_holding_a_storage)
+    for _ in range(5):
+        assert gradwire.owner(gradwire.split(nn.Linear(4, 4), ["w1"]).weight) == "w1"
+        gc.collect()
