@@ -10,7 +10,6 @@ namespace gradwire {
 namespace {
 
 constexpr Duration kProbeInterval = std::chrono::milliseconds(250);
-constexpr Duration kStripeDialTimeout = std::chrono::seconds(2);
 
 }  // namespace
 
@@ -205,7 +204,7 @@ void SocketNetwork::dial_stripes(StreamLink& link, size_t count) {
   const auto found = links_.find(&link);
   if (found == links_.end()) return;
   Entry& entry = found->second;
-  entry.stripe_deadline = Clock::now() + kStripeDialTimeout;
+  entry.stripe_deadline = Clock::now() + settings_.handshake_timeout;
   const size_t working = link.stripe_sender().size();
   for (size_t i = 0; i < count && has_room_for_stripe(working + i == 0); ++i) dial_stripe(entry);
   if (entry.stripe_dialers.empty()) link.stripe_sender().note_dialed();

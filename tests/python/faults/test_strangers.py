@@ -151,6 +151,7 @@ def test_a_large_tensor_is_readable_on_stripes_only_without_encryption(
     w0.run(send, 1)
     (link,) = accepted()
     w0.run(send, 2 << 20)  # large enough to wait for the stripes
+    eventually(lambda: len(accepted()) > 1)
     with contextlib.ExitStack() as stack:
         stripes = [each for each in accepted() if each.number != link.number]
         taps = [stack.enter_context(borrow_socket(w1, each)) for each in stripes]

@@ -51,6 +51,7 @@ bool StripeSender::accepts(size_t bytes) {
   const bool dials = missing > 0 && !is_dialing_ && ticks_before_dialing_ == 0;
   if (dials) {
     is_dialing_ = true;
+    dialing_ticks_ = 0;
     awaited_stripes_ = missing;
   }
   const bool is_worth_waiting =
@@ -217,7 +218,7 @@ void StripeSender::replace_broken() {
 void StripeSender::reroute_if_stranded() {
   try {
     MutexLock lock(mutex_);
-    if (is_dialing_ || count_working() > 0) return;
+    if ((is_dialing_ && !is_unreachable_) || count_working() > 0) return;
     const Pieces stranded(queue_.begin(), queue_.end());
     queue_.clear();
     lock.unlock();
@@ -260,7 +261,8 @@ void StripeSender::note_dialed() {
 
 /// A connection can die without a word at either end, and nothing else would notice.
 void StripeSender::tick() {
-  const MutexLock lock(mutex_);
+  MutexLock lock(mutex_);
+  if (is_dialing_ && ++dialing_ticks_ >= kDialingTicks) is_unreachable_ = true;
   ticks_before_dialing_ = std::max(ticks_before_dialing_ - 1, 0);
   for (const auto& [id, stripe] : stripes_) {
     if (stripe->is_broken) continue;
@@ -272,6 +274,9 @@ void StripeSender::tick() {
       pool_.arm(stripe->out.socket(), Interest::kInputOrRoom);
     }
   }
+  if (queue_.empty()) return;
+  lock.unlock();
+  reroute_if_stranded();
 }
 
 void StripeSender::close() {

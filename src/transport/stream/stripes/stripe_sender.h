@@ -24,6 +24,8 @@ class StripeSender {
   /// A stripe is ended after so many ticks without an acknowledgement, if it holds pieces or not.
   static constexpr int kStalledTicks = 5;
   static constexpr int kIdleTicks = 30;
+  /// The longest that pieces wait for the first stripe.
+  static constexpr int kDialingTicks = 3;
 
   /// Some bytes of the blob with that number, from `offset` on.
   struct Part {
@@ -81,7 +83,9 @@ class StripeSender {
   std::map<uint64_t, std::shared_ptr<Stripe>> stripes_ GUARDED_BY(mutex_);
   std::deque<std::shared_ptr<Piece>> queue_ GUARDED_BY(mutex_);
   bool is_dialing_ GUARDED_BY(mutex_) = false;
-  /// Whether the last dialing brought no stripe.
+  int dialing_ticks_ GUARDED_BY(mutex_) = 0;
+  /// Whether dialing has brought no stripe, the last time or for too long. Then nothing waits for
+  /// it.
   bool is_unreachable_ GUARDED_BY(mutex_) = false;
   size_t awaited_stripes_ GUARDED_BY(mutex_) = 0;
   int ticks_before_dialing_ GUARDED_BY(mutex_) = 0;

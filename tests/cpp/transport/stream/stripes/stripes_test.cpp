@@ -105,6 +105,7 @@ class StripedWorker final : private StreamLink::Owner {
   std::function<TappedStream::Tap()> sender_tap = [] { return nullptr; };
   std::function<TappedStream::Tap()> receiver_tap = [] { return nullptr; };
   std::atomic<bool> can_dial = true;
+  std::atomic<bool> gets_no_answer = false;
   std::atomic<uint64_t> stripes_dialed = 0;
   std::atomic<bool> is_closed = false;
 
@@ -135,6 +136,7 @@ class StripedWorker final : private StreamLink::Owner {
   }
 
   void dial_stripes(StreamLink& link, size_t count) override {
+    if (gets_no_answer) return;
     for (; count > 0 && can_dial; --count) {
       const uint64_t id = ++stripes_dialed;
       std::vector<Descriptor> ends = socket_pair();
@@ -350,6 +352,14 @@ TEST_F(Stripes, AHugeBlobWaitsForThem) {
 TEST_F(Stripes, AHugeBlobArrivesIfNoneCanBeOpened) {
   near.can_dial = false;
   send_blob(*link, 1, 32 * limits::kMiB);
+  EXPECT_TRUE(far.receives(1));
+  EXPECT_FALSE(link->stripe_sender().accepts(limits::kGiB));
+}
+
+TEST_F(Stripes, AHugeBlobDoesNotWaitLongForThem) {
+  near.gets_no_answer = true;
+  send_blob(*link, 1, 32 * limits::kMiB);
+  tick(StripeSender::kDialingTicks);
   EXPECT_TRUE(far.receives(1));
   EXPECT_FALSE(link->stripe_sender().accepts(limits::kGiB));
 }
