@@ -46,7 +46,7 @@ bool StripePool::prepare() {
       threads_.emplace_back([this] { run(); });
     }
   } catch (const std::exception&) {
-    // The threads that there are must do.
+    // Ignore it: stripes only save time, and the threads that there are must do.
   }
   return !threads_.empty();
 }

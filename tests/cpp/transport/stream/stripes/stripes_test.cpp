@@ -270,9 +270,10 @@ TEST_F(Stripes, NoByteIsLostOrRepeatedWhereverTheyBreak) {
   constexpr size_t kThreads = 3;
   constexpr size_t kRounds = 30;
   for (size_t round = 0; round < kRounds; ++round) {
-    std::vector<std::jthread> threads;
+    std::array<std::jthread, kThreads> threads;
     for (size_t seed = 0; seed < kThreads; ++seed) {
-      threads.emplace_back(send_blob, std::ref(*link), seed, limits::kMiB + (round * 77'777));
+      threads.at(seed) =
+          std::jthread(send_blob, std::ref(*link), seed, limits::kMiB + (round * 77'777));
     }
     ASSERT_TRUE(far.receives(kThreads));
   }
