@@ -161,15 +161,9 @@ void SocketNetwork::dial(Entry& entry, Hello::Purpose purpose, Duration delay) {
   if (is_new && doorbell_poller_ && entry.address.shared_memory) settings.medium = Medium::kLocal;
   settings.is_known = !is_new;
   settings.delay = delay;
-  const auto begin = [this, &entry, purpose](Descriptor socket, Medium medium,
-                                             Handshake::Callbacks callbacks) {
-    Hello hello = make_hello(medium, entry.address.token);
-    hello.purpose = purpose;
-    hello.link = entry.id;
-    hello.connection = purpose == Hello::Purpose::kProbe ? entry.connection : ++entry.connection;
-    return begin_handshake(std::move(socket), Side::kDialer, std::move(hello),
-                           std::move(callbacks));
-  };
+  const auto begin = begin_for(entry, purpose, [&entry, purpose] {
+    return purpose == Hello::Purpose::kProbe ? entry.connection : ++entry.connection;
+  });
   const auto succeeded = [this, &entry, purpose](const Hello& theirs,
                                                  std::shared_ptr<Stream> stream) {
     finish_dialing(entry, purpose, theirs, std::move(stream));
@@ -200,6 +194,20 @@ Dialer::Settings SocketNetwork::dialer_settings(const Entry& entry) const {
   return settings;
 }
 
+/// `number` gives Hello::connection for each attempt.
+Dialer::Begin SocketNetwork::begin_for(const Entry& entry, Hello::Purpose purpose,
+                                       std::function<uint64_t()> number) {
+  return [this, &entry, purpose, number = std::move(number)](Descriptor socket, Medium medium,
+                                                             Handshake::Callbacks callbacks) {
+    Hello hello = make_hello(medium, entry.address.token);
+    hello.purpose = purpose;
+    hello.link = entry.id;
+    hello.connection = number();
+    return begin_handshake(std::move(socket), Side::kDialer, std::move(hello),
+                           std::move(callbacks));
+  };
+}
+
 void SocketNetwork::dial_stripes(StreamLink& link, size_t count) {
   const auto found = links_.find(&link);
   if (found == links_.end()) return;
@@ -212,15 +220,7 @@ void SocketNetwork::dial_stripes(StreamLink& link, size_t count) {
 
 void SocketNetwork::dial_stripe(Entry& entry) {
   const uint64_t id = ++entry.stripes_dialed;
-  const auto begin = [this, &entry, id](Descriptor socket, Medium medium,
-                                        Handshake::Callbacks callbacks) {
-    Hello hello = make_hello(medium, entry.address.token);
-    hello.purpose = Hello::Purpose::kStripe;
-    hello.link = entry.id;
-    hello.connection = id;
-    return begin_handshake(std::move(socket), Side::kDialer, std::move(hello),
-                           std::move(callbacks));
-  };
+  const auto begin = begin_for(entry, Hello::Purpose::kStripe, [id] { return id; });
   const auto ended = [&entry, id] {
     entry.stripe_dialers.erase(id);
     if (entry.stripe_dialers.empty()) entry.link->stripe_sender().note_dialed();

@@ -92,6 +92,8 @@ class SocketNetwork final : public Network, public Poller, private StreamLink::O
   void finish_dialing(Entry& entry, Hello::Purpose purpose, const Hello& theirs,
                       std::shared_ptr<Stream> stream);
   Dialer::Settings dialer_settings(const Entry& entry) const;
+  Dialer::Begin begin_for(const Entry& entry, Hello::Purpose purpose,
+                          std::function<uint64_t()> number);
   void dial_stripe(Entry& entry);
   bool has_room_for_stripe(bool is_first);
   Hello make_hello(Medium medium, std::string token) const;
