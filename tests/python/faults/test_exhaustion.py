@@ -3,13 +3,13 @@
 import contextlib
 import os
 import resource
-from pathlib import Path
 
 import pytest
 import torch
 
 from callees import echo, echoes_a_large_tensor, link_kind
 from gradwire import CallTimeout, WorkerLost, rpc
+from procfs import leave_address_space
 from worker_process import WorkerState, join_all, shut_down
 
 LARGE = 1 << 21  # floats
@@ -34,11 +34,6 @@ def free_descriptors():
 def limit_shared_memory(size):
     """Reserving more then fails, as it does when the machine has no more."""
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
-
-
-def leave_address_space(size):
-    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (used + size, resource.RLIM_INFINITY))
 
 
 def test_joining_without_descriptors_says_so(cluster):

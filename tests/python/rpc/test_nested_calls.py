@@ -1,10 +1,8 @@
 """Bursts of calls that wait for other calls take a bounded number of threads."""
 
 import os
-import resource
 import threading
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +11,7 @@ import procfs
 from gradwire import rpc
 from gradwire.rpc.functions import async_execution
 from jobs import MIB, job
+from procfs import leave_address_space
 
 BOUND = 1024
 BURST = 2 * BOUND
@@ -62,12 +61,6 @@ def sleep_until(end):
 
 def wait_for_w0(end):
     rpc.rpc_sync("w0", sleep_until, (end,))
-
-
-def leave_address_space(size):
-    pages = int(Path("/proc/self/statm").read_text().split()[0])
-    limit = pages * resource.getpagesize() + size
-    resource.setrlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
 
 
 def error_of(future):

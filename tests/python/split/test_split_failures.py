@@ -1,10 +1,8 @@
 """Errors name their cause, and leave the model as it was."""
 
 import os
-import resource
 import signal
 import threading
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +12,7 @@ from torch import nn
 import gradwire
 from gradwire import _worker, rpc
 from jobs import job, joiner, run_processes
+from procfs import leave_address_space
 
 pytestmark = pytest.mark.usefixtures("optimizers_imported")
 
@@ -155,8 +154,7 @@ def test_a_driver_that_has_no_memory_for_its_own_instructions_does_not_hang():
         weight = gradwire.split(nn.Linear(8192, 4096), ["w0"]).weight.detach()
         ones = torch.ones(weight.shape)
         weight[0, 0].item()
-        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (used + (64 << 20), resource.RLIM_INFINITY))
+        leave_address_space(64 << 20)
         with pytest.raises(gradwire.WorkerLost, match="instructions could not be sent"):
             weight.add_(ones)[0, 0].item()
         rpc.shutdown()

@@ -1,9 +1,10 @@
-"""What a process of the test has open."""
+"""What a process of the test has open or mapped."""
 
 import contextlib
 import dataclasses
 import ipaddress
 import os
+import resource
 import struct
 from pathlib import Path
 
@@ -58,3 +59,9 @@ def worker_address(pid):
 def _address(words):
     numbers = [int(words[start : start + 8], 16) for start in range(0, len(words), 8)]
     return str(ipaddress.ip_address(struct.pack(f"={len(numbers)}I", *numbers)))
+
+
+def leave_address_space(size):
+    """Sets `ulimit -v`, so that this process can map only `size` bytes more."""
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + size, resource.RLIM_INFINITY))

@@ -1,13 +1,13 @@
 #include "transport/shm/blocks.h"
 
 #include <sys/resource.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <csignal>
 #include <fstream>
 
+#include "support/sockets.h"
 #include "transport/endpoint.h"
 
 namespace gradwire::test {
@@ -68,11 +68,7 @@ class SharedBlocks : public testing::Test {
     return status;
   }
 
-  const std::vector<Descriptor> sockets = Descriptor::open_many([] {
-    std::vector<int> ends(2);
-    EXPECT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()), 0);
-    return ends;
-  });
+  const std::vector<Descriptor> sockets = socket_pair();
   ShmBlockWriter sender{sockets[0].get()};
   ShmBlockReader receiver{sockets[1].get()};
   const std::string bytes = pattern(kBlobBytes);

@@ -1,10 +1,10 @@
 #include "transport/tcp/tls_stream.h"
 
 #include <openssl/ssl.h>
-#include <sys/socket.h>
 
 #include <cstdlib>
 
+#include "support/sockets.h"
 #include "transport/endpoint.h"
 
 namespace gradwire::test {
@@ -37,11 +37,7 @@ class TlsPair : public testing::Test {
   void SetUp() override {
     SSL_CTX_set_msg_callback(context.get(), count);
     SSL_CTX_set_msg_callback_arg(context.get(), this);
-    std::vector<Descriptor> sockets = Descriptor::open_many([] {
-      std::vector<int> ends(2);
-      socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends.data());
-      return ends;
-    });
+    std::vector<Descriptor> sockets = socket_pair();
     dialer.emplace(context, std::make_unique<SocketStream>(std::move(sockets[0])), Side::kDialer);
     acceptor.emplace(context, std::make_unique<SocketStream>(std::move(sockets[1])),
                      Side::kAcceptor);

@@ -1,7 +1,6 @@
-#include <sys/socket.h>
-
 #include <random>
 
+#include "support/sockets.h"
 #include "transport/endpoint.h"
 #include "transport/piecewise_source.h"
 
@@ -114,14 +113,6 @@ class StripedWorker final : private StreamLink::Owner {
     StripedWorker* worker;
     std::shared_ptr<StreamLink> link;
   };
-
-  static std::vector<Descriptor> socket_pair() {
-    return Descriptor::open_many([] {
-      std::vector<int> ends(2);
-      EXPECT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()), 0);
-      return ends;
-    });
-  }
 
   std::shared_ptr<StreamLink> make_link() {
     return std::make_shared<StreamLink>(0, static_cast<Owner&>(*this), loop_, sockets_, *pages_,
